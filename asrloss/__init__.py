@@ -1,0 +1,1 @@
+"""Exact, fast, gradient-checked sequence losses for speech recognition."""
