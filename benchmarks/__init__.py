@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy on fixed workloads. Run `python -m benchmarks --help`."""

@@ -1,0 +1,247 @@
+"""Seeded inputs for each kind of workload, with the calls to time on them."""
+
+import gzip
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import asrloss
+from benchmarks._peers import asg_all_sequences, asg_transcripts
+
+PEAK = 10.0
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The size of a batch. `units` bounds a transcript's tokens, or its words with a lexicon."""
+
+    batch: int
+    frames: int
+    columns: int
+    units: tuple[int, int] = (0, 0)
+    graph: Path | None = None
+
+
+@dataclass
+class Problem:
+    """A leaf of scores (T, N, C), and a module whose output on it is the summed loss."""
+
+    module: nn.Module
+    scores: Tensor
+    arguments: tuple[Any, ...]
+    # Each peer maps the scores to the same loss.
+    peers: dict[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    # Expected counts by parameter name, where they are far above 1 and so set the tolerance.
+    counts: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
+
+    def loss(self, scores: Tensor) -> Tensor:
+        return self.module(scores, *self.arguments)
+
+    def clear_gradients(self) -> None:
+        self.scores.grad = None
+        self.module.zero_grad()
+
+
+class GraphTotal(nn.Module):
+    """The sum of `graph_score` over a batch."""
+
+    def __init__(self, graph: asrloss.Fsa) -> None:
+        super().__init__()
+        self.graph = graph
+
+    def forward(self, scores: Tensor, lengths: Tensor) -> Tensor:
+        return asrloss.graph_score(self.graph, scores, lengths).sum()
+
+
+class _Draws:
+    """Random parts of a batch. The peaky scores differ from the random ones by the peaks alone."""
+
+    def __init__(self, shape: Shape, peaky: bool) -> None:
+        self.shape, self.peaky = shape, peaky
+        self.rng = np.random.default_rng(0)
+        shortest = -(-6 * shape.frames // 10)
+        self.lengths = torch.tensor(self.rng.integers(shortest, shape.frames + 1, shape.batch))
+
+    def normal(self, *size: int) -> Tensor:
+        return torch.from_numpy(self.rng.standard_normal(size, dtype=np.float32))
+
+    def num_units(self) -> int:
+        return int(self.rng.integers(self.shape.units[0], self.shape.units[1] + 1))
+
+    def tokens(self, count: int) -> list[int]:
+        return self.rng.integers(1, self.shape.columns, count).tolist()
+
+    def stretch(self, labels: Sequence[int], least: Sequence[int], frames: int) -> np.ndarray:
+        """Gives each label its least duration and shares out the remaining frames at random."""
+        extra = self.rng.multinomial(frames - sum(least), np.full(len(labels), 1 / len(labels)))
+        return np.repeat(labels, extra + least)
+
+    def ctc_alignments(self, transcripts: list[list[int]]) -> list[np.ndarray]:
+        alignments = []
+        for tokens, frames in zip(transcripts, self.lengths.tolist(), strict=True):
+            labels, least = [0], [0]
+            for token, following in pairwise([*tokens, 0]):
+                labels += [token, 0]
+                least += [1, int(token == following)]
+            alignments.append(self.stretch(labels, least, frames))
+        return alignments
+
+    def scores(self, alignments: list[np.ndarray]) -> Tensor:
+        logits = self.normal(self.shape.frames, self.shape.batch, self.shape.columns)
+        if self.peaky:
+            for n, columns in enumerate(alignments):
+                logits[torch.arange(len(columns)), n, torch.from_numpy(columns)] += PEAK
+        return logits.log_softmax(2).requires_grad_()
+
+
+def _padded(transcripts: list[list[int]]) -> tuple[Tensor, Tensor]:
+    rows = [torch.tensor(tokens) for tokens in transcripts]
+    return nn.utils.rnn.pad_sequence(rows, batch_first=True), torch.tensor([len(r) for r in rows])
+
+
+def ctc(shape: Shape, peaky: bool) -> Problem:
+    draws = _Draws(shape, peaky)
+    transcripts = [
+        draws.tokens(min(draws.num_units(), 4 * frames // 10)) for frames in draws.lengths.tolist()
+    ]
+    targets, target_lengths = _padded(transcripts)
+    arguments = (targets, draws.lengths, target_lengths)
+    return Problem(
+        asrloss.CTCLoss(reduction="sum"),
+        draws.scores(draws.ctc_alignments(transcripts)),
+        arguments,
+        peers={"torch": lambda x: nn.functional.ctc_loss(x, *arguments, reduction="sum")},
+    )
+
+
+def asg(shape: Shape, peaky: bool) -> Problem:
+    draws = _Draws(shape, peaky)
+    lengths = draws.lengths
+    # Non-zero steps leave no equal neighbours, which would merge and shorten the transcript.
+    transcripts = [
+        (np.cumsum(draws.tokens(draws.num_units())) % shape.columns).tolist() for _ in lengths
+    ]
+    targets, target_lengths = _padded(transcripts)
+    scores = draws.scores(
+        [
+            draws.stretch(tokens, [1] * len(tokens), frames)
+            for tokens, frames in zip(transcripts, lengths.tolist(), strict=True)
+        ]
+    )
+    criterion = asrloss.ASGLoss(shape.columns, reduction="sum")
+    transitions = criterion.transitions
+    with torch.no_grad():
+        transitions.copy_(draws.normal(*transitions.shape))
+
+    def loop(x: Tensor) -> Tensor:
+        numerator = asg_transcripts(x, transitions, targets, lengths, target_lengths)
+        return (asg_all_sequences(x, transitions, lengths) - numerator).sum()
+
+    def counts() -> Tensor:
+        weights = transitions.detach().double().requires_grad_()
+        total = asg_all_sequences(scores.detach().double(), weights, lengths).sum()
+        return torch.autograd.grad(total, weights)[0]
+
+    return Problem(
+        criterion,
+        scores,
+        (targets, lengths, target_lengths),
+        peers={"PyTorch loop": loop},
+        counts={"transitions": counts},
+    )
+
+
+def _full_bigram(draws: _Draws, num_tokens: int) -> asrloss.Fsa:
+    table = draws.normal(num_tokens + 1, num_tokens + 1).log_softmax(1).tolist()
+    lines = []
+    for state, row in enumerate(table):
+        lines += [f"{state} {token} {token} {row[token]}" for token in range(1, num_tokens + 1)]
+        lines.append(f"{state} {num_tokens + 1} -1 {row[0]}")
+    return asrloss.Fsa.from_str("\n".join([*lines, str(num_tokens + 1)]))
+
+
+def mmi_bigram(shape: Shape, peaky: bool) -> Problem:
+    """1,000 words of 2 to 7 phones; one in three has a variant that differs in one phone."""
+    draws = _Draws(shape, peaky)
+    rng = draws.rng
+    phones = [f"P{k}" for k in range(1, shape.columns - 1)]
+    ids = {phone: k for k, phone in enumerate([*phones, "SIL"], 1)}
+    entries = {}
+    for k in range(1000):
+        spelling = rng.integers(len(phones), size=rng.integers(2, 8))
+        variant = spelling.copy()
+        changed = rng.integers(len(variant))
+        variant[changed] = (variant[changed] + rng.integers(1, len(phones))) % len(phones)
+        spellings = [spelling, variant] if k % 3 == 0 else [spelling]
+        entries[f"W{k}"] = [[phones[p] for p in each] for each in spellings]
+
+    texts, spoken = [], []
+    for _ in range(shape.batch):
+        words = [f"W{k}" for k in rng.integers(len(entries), size=draws.num_units())]
+        said = ["SIL"] * int(rng.integers(2))
+        for word in words:
+            said += entries[word][rng.integers(len(entries[word]))] + ["SIL"] * int(rng.integers(2))
+        texts.append(" ".join(words))
+        spoken.append([ids[phone] for phone in said])
+
+    criterion = asrloss.LFMMILoss(
+        _full_bigram(draws, len(ids)),
+        lexicon=asrloss.Lexicon(entries, tokens=ids, silence="SIL"),
+        reduction="sum",
+    )
+    return Problem(criterion, draws.scores(draws.ctc_alignments(spoken)), (texts, draws.lengths))
+
+
+def mmi_learned(shape: Shape, peaky: bool) -> Problem:
+    draws = _Draws(shape, peaky)
+    transcripts = [draws.tokens(draws.num_units()) for _ in range(shape.batch)]
+    bigram = asrloss.LearnedBigram(shape.columns - 1)
+    with torch.no_grad():
+        bigram.scores.copy_(draws.normal(*bigram.scores.shape))
+    return Problem(
+        asrloss.LFMMILoss(bigram, reduction="sum"),
+        draws.scores(draws.ctc_alignments(transcripts)),
+        (transcripts, draws.lengths),
+    )
+
+
+def _walks(text: str, draws: _Draws) -> list[np.ndarray]:
+    """The labels of one random accepted path per utterance through a weighted OpenFst text."""
+    rows = [line.split() for line in text.splitlines() if line.strip()]
+    arcs = np.array([row for row in rows if len(row) > 2], dtype=np.float64)
+    source, destination, label = arcs[:, :3].astype(np.int64).T
+    probability = np.exp(-arcs[:, -1])
+    num_states = max(source.max(), destination.max()) + 1
+
+    # can_end[k, s]: a final state lies exactly k arcs after s.
+    can_end = np.zeros((draws.shape.frames, num_states), dtype=bool)
+    can_end[0, [int(row[0]) for row in rows if len(row) <= 2]] = True
+    for k in range(1, len(can_end)):
+        can_end[k, source[can_end[k - 1, destination]]] = True
+
+    walks = []
+    for frames in draws.lengths.tolist():
+        state, labels = source[0], []
+        for left in reversed(range(frames)):
+            leaving = np.flatnonzero(source == state)
+            weights = probability[leaving] * can_end[left, destination[leaving]]
+            arc = draws.rng.choice(leaving, p=weights / weights.sum())
+            state = destination[arc]
+            labels.append(label[arc])
+        walks.append(np.array(labels))
+    return walks
+
+
+def denominator(shape: Shape, peaky: bool) -> Problem:
+    if shape.graph is None:
+        raise ValueError("a denominator workload needs the path of its graph")
+    draws = _Draws(shape, peaky)
+    text = gzip.decompress(shape.graph.read_bytes()).decode()
+    module = GraphTotal(asrloss.Fsa.from_openfst(text, acceptor=False))
+    return Problem(module, draws.scores(_walks(text, draws)), (draws.lengths,))

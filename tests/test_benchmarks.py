@@ -1,0 +1,94 @@
+"""The benchmark still builds, checks and reports its workloads. Nothing here judges a time."""
+
+import dataclasses
+import gzip
+import importlib
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+# Appended, so that the checkout cannot shadow an installed asrloss.
+sys.path.append(str(Path(__file__).parents[1]))
+command, measuring, problems, workloads = (
+    importlib.import_module(f"benchmarks.{name}")
+    for name in ("__main__", "_measure", "_problems", "_workloads")
+)
+
+GRAPH = "0 1 1 1 0.5\n0 2 2 2 1.0\n1 1 3 3 0.3\n1 2 2 2 1.2\n2 2 4 4 0.1\n2 1 1 1 2.0\n2 0.7\n"
+
+
+@pytest.fixture
+def small(tmp_path):
+    graph = tmp_path / "graph.txt.gz"
+    graph.write_bytes(gzip.compress(GRAPH.encode()))
+    return {
+        name: dataclasses.replace(each, shape=problems.Shape(2, 40, 7, (2, 2), each.shape.graph))
+        for name, each in workloads.workloads(graph).items()
+    }
+
+
+@pytest.fixture
+def run(monkeypatch, small):
+    monkeypatch.setattr(command, "workloads", lambda graph: small)
+    threads = torch.get_num_threads()
+    yield lambda *names: CliRunner().invoke(command.main, [*names, "--repeats=1", "--no-memory"])
+    torch.set_num_threads(threads)
+
+
+def test_every_workload_gets_a_row_for_each_kind_of_scores(run, small):
+    result = run()
+    assert result.exit_code == 0, result.output
+    rows = [line.replace("|", " ").split() for line in result.output.splitlines() if "|" in line]
+    assert [row[:2] for row in rows[2:]] == [[n, k] for n in small for k in ("random", "peaky")]
+    assert "Stated baselines, not run here" in result.output
+
+
+def test_a_missing_graph_is_skipped_with_a_reason(run, small):
+    small["den-wsj"].shape.graph.unlink()
+    result = run("den-wsj")
+    assert result.exit_code == 0
+    assert "Skipped den-wsj: there is no graph" in result.output
+
+
+def test_a_wrong_gradient_is_not_timed(run, small):
+    def build(shape, peaky):
+        problem = problems.ctc(shape, peaky)
+        problem.scores.register_hook(lambda gradient: 1.01 * gradient)
+        return problem
+
+    small["ctc-char"] = dataclasses.replace(small["ctc-char"], builder=build)
+    result = run("ctc-char")
+    assert result.exit_code == 1
+    assert "was not timed: the gradient of input" in result.output
+
+
+@pytest.mark.parametrize("name", ["ctc-char", "asg", "mmi-bigram", "mmi-bpe"])
+def test_peaks_lie_on_a_valid_alignment(small, name):
+    problem = small[name].build("peaky")
+    # Only a path along every peak escapes this cost; lexicon weights are a few nats.
+    on_peak = problem.scores == problem.scores.amax(2, keepdim=True)
+    assert problem.loss(torch.where(on_peak, 0.0, -1000.0)) < 50
+
+
+def test_peaks_lie_on_a_path_of_the_denominator(small):
+    problem = small["den-wsj"].build("peaky")
+    on_peak = problem.scores == problem.scores.amax(2, keepdim=True)
+    assert problem.loss(torch.where(on_peak, 0.0, -torch.inf)).isfinite()
+
+
+def test_a_bar_needs_both_time_and_memory():
+    bar = workloads.Bar("Y", 0.5, 60)
+    assert bar.met({"asrloss": 1, "Y": 3}, 50) is True
+    assert bar.met({"asrloss": 2, "Y": 3}, 50) is False
+    assert bar.met({"asrloss": 1, "Y": 3}, 70) is False
+    assert bar.met({"asrloss": 1, "Y": 3}, None) is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak resident size from /proc")
+def test_memory_counts_the_gradient(small):
+    workload = dataclasses.replace(small["ctc-large"], shape=problems.Shape(4, 250, 5000, (2, 2)))
+    gradient_megabytes = 4 * 250 * 5000 * 4 / 1e6
+    assert measuring.peak_megabytes(workload, "peaky") > 0.5 * gradient_megabytes
