@@ -1,0 +1,1 @@
+"""Lexicons, language models, topologies and the transcript compiler."""

@@ -1,0 +1,360 @@
+"""From transcripts to tokens."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain
+from numbers import Real
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from asrloss._text import StrPath, normalize, split_fields
+from asrloss.graphs._lexicon_file import Entries, read_entries
+from asrloss.graphs._spellers import Characters, Dictionary, Pieces, Slot, load_sentencepiece
+from asrloss.graphs._tokens import Tokens, by_normal_form, fixed_ids, is_reserved, number_tokens
+
+_STATE_VERSION = 1
+_SPELLERS = {"dictionary": Dictionary, "characters": Characters, "pieces": Pieces}
+
+
+class Lexicon:
+    """Spells words as tokens, with pronunciation variants and optional silence.
+
+    Args:
+        entries: each word's pronunciations, as `{"a": [["AH"], ["EY"]]}`, or with their
+            probabilities, as `{"a": {("AH",): 1.0, ("EY",): 0.3}}`.
+        tokens: the ids of an existing model: a mapping from token to id, a sequence in which a
+            token's position is its id, or the path of a symbol table. By default tokens are
+            numbered from 1 in sorted order.
+        silence: a token that may come at the start and after each word.
+        silence_prob: the probability of silence at each of those places.
+        oov: what an unknown word becomes: a word of the lexicon or else a token, which is added
+            if it is new. By default an unknown word is an error.
+    """
+
+    def __init__(
+        self,
+        entries: Mapping[str, Iterable[Sequence[str]] | Mapping[tuple[str, ...], float]],
+        *,
+        tokens: Tokens | None = None,
+        silence: str | None = None,
+        silence_prob: float = 0.5,
+        oov: str | None = None,
+    ) -> None:
+        self._from_entries(_check_entries(entries), fixed_ids(tokens), silence, silence_prob, oov)
+
+    @classmethod
+    def from_file(
+        cls,
+        path: StrPath,
+        *,
+        tokens: Tokens | None = None,
+        silence: str | None = None,
+        silence_prob: float = 0.5,
+        oov: str | None = None,
+        probabilities: bool | None = None,
+    ) -> Lexicon:
+        """Read lines of `word [probability] token token ...`.
+
+        `probabilities` says whether a number after a word is its probability or its first token.
+        By default the file tells, and one that does not is refused.
+        """
+        fixed = fixed_ids(tokens)
+        lexicon = cls.__new__(cls)
+        entries = read_entries(path, probabilities, fixed or ())
+        lexicon._from_entries(entries, fixed, silence, silence_prob, oov)
+        return lexicon
+
+    @classmethod
+    def from_characters(
+        cls,
+        characters: Iterable[str],
+        *,
+        tokens: Tokens | None = None,
+        word_separator: str | None = " ",
+        silence: str | None = None,
+        silence_prob: float = 0.5,
+        oov: str | None = None,
+    ) -> Lexicon:
+        """Spell any word by its characters, with the token `word_separator` between words.
+
+        `oov` is the token for each character that is not among `characters`.
+        """
+        fixed = fixed_ids(tokens)
+        separator = _name("word_separator", word_separator)
+        silence, oov = _name("silence", silence), _name("oov", oov)
+        extra = [token for token in (separator, silence, oov) if token is not None]
+        alphabet: set[str] = set()
+        for item in normalize(characters) if isinstance(characters, str) else characters:
+            if not isinstance(item, str):
+                raise TypeError(f"characters must hold strings, not {item!r}")
+            if len(item) == 1 or len(normalize(item)) == 1:
+                alphabet.update(*split_fields(item))
+            # A model's whole vocabulary may be passed, with its "<pad>" and the like.
+            elif item not in extra and item not in (fixed or ()) and not is_reserved(item):
+                raise ValueError(f"characters must hold single characters, not {item!r}")
+        if not alphabet:
+            raise ValueError("characters is empty")
+        ids = number_tokens([*alphabet, *extra], fixed)
+        lookup = by_normal_form(ids)
+        speller = Characters(
+            {c: _id(lookup, c, "the character") for c in sorted(alphabet)},
+            None if separator is None else _id(lookup, separator, "word_separator"),
+            None if oov is None else _id(lookup, oov, "oov"),
+        )
+        return cls.__new__(cls)._assemble(speller, ids, silence, silence_prob, oov)
+
+    @classmethod
+    def from_sentencepiece(
+        cls,
+        model: Any,
+        *,
+        tokens: Tokens | None = None,
+        silence: str | None = None,
+        silence_prob: float = 0.5,
+        oov: str | None = None,
+    ) -> Lexicon:
+        """Spell text as a SentencePiece model does, with the model's ids unless `tokens` is given.
+
+        `model` is a path, the bytes of a model or a `SentencePieceProcessor`. `oov` is the token,
+        usually "<unk>", for what the model cannot spell.
+        """
+        source = "model"
+        if isinstance(model, str | os.PathLike):
+            source, model = os.fspath(model), Path(model).read_bytes()
+        elif hasattr(model, "serialized_model_proto"):
+            model = model.serialized_model_proto()
+        if not isinstance(model, bytes):
+            raise TypeError(
+                f"model must be a path, bytes or a SentencePieceProcessor, not {model!r}"
+            )
+        try:
+            processor = load_sentencepiece(model)
+        except RuntimeError:
+            raise ValueError(f"{source} is not a SentencePiece model") from None
+        pieces = [processor.id_to_piece(i) for i in range(len(processor))]
+        ids = fixed_ids(pieces if tokens is None else tokens) or {}
+        lookup = by_normal_form(ids)
+        special = (processor.is_unknown, processor.is_control, processor.is_unused)
+        usable = [i for i in range(len(pieces)) if not any(test(i) for test in special)]
+        mapped = {i: lookup[pieces[i]] for i in usable if pieces[i] in lookup}
+        if 2 * len(mapped) < len(usable):
+            raise ValueError(f"tokens has only {len(mapped)} of the model's {len(usable)} pieces")
+        silence, oov = _name("silence", silence), _name("oov", oov)
+        speller = Pieces(model, mapped, None if oov is None else _id(lookup, oov, "oov"))
+        return cls.__new__(cls)._assemble(speller, ids, silence, silence_prob, oov)
+
+    def _from_entries(
+        self,
+        entries: Entries,
+        fixed: dict[str, int] | None,
+        silence: str | None,
+        silence_prob: float,
+        oov: str | None,
+    ) -> None:
+        silence, oov = _name("silence", silence), _name("oov", oov)
+        used = set(chain.from_iterable(chain.from_iterable(entries.values())))
+        if silence is not None:
+            _refuse_other_case("silence", silence, fixed or used)
+            used.add(silence)
+        if oov is not None and oov not in entries:
+            _refuse_other_case("oov", oov, {*entries, *(fixed or used)})
+            used.add(oov)
+        ids = number_tokens(used, fixed)
+        lookup = by_normal_form(ids)
+        words = {}
+        for word, variants in entries.items():
+            try:
+                words[word] = tuple(
+                    (tuple(map(lookup.__getitem__, v)), math.log(p)) for v, p in variants.items()
+                )
+            except KeyError as error:
+                raise ValueError(f"the token {error} of {word!r} is not in tokens") from None
+        stand_in = None if oov is None else words.get(oov) or (((_id(lookup, oov, "oov"),), 0.0),)
+        self._assemble(Dictionary(words, stand_in), ids, silence, silence_prob, oov)
+
+    def _assemble(
+        self,
+        speller: Dictionary | Characters | Pieces,
+        ids: dict[str, int],
+        silence: str | None,
+        silence_prob: float,
+        oov: str | None,
+    ) -> Lexicon:
+        if not isinstance(silence_prob, Real):
+            raise TypeError(f"silence_prob must be a number, not {silence_prob!r}")
+        if not 0 < silence_prob < 1:
+            raise ValueError(
+                f"silence_prob must be above 0 and below 1, not {silence_prob}; "
+                "for no silence pass silence=None"
+            )
+        self._speller = speller
+        self._ids = ids
+        self._names = {i: token for token, i in ids.items()}
+        used = speller.used_ids()
+        if silence is not None:
+            silence_id = _id(by_normal_form(ids), silence, "silence")
+            silence = self._names[silence_id]
+            used.add(silence_id)
+        self._used_ids = frozenset(used)
+        self._silence, self._silence_prob, self._oov = silence, float(silence_prob), oov
+        return self
+
+    @property
+    def tokens(self) -> Mapping[str, int]:
+        """Each token's id, in order of the ids, without `<eps>`, `<blk>`, `<blank>` or `#0`..."""
+        return MappingProxyType(self._ids)
+
+    @property
+    def num_tokens(self) -> int:
+        """The size of `tokens`."""
+        return len(self._ids)
+
+    @property
+    def silence(self) -> str | None:
+        """The token of optional silence."""
+        return self._silence
+
+    @property
+    def silence_prob(self) -> float:
+        """The probability of silence at the start and after each word."""
+        return self._silence_prob
+
+    @property
+    def oov(self) -> str | None:
+        """The word or token that stands for unknown words."""
+        return self._oov
+
+    def pronunciations(self, word: str) -> list[tuple[str, ...]]:
+        """A word's distinct pronunciations in the order given; `oov`'s for an unknown word."""
+        slots, _ = self._spell(word)
+        if len(split_fields(word)) != 1:
+            raise ValueError(f"word must be one word, not {word!r}")
+        # SentencePiece can rewrite one word as none or as several.
+        variants = [ids for ids, _ in slots[0]] if len(slots) == 1 else [tuple(self.encode(word))]
+        return [tuple(self._names[i] for i in ids) for ids in variants]
+
+    def encode(self, text: str) -> list[int]:
+        """The token ids of each word's first pronunciation, without silence."""
+        return [i for slot in self._spell(text)[0] for i in slot[0][0]]
+
+    def _spell(self, text: str, utterance: int | None = None) -> tuple[list[Slot], int]:
+        """A slot for each word and word separator, and the number of unknown words."""
+        if not isinstance(text, str):
+            raise TypeError(f"the text{_place(utterance)} must be a string, not {text!r}")
+        words = split_fields(text)
+        slots, unknown = self._speller.spell(words)
+        if unknown and self._oov is None:
+            word = unknown[0]
+            other = self._other_case(word)
+            advice = f"the lexicon has {other!r}, in another letter case"
+            raise ValueError(
+                f"the word {word!r}{_place(utterance)} {self._speller.explain(word)}; "
+                + (advice if other else "pass oov= to map unknown words to a word or token")
+            )
+        if 2 * len(unknown) > len(words) > 1 and all(map(self._other_case, unknown[:3])):
+            warnings.warn(
+                "most words of a transcript are unknown, and its letter case differs from the "
+                "lexicon's",
+                stacklevel=2,
+            )
+        return slots, len(unknown)
+
+    def _other_case(self, word: str) -> str | None:
+        forms = (word.upper(), word.lower())
+        return next((form for form in forms if not self._speller.spell([form])[1]), None)
+
+    def __repr__(self) -> str:
+        return f"Lexicon(num_tokens={self.num_tokens}, silence={self.silence!r}, oov={self.oov!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        speller = self._speller
+        return {
+            "version": _STATE_VERSION,
+            "kind": next(kind for kind, cls in _SPELLERS.items() if isinstance(speller, cls)),
+            "speller": {f.name: getattr(speller, f.name) for f in dataclasses.fields(speller)},
+            "tokens": self._ids,
+            "silence": self._silence,
+            "silence_prob": self._silence_prob,
+            "oov": self._oov,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("version") != _STATE_VERSION:
+            raise ValueError(
+                f"this Lexicon was saved in format {state.get('version')}; "
+                "upgrade asrloss to read it"
+            )
+        speller = _SPELLERS[state["kind"]](**state["speller"])
+        self._assemble(
+            speller, state["tokens"], state["silence"], state["silence_prob"], state["oov"]
+        )
+
+
+def _place(utterance: int | None) -> str:
+    return "" if utterance is None else f" in utterance {utterance}"
+
+
+def _name(argument: str, value: str | None) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        raise TypeError(f"{argument} must be a string or None, not {value!r}")
+    if not value or is_reserved(value):
+        raise ValueError(f"{argument} must be a real token, not {value!r}")
+    return normalize(value)
+
+
+def _id(lookup: Mapping[str, int], token: str, role: str) -> int:
+    if token not in lookup:
+        raise ValueError(f"{role} {token!r} is not in tokens")
+    return lookup[token]
+
+
+def _refuse_other_case(argument: str, name: str, known: Collection[str]) -> None:
+    """A new name becomes a new token, which a slip such as "<unk>" for "<UNK>" must not."""
+    if name not in known:
+        near = sorted(other for other in known if other.casefold() == name.casefold())
+        if near:
+            raise ValueError(f"{argument} is {name!r}, but the lexicon writes it {near[0]!r}")
+
+
+def _check_entries(entries: Any) -> Entries:
+    if not isinstance(entries, Mapping):
+        raise TypeError(
+            f"entries must map words to pronunciations, not be {type(entries).__name__}; "
+            "for a file use Lexicon.from_file"
+        )
+    checked: Entries = {}
+    for word, variants in entries.items():
+        if not isinstance(word, str):
+            raise TypeError(f"entries: a word must be a string, not {word!r}")
+        if split_fields(word) != [normalize(word)]:
+            raise ValueError(f"entries: the word {word!r} is empty or holds a space")
+        known = checked.setdefault(normalize(word), {})
+        for variant in variants if isinstance(variants, Iterable) else [variants]:
+            is_sequence = isinstance(variant, Sequence) and not isinstance(variant, str)
+            if not is_sequence or not all(isinstance(token, str) for token in variant):
+                raise TypeError(
+                    f"entries[{word!r}] must be a list of pronunciations, each a list of token "
+                    f"strings, but holds {variant!r}"
+                )
+            if not variant or not all(token and not is_reserved(token) for token in variant):
+                raise ValueError(f"entries[{word!r}]: {variant!r} is not a sequence of real tokens")
+            probability = variants[variant] if isinstance(variants, Mapping) else 1.0
+            if not isinstance(probability, Real) or not 0 < float(probability) <= 1:
+                raise ValueError(
+                    f"entries[{word!r}]: probability {probability!r} is not above 0 and at most 1"
+                )
+            key = tuple(map(normalize, variant))
+            known[key] = max(float(probability), known.get(key, 0.0))
+        if not known:
+            raise ValueError(f"entries[{word!r}] has no pronunciation")
+    if not checked:
+        raise ValueError("entries is empty")
+    return checked

@@ -1,0 +1,100 @@
+"""Which id each token has."""
+
+import operator
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from asrloss._text import StrPath, normalize, read_lines, split_fields
+from asrloss.fsa._validate import MAX_LABEL
+
+Tokens = Mapping[str, int] | Sequence[str] | StrPath
+
+DISAMBIGUATION = re.compile(r"#[0-9]+")
+_ID = re.compile(r"[0-9]{1,10}")
+
+
+def is_reserved(symbol: str) -> bool:
+    """Whether a symbol stands for epsilon, the blank or disambiguation, and so spells nothing."""
+    return symbol in ("<eps>", "<blk>", "<blank>") or bool(DISAMBIGUATION.fullmatch(symbol))
+
+
+def number_tokens(used: Iterable[str], fixed: dict[str, int] | None) -> dict[str, int]:
+    """The fixed ids if there are any; otherwise the used tokens from 1 in sorted order."""
+    if fixed is not None:
+        return fixed
+    return {token: i for i, token in enumerate(sorted(set(used)), 1)}
+
+
+def by_normal_form(ids: Mapping[str, int]) -> dict[str, int]:
+    """`ids`, in which a token can be looked up by its normalised spelling too."""
+    return {**{normalize(token): i for token, i in ids.items()}, **ids}
+
+
+def fixed_ids(tokens: Tokens | None) -> dict[str, int] | None:
+    """The real tokens of a `tokens` argument, in order of their ids."""
+    if tokens is None:
+        return None
+    rows: list[tuple[str, str, int]]
+    if isinstance(tokens, str | os.PathLike):
+        rows = _read_table(tokens)
+    elif isinstance(tokens, Mapping):
+        rows = [("tokens", token, i) for token, i in tokens.items()]
+    elif isinstance(tokens, Sequence):
+        rows = [("tokens", token, i) for i, token in enumerate(tokens)]
+    else:
+        raise TypeError(
+            "tokens must be a mapping from token to id, a sequence of tokens or the path of a "
+            f"symbol table, not {type(tokens).__name__}"
+        )
+    ids: dict[str, int] = {}
+    names: dict[int, str] = {}
+    for where, token, value in rows:
+        if not isinstance(token, str) or not hasattr(value, "__index__"):
+            raise TypeError(f"{where}: expected a string and its id, not {token!r} and {value!r}")
+        i = operator.index(value)
+        if not 0 <= i <= MAX_LABEL:
+            raise ValueError(f"{where}: the id of {token!r} is {i}, outside 0 to {MAX_LABEL}")
+        if is_reserved(token):
+            continue
+        if ids.setdefault(token, i) != i:
+            raise ValueError(f"{where}: {token!r} has two ids, {ids[token]} and {i}")
+        if names.setdefault(i, token) != token:
+            raise ValueError(f"{where}: {names[i]!r} and {token!r} both have id {i}")
+    if not ids:
+        source = tokens if isinstance(tokens, str | os.PathLike) else "tokens"
+        raise ValueError(f"{source}: the table has no tokens")
+    return {names[i]: i for i in sorted(names)}
+
+
+def _read_table(path: StrPath) -> list[tuple[str, str, int]]:
+    """(place, token, id) for lines of `token id`, or of `token` alone, numbered from 0."""
+    lines = read_lines(path)
+    table = [split_fields(line) for line in lines]
+    while table and not table[-1]:
+        table.pop()
+    widths = [len(fields) for fields in table]
+    has_ids = widths.count(2) >= widths.count(1)
+    rows = []
+    for index, fields in enumerate(table):
+        where = f"{path}, line {index + 1}"
+        if not has_ids:
+            # Skipping a blank line would shift every later id if it stood for the space token.
+            if len(fields) != 1:
+                raise ValueError(
+                    f"{where}: in a table without ids every line holds one token, "
+                    f"but this one is {lines[index]!r}"
+                )
+            rows.append((where, fields[0], index))
+        elif fields:
+            if len(fields) == 1 and lines[index].startswith(" "):
+                fields = [" ", *fields]
+            if len(fields) != 2 or not _ID.fullmatch(fields[1]):
+                raise ValueError(f"{where}: expected a token and its id, not {lines[index]!r}")
+            if int(fields[1]) > 2 * len(table) + 100:
+                raise ValueError(
+                    f"{where}: {fields[1]} is too large for an id in a table of {len(table)} "
+                    "lines; if the column holds counts, pass the tokens as a list"
+                )
+            rows.append((where, fields[0], int(fields[1])))
+    return rows
