@@ -37,6 +37,14 @@ class Lexicon:
             if it is new. By default an unknown word is an error.
     """
 
+    _speller: Dictionary | Characters | Pieces
+    _ids: dict[str, int]
+    _names: dict[int, str]
+    _used_ids: frozenset[int]
+    _silence: str | None
+    _silence_prob: float
+    _oov: str | None
+
     def __init__(
         self,
         entries: Mapping[str, Iterable[Sequence[str]] | Mapping[tuple[str, ...], float]],

@@ -16,7 +16,6 @@ from asrloss.fsa._validate import MAX_LABEL
 from asrloss.graphs import _trie
 from asrloss.graphs._arpa import BEGIN, END, read_arpa
 from asrloss.graphs._ngram_fsa import NO_LABEL, epsilon_fsa, exact_fsa
-from asrloss.graphs._tokens import by_normal_form
 
 Symbol = int | str
 
@@ -134,7 +133,7 @@ class NGram:
         return build(self._trie, np.array([*labels, -1, NO_LABEL], np.int32))
 
     def _labels(self, symbols: Mapping[Any, int] | None) -> list[int]:
-        table: Mapping[Any, Any]
+        table: dict[Any, Any]
         if symbols is None:
             if any(isinstance(word, str) for word in self._vocabulary):
                 raise ValueError(
@@ -144,7 +143,8 @@ class NGram:
         elif not isinstance(symbols, Mapping):
             raise TypeError(f"symbols must be a mapping, not {type(symbols).__name__}")
         else:
-            table = by_normal_form(symbols) if all(isinstance(s, str) for s in symbols) else symbols
+            table = {normalize(s): i for s, i in symbols.items() if isinstance(s, str)}
+            table.update(symbols)
         owners: dict[int, Symbol] = {}
         for word in self._vocabulary:
             if word in table:

@@ -1,0 +1,68 @@
+import gzip
+import math
+
+import pytest
+
+from asrloss._text import parse_number, read_lines, split_fields
+
+TEXT = "déjà d e\n\nvu v y"
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress], ids=["plain", "gzip"])
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode(),
+        TEXT.encode("utf-8-sig"),
+        ("\ufeff" + TEXT).encode("utf-16-le"),
+        ("\ufeff" + TEXT).encode("utf-16-be"),
+        TEXT.encode("latin-1"),
+        TEXT.replace("\n", "\r\n").encode(),
+        TEXT.replace("\n", "\r").encode(),
+        "de\u0301ja\u0300 d e\n\nvu v y".encode(),
+    ],
+    ids=["utf-8", "bom", "utf-16-le", "utf-16-be", "latin-1", "crlf", "cr", "decomposed"],
+)
+def test_every_form_gives_the_same_lines(tmp_path, data, compress):
+    path = tmp_path / "file"
+    path.write_bytes(compress(data))
+    assert read_lines(path) == ["déjà d e", "", "vu v y"]
+
+
+def test_windows_punctuation(tmp_path):
+    (tmp_path / "file").write_bytes(b"it\x92s")
+    assert read_lines(tmp_path / "file") == ["it\u2019s"]
+
+
+def test_only_line_breaks_end_a_line(tmp_path):
+    (tmp_path / "file").write_bytes("a\x0cb\x85c\u2028d\ne".encode())
+    assert read_lines(tmp_path / "file") == ["a\x0cb\x85c\u2028d", "e"]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (gzip.compress(TEXT.encode())[:-6], "cut short"),
+        (b"\x1f\x8bnot gzip at all", "damaged"),
+        (TEXT.encode("utf-16-le"), "NUL"),
+        (TEXT.encode("utf-16")[:-1], "cannot decode"),
+        (b"\xef\xbb\xbfd\xe9j\xe0", "cannot decode"),
+    ],
+)
+def test_unreadable_files_are_named(tmp_path, data, cause):
+    (tmp_path / "bad.txt").write_bytes(data)
+    with pytest.raises(ValueError, match=rf"bad\.txt.*{cause}"):
+        read_lines(tmp_path / "bad.txt")
+
+
+def test_fields_end_at_spaces_tabs_and_line_breaks_only():
+    text = " a\u00a0b \t c\u3000d\r\ne\u0301 "
+    assert split_fields(text) == ["a\u00a0b", "c\u3000d", "é"]
+    assert split_fields(" \t") == []
+
+
+def test_numbers():
+    good = {"1": 1, "-.5": -0.5, "2.": 2, "1E-3": 1e-3, "Infinity": math.inf, "-inf": -math.inf}
+    assert {field: parse_number(field) for field in good} == good
+    for field in ["nan", "1_0", "0,5", "\u0661", "", "e3", "1.0f"]:
+        assert parse_number(field) is None
