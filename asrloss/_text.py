@@ -13,7 +13,7 @@ StrPath = str | os.PathLike[str]
 # str.split() would also cut a word at a no-break or ideographic space.
 _FIELD = re.compile(r"[^ \t\r\n]+")
 # float() alone would also take "nan", "1_0" and the digits of other scripts.
-_NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)", re.ASCII | re.I)
+_NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf|infinity)", re.ASCII | re.I)
 
 
 def normalize(text: str) -> str:

@@ -170,6 +170,7 @@ def test_bad_symbol_tables(write, table, message):
         ("a 3 T\nb 1 5\nc { r\\\n", {"a": {"3 T": 1}, "b": {"1 5": 1}, "c": {"{ r\\": 1}}),
         ("a 1 7\nb 12 4\n", {"a": {"1 7": 1}, "b": {"12 4": 1}}),
         ("one 1\ntwo 2\n", {"one": {"1": 1}, "two": {"2": 1}}),
+        ('"QUOTE K\n,COMMA K\n', {'"QUOTE': {"K": 1}, ",COMMA": {"K": 1}}),
         ("ab\ta b |\n", {"ab": {"a b |": 1}}),
         ("a A #1\nb A #2\n", {"a": {"A": 1}, "b": {"A": 1}}),
         (
@@ -207,6 +208,11 @@ def test_files(write, text, expected):
         ("a [a] A\n", "line 1.*HTK"),
         ("a <eps>\n", "line 1.*not a real token"),
         ("a\tA\nnew york\tN Y\n", "line 2.*'new york' holds a space"),
+        ("at,AE T\nto,T UW\n", "line 1.*CSV"),
+        ("at 1.0;AE T\nto 1.0;T UW\n", "line 1.*CSV"),
+        ('"at"\t"AE T"\n"to"\t"T UW"\n', "line 1.*CSV"),
+        ("a A\nat AE\u00a0T\n", "line 2.*plain spaces"),
+        ("a 1.0 A\nat\u00a00.5 AE T\n", "line 2.*no-break"),
         (";;; nothing\n", "no words"),
     ],
 )

@@ -13,6 +13,7 @@ Entries = dict[str, dict[tuple[str, ...], float]]
 
 _COMMENT_LINE = re.compile(r";;;.*|;;|##+")
 _COMMENT_START = re.compile(r"#([^\W\d].*)?")
+_CSV_START = re.compile(r'"[^"]+"|\S+[,;]|\S+ [0-9.]+[,;][^0-9]')
 _VARIANT = re.compile(r"(.+)\([0-9]+\)")
 # X-SAMPA has digits as tokens, so only a fraction or an exponent marks a number for certain.
 _WHOLE = re.compile(r"[0-9]+")
@@ -34,19 +35,22 @@ def read_entries(path: StrPath, probabilities: bool | None, table: Collection[st
         if fields and not _COMMENT_LINE.fullmatch(fields[0])
     ]
     rows = _without_comments(path, rows, lines, table)
+    _refuse_csv(path, rows)
     _refuse_spaces_in_words(path, rows, lines)
 
     # Classifying each distinct field once keeps the loop over lines cheap.
     distinct = set(chain.from_iterable(row.fields for row in rows))
     decimals = set(filter(_DECIMAL.fullmatch, distinct)) if probabilities is not False else set()
     numbers = decimals | set(filter(_WHOLE.fullmatch, distinct))
-    special = decimals | set(filter(is_reserved, distinct))
+    special = decimals | {f for f in distinct if is_reserved(f) or _holds_space(f)}
     if probabilities is None:
         probabilities = _has_probabilities(path, rows, decimals, numbers)
 
     entries: Entries = {}
     for number, word, fields in rows:
         try:
+            if not word.isascii() and _holds_space(word) and _DECIMAL.fullmatch(word.split()[-1]):
+                raise ValueError("is joined to a number by a no-break or other unusual space")
             probability = 1.0
             if probabilities and fields and fields[0] in numbers:
                 probability, fields = _take_numbers(fields, decimals, numbers)
@@ -100,6 +104,16 @@ def _without_comments(
     return kept
 
 
+def _refuse_csv(path: StrPath, rows: list[_Row]) -> None:
+    """In `cat,K AE T`, "cat,K" must not become a word."""
+    starts = (" ".join([row.word, *row.fields[:1]]) for row in rows)
+    if len(rows) > 1 and all(map(_CSV_START.match, starts)):
+        raise ValueError(
+            f"{path}, line {rows[0].number}: the file looks like CSV; separate the fields by "
+            "spaces or tabs, without commas, semicolons or quotes"
+        )
+
+
 def _refuse_spaces_in_words(path: StrPath, rows: list[_Row], lines: list[str]) -> None:
     """In `new york<TAB>n uw ...`, "york" must not become a token."""
     tabbed = [row for row in rows if "\t" in lines[row.number - 1].strip(" \t")]
@@ -114,6 +128,11 @@ def _refuse_spaces_in_words(path: StrPath, rows: list[_Row], lines: list[str]) -
                 f"{path}, line {number}: the word {heads[number]!r} holds a space, at which "
                 "transcripts are split; join its parts, for example with '_'"
             )
+
+
+def _holds_space(field: str) -> bool:
+    """Whether a no-break or other unusual space stands between the parts of a field."""
+    return len(field.split()) > 1
 
 
 def _is_number(field: str) -> bool:
@@ -179,6 +198,8 @@ def _real_tokens(fields: list[str], decimals: set[str]) -> list[str]:
                 f"has the number {token} among its tokens; a line has 0, 1 or 4 numbers after "
                 "the word (pass probabilities=False if it is a token)"
             )
+        if _holds_space(token):
+            raise ValueError(f"has the token {token!r}; separate tokens by plain spaces or tabs")
         if is_reserved(token):
             raise ValueError(f"is spelled with {token}, which is not a real token")
     return tokens
