@@ -1,0 +1,1 @@
+"""Gradient checking, and the self-check behind `asrloss check`."""

@@ -1,0 +1,154 @@
+"""The checks that `asrloss check` runs on this machine."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from asrloss import ASGLoss, CTCLoss, Fsa, LearnedBigram, LFMMILoss, NGram, graph_score
+from asrloss.checking import _batches
+from asrloss.checking._batches import NUM_TOKENS
+from asrloss.checking._gradcheck import gradcheck
+
+GRADIENT_TOLERANCE = 1e-4
+LOSS_TOLERANCE = 1e-5
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`failures` is empty on a pass. `gradient_error` is the worst of float32 against float64."""
+
+    subject: str
+    failures: tuple[str, ...]
+    gradient_error: float | None
+
+
+def _trigram() -> NGram:
+    sequences = _batches.transcripts([12] * 8, torch.Generator().manual_seed(0))
+    return NGram.estimate([*sequences, [NUM_TOKENS]], 3)
+
+
+_ctc = partial(CTCLoss, num_tokens=NUM_TOKENS, reduction="none")
+_asg = partial(ASGLoss, NUM_TOKENS, reduction="none")
+_lfmmi = partial(LFMMILoss, num_tokens=NUM_TOKENS, reduction="none")
+
+CRITERIA: Mapping[str, Callable[[], nn.Module]] = {
+    "CTC": _ctc,
+    "CTC, modified": partial(_ctc, topology="modified"),
+    "CTC, chain": partial(_ctc, topology="chain"),
+    "ASG": _asg,
+    "ASG, replabels": partial(_asg, num_replabels=2),
+    "ASG, garbage": partial(_asg, num_replabels=1, garbage=True),
+    "LF-MMI": _lfmmi,
+    "LF-MMI, modified": partial(_lfmmi, topology="modified"),
+    "LF-MMI, chain": partial(_lfmmi, topology="chain"),
+    "LF-MMI, generative bigram": lambda: _lfmmi(LearnedBigram(NUM_TOKENS, discriminative=False)),
+    "LF-MMI, trigram": lambda: _lfmmi(_trigram()),
+}
+
+
+def run_checks() -> Iterator[Outcome]:
+    """Checks each criterion, then `graph_score`, and yields each outcome as it is known."""
+    for name, build in CRITERIA.items():
+        checks: dict[str, Callable[[], float | None]] = {
+            "finite differences": partial(_finite_differences, build)
+        }
+        for label, batch in _batches.BATCHES.items():
+            checks[f"float32, {label}"] = partial(_float32, build, batch)
+        yield _outcome(name, checks)
+    for semiring in ("log", "tropical"):
+        yield _outcome(
+            f"graph_score, {semiring}",
+            {
+                "finite differences": partial(_graph_finite_differences, semiring),
+                "float32, two branches": partial(_two_branches, semiring),
+            },
+        )
+
+
+def _outcome(subject: str, checks: Mapping[str, Callable[[], float | None]]) -> Outcome:
+    failures, errors = [], []
+    for label, check in checks.items():
+        try:
+            errors.append(check())
+        except Exception as error:  # Whatever a broken build raises, the rest is still checked.
+            failures.append(f"{label}: {type(error).__name__}: {error}")
+    worst = max((error for error in errors if error is not None), default=None)
+    return Outcome(subject, tuple(failures), worst)
+
+
+def _randomised(criterion: nn.Module, generator: torch.Generator) -> nn.Module:
+    """Parameters start at zero, where reading the wrong one would go unseen."""
+    with torch.no_grad():
+        for parameter in criterion.parameters():
+            parameter.copy_(torch.randn(parameter.shape, generator=generator))
+    return criterion
+
+
+def _finite_differences(build: Callable[[], nn.Module]) -> None:
+    gradcheck(_randomised(build(), torch.Generator().manual_seed(0)), max_entries=64)
+
+
+def _require_close(what: str, found: Tensor, exact: Tensor, size: Tensor, limit: float) -> float:
+    error = ((found.double() - exact).abs() / size.clamp_min(1)).max().item()
+    if not error <= limit:
+        raise ArithmeticError(f"{what} is off by {error:.1e}, where {limit:.0e} is allowed")
+    return error
+
+
+def _float32(
+    build: Callable[[], nn.Module], make: Callable[[nn.Module, torch.Generator], _batches.Batch]
+) -> float:
+    generator = torch.Generator().manual_seed(0)
+    criterion = _randomised(build(), generator)
+    batch = make(criterion, generator)
+    results = []
+    for dtype in (torch.float32, torch.float64):
+        module = copy.deepcopy(criterion).to(dtype)
+        scores = batch.scores.to(dtype, copy=True).requires_grad_()
+        loss, stats = module(scores, batch.targets, batch.lengths, return_stats=True)
+        results.append((loss, torch.autograd.grad(loss.sum(), [scores, *module.parameters()])))
+    (loss, gradients), (exact_loss, exact_gradients) = results
+
+    terms = [stats.loss] if stats.numerator is None else [stats.numerator, stats.denominator]
+    _require_close("the loss", loss, exact_loss, torch.stack(terms).abs().amax(0), LOSS_TOLERANCE)
+    names = ["scores", *dict(criterion.named_parameters())]
+    # A gradient is a difference of expected counts, so its largest entry is a count's size.
+    return max(
+        _require_close(
+            f"the gradient of {name}", found, exact, exact.abs().max(), GRADIENT_TOLERANCE
+        )
+        for name, found, exact in zip(names, gradients, exact_gradients, strict=True)
+    )
+
+
+def _graph_finite_differences(semiring: str) -> None:
+    """On a graph with cycles and non-emitting arcs."""
+    graph = Fsa.from_str(
+        "0 0 1 0\n0 1 0 0\n0 1 2 0\n1 0 3 0\n1 2 0 0\n1 2 1 0\n2 1 2 0\n2 2 3 0\n2 3 -1 0\n3"
+    )
+    generator = torch.Generator().manual_seed(0)
+    graph.scores = torch.randn(graph.num_arcs, dtype=torch.float64, generator=generator)
+    graph.requires_grad_(True)
+    gradcheck(
+        lambda scores: graph_score(graph, scores, [6, 4], semiring=semiring, label_offset=1),
+        torch.randn(6, 2, 3, generator=generator),
+        parameters=[graph.scores],
+    )
+
+
+def _two_branches(semiring: str) -> float:
+    graph, scores = _batches.two_branches()
+    # Two utterances, so that the graph counts as shared.
+    scores = scores.repeat(1, 2, 1).requires_grad_()
+    totals = graph_score(graph, scores, semiring=semiring)
+    exact = torch.tensor(_batches.TWO_BRANCHES_TOTAL)
+    _require_close("the total", totals, exact, exact.abs(), LOSS_TOLERANCE)
+    (gradient,) = torch.autograd.grad(totals.sum(), scores)
+    better_branch = torch.tensor([1.0, 0.0])
+    return _require_close(
+        "the gradient", gradient, better_branch, better_branch, GRADIENT_TOLERANCE
+    )
