@@ -1,0 +1,136 @@
+// Turns a Job's posteriors and counts into gradients. Every sum runs in an order that does not
+// depend on the threads.
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/job.h"
+#include "cpu/parallel.h"
+#include "cpu/scratch.h"
+
+namespace asrloss::cpu {
+namespace {
+
+// A piece of the gradient this large is still in the cache after it has been cleared.
+constexpr int64_t kPieceBytes = int64_t{128} << 10;
+constexpr int64_t kArcsPerTask = 512;
+
+// Smaller float32 posteriors would breed subnormal numbers in the model's backward pass.
+float significant(float posterior) { return posterior > 0x1p-64F ? posterior : 0; }
+double significant(double posterior) { return posterior; }
+
+}  // namespace
+
+template <class Real>
+void Job::add_segment_gradient(const Real* workspace, const double* upstream, int64_t n,
+                               int64_t first_frame, int64_t last_frame,
+                               const ScoreArray& gradient) const {
+  const Segment& segment = segments_[n];
+  const int64_t first = std::max(first_frame, segment.start);
+  const int64_t last = std::min(last_frame, segment.start + segment.length);
+  Real* rows = static_cast<Real*>(gradient.data) + segment.sequence * gradient.sequence_stride;
+  if (statuses_[n] == Status::kNan) {
+    for (int64_t t = first; t < last; ++t) {
+      std::fill_n(rows + t * gradient.frame_stride, gradient.columns, static_cast<Real>(kNan));
+    }
+  }
+  if (statuses_[n] != Status::kOk) return;
+  for (int64_t term = 0; term < num_terms(); ++term) {
+    const std::vector<int32_t>& columns = terms_[term].graphs->columns(n);
+    const auto count = static_cast<int64_t>(columns.size());
+    const auto weight = static_cast<Real>(upstream[term * size() + n]);
+    for (int64_t t = first; t < last; ++t) {
+      const Real* posteriors = workspace + place(term, n).posteriors + (t - segment.start) * count;
+      Real* row = rows + t * gradient.frame_stride;
+      if (columns.back() - columns.front() + 1 == count) {
+        row += columns.front();
+        for (int64_t i = 0; i < count; ++i) row[i] += weight * significant(posteriors[i]);
+      } else {
+        for (int64_t i = 0; i < count; ++i) row[columns[i]] += weight * significant(posteriors[i]);
+      }
+    }
+  }
+}
+
+void Job::write_score_gradient(const void* workspace, const double* upstream,
+                               const ScoreArray& gradient) const {
+  const int64_t element = gradient.is_double ? 8 : 4;
+  const int64_t row_bytes = gradient.columns * element;
+  const int64_t bytes = gradient.sequences * gradient.frames * row_bytes;
+  if (bytes == 0) return;
+  prefer_huge_pages(gradient.data, bytes);
+  std::vector<std::vector<int64_t>> segments_in(gradient.sequences);
+  for (int64_t n = 0; n < size(); ++n) segments_in[segments_[n].sequence].push_back(n);
+
+  // A piece is a run of frames of all sequences or of one, whichever is contiguous.
+  const int64_t sequences = gradient.frame_stride > gradient.columns ? gradient.sequences : 1;
+  const int64_t frames = std::max<int64_t>(kPieceBytes / (sequences * row_bytes), 1);
+  const int64_t runs = (gradient.frames + frames - 1) / frames;
+  const int64_t pieces = gradient.sequences / sequences * runs;
+  // Threads take long stretches, so that no two fault in the same page.
+  const int64_t tasks = std::min<int64_t>(pieces, int64_t{4} * options_.threads);
+  parallel_for(tasks, options_.threads, [&](int64_t task) {
+    for (int64_t piece = pieces * task / tasks; piece < pieces * (task + 1) / tasks; ++piece) {
+      const int64_t sequence = piece / runs;
+      const int64_t first = piece % runs * frames;
+      const int64_t last = std::min(first + frames, gradient.frames);
+      const int64_t offset = sequence * gradient.sequence_stride + first * gradient.frame_stride;
+      std::memset(static_cast<char*>(gradient.data) + offset * element, 0,
+                  (last - first) * sequences * row_bytes);
+      for (int64_t i = sequence; i < sequence + sequences; ++i) {
+        for (const int64_t n : segments_in[i]) {
+          if (gradient.is_double) {
+            add_segment_gradient(static_cast<const double*>(workspace), upstream, n, first, last,
+                                 gradient);
+          } else {
+            add_segment_gradient(static_cast<const float*>(workspace), upstream, n, first, last,
+                                 gradient);
+          }
+        }
+      }
+    }
+  });
+}
+
+template <class Real>
+void Job::sum_counts(const Real* workspace, const double* upstream, int64_t term,
+                     double* gradient) const {
+  const GraphBatch& graphs = *terms_[term].graphs;
+  // Utterances that share a graph are summed arc by arc first.
+  const int64_t sharing = graphs.is_shared() ? size() : 1;
+  for (int64_t first = 0; first < size(); first += sharing) {
+    const auto* graph = std::get_if<Graph>(&graphs[first]);
+    if (graph == nullptr) continue;
+    const int64_t num_arcs = graph->num_arcs();
+    Scratch scratch;
+    auto* sums = scratch.take_zeros<double>(num_arcs);
+    const int64_t tasks = (num_arcs + kArcsPerTask - 1) / kArcsPerTask;
+    parallel_for(tasks, sharing > 1 && tasks > 16 ? options_.threads : 1, [&](int64_t task) {
+      const int64_t begin = task * kArcsPerTask;
+      const int64_t end = std::min(begin + kArcsPerTask, num_arcs);
+      for (int64_t n = first; n < first + sharing; ++n) {
+        if (statuses_[n] == Status::kNan) std::fill(sums + begin, sums + end, kNan);
+        if (statuses_[n] != Status::kOk) continue;
+        const Real* counts = workspace + place(term, n).counts;
+        const int64_t stride = place(term, n).count_stride;
+        const double weight = upstream[term * size() + n];
+        for (int64_t arc = begin; arc < end; ++arc) sums[arc] += weight * counts[arc * stride];
+      }
+    });
+    for (int64_t arc = 0; arc < num_arcs; ++arc) {
+      const int32_t parameter = graph->weights[arc].parameter;
+      if (parameter != kNone) gradient[parameter] += sums[arc];
+    }
+  }
+}
+
+void Job::write_parameter_gradient(const void* workspace, const double* upstream, int64_t term,
+                                   double* gradient) const {
+  std::fill_n(gradient, terms_[term].num_parameters, 0);
+  if (scores_.is_double) {
+    sum_counts(static_cast<const double*>(workspace), upstream, term, gradient);
+  } else {
+    sum_counts(static_cast<const float*>(workspace), upstream, term, gradient);
+  }
+}
+
+}  // namespace asrloss::cpu

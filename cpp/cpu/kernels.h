@@ -1,0 +1,51 @@
+// The vectorised float32 kernels. One source, in simd/, is compiled once per instruction set.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cpu/problem.h"
+#include "cpu/tiles.h"
+#include "fsa/graph.h"
+#include "fsa/topology.h"
+
+namespace asrloss::cpu {
+
+// A log total, or nothing if the kernel cannot vouch for it and a wider one has to take over.
+using Total = std::optional<double>;
+
+struct Kernels {
+  const char* name;
+  int width;
+  // The same arithmetic, bit for bit, in half the lanes; null if there is none.
+  const Kernels* narrower;
+
+  Total (*score_ctc)(const CtcChain& chain, const Utterance<float>& utterance);
+  // `weights` holds the arcs' log weights, none of them NaN or +inf.
+  Total (*score_extended)(const Graph& graph, const double* weights,
+                          const Utterance<float>& utterance);
+  // Scores up to `width` utterances at once. Their counts, if wanted, are the lanes of one aligned
+  // array of (arcs + 1) vectors.
+  void (*score_scaled)(const Graph& graph, const Tiles& tiles, const double* weights,
+                       Range<Utterance<float>> utterances, Total* totals);
+};
+
+namespace baseline {
+extern const Kernels kernels;
+}
+#ifdef __x86_64__
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace avx512 {
+extern const Kernels kernels;
+}
+#endif
+
+// Those that this processor can run, the fastest last.
+const std::vector<const Kernels*>& available_kernels();
+// Throws std::invalid_argument unless `name` is available.
+const Kernels& find_kernels(const std::string& name);
+
+}  // namespace asrloss::cpu

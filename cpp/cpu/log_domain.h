@@ -1,0 +1,21 @@
+// The recursion of graph.h in float64 logs, in either semiring. It has no limit of range, so it
+// serves float64 scores, best paths, and whatever the float32 kernels hand on.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "cpu/problem.h"
+#include "fsa/graph.h"
+
+namespace asrloss::cpu {
+
+enum class Semiring : uint8_t { kLog, kTropical };
+
+// `weights` holds the arcs' log weights. In the tropical semiring, `tokens`, if not null, receives
+// the tokens of the best path.
+template <class Real>
+double score_in_logs(const Graph& graph, const double* weights, const Utterance<Real>& utterance,
+                     Semiring semiring, std::vector<int32_t>* tokens);
+
+}  // namespace asrloss::cpu

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace asrloss::cpu {
+
+bool has_openmp();
+
+// Runs task(0) to task(count - 1), starting them in that order, on at most `threads` threads. If
+// some throw, the exception of the lowest is thrown when all have ended.
+void parallel_for(int64_t count, int threads, const std::function<void(int64_t)>& task);
+
+// While it lives, this thread takes subnormal numbers as zero. They are many times slower, and the
+// scaled kernel's lower bound counts on the flush.
+class FlushSubnormals {
+ public:
+  FlushSubnormals();
+  ~FlushSubnormals();
+  FlushSubnormals(const FlushSubnormals&) = delete;
+  FlushSubnormals& operator=(const FlushSubnormals&) = delete;
+
+ private:
+  uint64_t saved_;
+};
+
+}  // namespace asrloss::cpu

@@ -1,0 +1,65 @@
+#include "cpu/scratch.h"
+
+#include <sys/mman.h>
+
+#include <memory>
+#include <new>
+#include <vector>
+
+namespace asrloss::cpu {
+namespace {
+
+constexpr size_t kKeptBytes = size_t{64} << 20;
+constexpr std::align_val_t kAlignment{64};
+
+struct Release {
+  void operator()(void* data) const { ::operator delete(data, kAlignment); }
+};
+
+struct Buffer {
+  std::unique_ptr<void, Release> data;
+  size_t bytes = 0;
+};
+
+// The i-th request of a call reuses the i-th buffer of the one before.
+struct Pool {
+  std::vector<Buffer> buffers;
+  size_t taken = 0;
+};
+
+thread_local Pool pool;
+
+}  // namespace
+
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kHugePage = size_t{2} << 20;
+  if (bytes < 2 * kHugePage || std::align(kHugePage, kHugePage, data, bytes) == nullptr) return;
+  madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // only a hint, so failure is fine
+#endif
+}
+
+Scratch::Scratch() : first_(pool.taken) {}
+
+Scratch::~Scratch() {
+  pool.taken = first_;
+  size_t kept = 0;
+  for (size_t i = first_; i < pool.buffers.size(); ++i) {
+    if (kept + pool.buffers[i].bytes > kKeptBytes) pool.buffers[i] = {};
+    kept += pool.buffers[i].bytes;
+  }
+}
+
+void* Scratch::take_bytes(size_t bytes) {
+  if (pool.taken == pool.buffers.size()) pool.buffers.emplace_back();
+  Buffer& buffer = pool.buffers[pool.taken++];
+  if (buffer.bytes < bytes || !buffer.data) {
+    buffer = {};
+    buffer.data.reset(::operator new(bytes, kAlignment));
+    buffer.bytes = bytes;
+    prefer_huge_pages(buffer.data.get(), bytes);
+  }
+  return buffer.data.get();
+}
+
+}  // namespace asrloss::cpu

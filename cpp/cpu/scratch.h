@@ -1,0 +1,42 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+namespace asrloss::cpu {
+
+// Asks for huge pages under a large buffer that is about to be written. Faulting in small pages
+// can cost more than the arithmetic.
+void prefer_huge_pages(void* data, size_t bytes);
+
+// Working memory for one kernel call, valid until the Scratch dies. Each thread keeps a bounded
+// amount between calls, so that a steady training step faults in no pages.
+class Scratch {
+ public:
+  Scratch();
+  ~Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  // Uninitialised, and aligned for any vector.
+  template <class T>
+  T* take(int64_t count) {
+    return static_cast<T*>(take_bytes(static_cast<size_t>(count) * sizeof(T)));
+  }
+
+  template <class T>
+  T* take_zeros(int64_t count) {
+    const size_t bytes = static_cast<size_t>(count) * sizeof(T);
+    void* data = take_bytes(bytes);
+    std::fill_n(static_cast<char*>(data), bytes, 0);
+    return static_cast<T*>(data);
+  }
+
+ private:
+  static void* take_bytes(size_t bytes);
+
+  size_t first_;
+};
+
+}  // namespace asrloss::cpu

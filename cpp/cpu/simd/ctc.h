@@ -1,0 +1,194 @@
+// The CTC stencil, in extended range.
+//
+// Position i holds b[i], the blank before token i, and l[i], that token. The recursion
+//
+//   b'[i] = (b[i] + l[i - 1]) e[blank]
+//   l'[i] = (l[i] + b[i] + l[i - 1] if token i differs from token i - 1) e[token i]
+//
+// shares its first sum, so a position costs two additions. The total is b[L] + l[L - 1].
+#pragma once
+
+namespace asrloss::cpu::ASRLOSS_ISA {
+
+class CtcRecursion {
+ public:
+  struct Cell {  // kWidth positions
+    Extended blank;
+    Extended token;
+  };
+
+  CtcRecursion(const CtcChain& chain, const Emissions& emissions, const Utterance<float>& utterance,
+               Scratch& scratch)
+      : emissions_(emissions),
+        posteriors_(utterance.posteriors),
+        num_slots_(static_cast<int64_t>(chain.columns.size())),
+        frames_(utterance.frames),
+        length_(chain.length()),
+        blank_slot_(chain.slots.back()),
+        cells_(length_ / kWidth + 1),
+        high_(cells_),
+        goal_position_(length_ - 1),
+        goal_time_(frames_),
+        slots_(scratch.take_zeros<int32_t>(int64_t{cells_} * kWidth)),
+        skips_(scratch.take_zeros<Ints>(cells_)),
+        occupancy_(scratch.take_zeros<Occupancy>(cells_)) {
+    for (int32_t i = 0; i < length_; ++i) {
+      slots_[i] = chain.slots[i];
+      skips_[i / kWidth][i % kWidth] = i > 0 && chain.slots[i] != chain.slots[i - 1] ? -1 : 0;
+    }
+  }
+
+  // Cell c is at row[c + 1]. A zero cell stands on each side of those that a row holds.
+  int64_t row_size() const { return cells_ + 2; }
+
+  void start(Cell* row) const {
+    row[0] = row[1] = row[2] = {extended_zero(), extended_zero()};
+    row[1].blank.exponent[0] = 0;
+  }
+
+  void advance(const Cell* before, Cell* row, int32_t t) const {
+    // A mantissa grows at most 4.3-fold in a frame, and shrinks at most 1.5-fold.
+    if (t % 16 == 0) {
+      advance<true>(before + 1, row + 1, t);
+    } else {
+      advance<false>(before + 1, row + 1, t);
+    }
+  }
+
+  double finish(const Cell* row) {
+    const int32_t before_end = length_ + kWidth - 1;  // counted from the zero cell
+    const Extended& blank = row[length_ / kWidth + 1].blank;
+    const Extended& token = row[before_end / kWidth].token;
+    const double in_blank =
+        log_of(blank.mantissa[length_ % kWidth], blank.exponent[length_ % kWidth]);
+    const double in_token =
+        log_of(token.mantissa[before_end % kWidth], token.exponent[before_end % kWidth]);
+    const double best = std::max(in_blank, in_token);
+    if (best == -kInfinity) return best;
+    const double total = best + std::log(std::exp(in_blank - best) + std::exp(in_token - best));
+    occupancy_[cells_ - 1].blank[length_ % kWidth] = static_cast<float>(std::exp(in_blank - total));
+    low_ = std::max(length_ - 1, 0) / kWidth;
+    if (length_ > 0) {
+      occupancy_[low_].token[before_end % kWidth] = static_cast<float>(std::exp(in_token - total));
+    }
+    return total;
+  }
+
+  void narrow(int32_t t) {
+    goal_position_ = low_ * kWidth;
+    goal_time_ = t;
+  }
+
+  void retreat(const Cell* before, const Cell* /*row*/, int32_t t) {
+    ++before;
+    float* posteriors = posteriors_ + (t - 1) * num_slots_;
+    std::fill_n(posteriors, num_slots_, 0.0F);
+    Floats blanks{};
+    Floats tokens{};
+    Floats moved_above{};
+    for (int32_t c = high_ - 1; c >= low_; --c) {
+      const Floats in_blank = occupancy_[c].blank * correction_;
+      const Floats in_token = occupancy_[c].token * correction_;
+      blanks += in_blank;
+      tokens += in_token;
+      add_posteriors(posteriors, slots_ + int64_t{c} * kWidth, in_token);
+
+      const Cell& cell = before[c];
+      const Extended previous = shifted(before[c - 1].token, cell.token);
+      const Extended both = cell.blank + previous;
+      const Extended entering = select(skips_[c], both, cell.blank);
+      const Extended all = cell.token + entering;
+      const Floats token_unit = in_token / all.mantissa;
+      const Floats entered = token_unit * scaled_to(entering, all.exponent);
+      const Floats both_unit = (skips_[c] ? in_blank + entered : in_blank) / both.mantissa;
+      const Floats moved = both_unit * scaled_to(previous, both.exponent);
+      occupancy_[c].blank =
+          mul_add(both_unit, scaled_to(cell.blank, both.exponent), skips_[c] ? Floats{} : entered);
+      occupancy_[c].token =
+          mul_add(token_unit, scaled_to(cell.token, all.exponent), window<1>(moved, moved_above));
+      moved_above = moved;
+    }
+    if (low_ > 0) occupancy_[--low_] = {Floats{}, window<1>(Floats{}, moved_above)};
+    while (high_ - low_ > 1 && is_empty(low_)) ++low_;
+    while (high_ - low_ > 1 && is_empty(high_ - 1)) --high_;
+    posteriors[blank_slot_] += lane_sum(blanks);
+    correction_ = 1 / lane_sum(blanks + tokens);
+  }
+
+  void conclude(const Cell* /*row*/) {}
+
+ private:
+  struct Occupancy {
+    Floats blank;
+    Floats token;
+  };
+
+  // At each position, the value of the one before it.
+  static Extended shifted(Extended below, Extended here) {
+    return {window<kWidth - 1>(below.mantissa, here.mantissa),
+            window<kWidth - 1>(below.exponent, here.exponent)};
+  }
+
+  bool is_empty(int32_t c) const {
+    return !any_above(occupancy_[c].blank + occupancy_[c].token, kNegligible);
+  }
+
+  // A path advances at most one position a frame, so only a band of cells can be reached from the
+  // start and still reach both the end and the goal.
+  template <bool kNormalise>
+  void advance(const Cell* before, Cell* row, int32_t t) const {
+    const int32_t lowest = std::max(length_ - 1 - (frames_ - t), goal_position_ - (goal_time_ - t));
+    const int32_t low = std::max(lowest, 0) / kWidth;
+    const int32_t high = std::min(high_, t / kWidth + 1);
+    const Emissions::Frame frame = emissions_.frame(t - 1);
+    const Extended blank = emissions_.everywhere(t - 1, blank_slot_);
+    const int32_t* slots = slots_;
+    const Ints* skips = skips_;
+    Extended below = before[low - 1].token;
+    for (int64_t c = low; c < high; ++c) {
+      const Cell cell = before[c];
+      const Extended both = cell.blank + shifted(below, cell.token);
+      const Extended all = cell.token + select(skips[c], both, cell.blank);
+      Cell next{both * blank, all * frame.at(slots + c * kWidth)};
+      if constexpr (kNormalise) next = {normalised(next.blank), normalised(next.token)};
+      row[c] = next;
+      below = cell.token;
+    }
+    row[low - 1].token = extended_zero();
+    row[high] = {extended_zero(), extended_zero()};
+  }
+
+  const Emissions& emissions_;
+  float* posteriors_;
+  int64_t num_slots_;
+  int32_t frames_;
+  int32_t length_;
+  int32_t blank_slot_;
+  int32_t cells_;
+  int32_t low_ = 0;  // the occupied cells are [low_, high_)
+  int32_t high_;
+  int32_t goal_position_;
+  int32_t goal_time_;
+  float correction_ = 1;  // keeps rounding from adding up in the sum of the occupancies
+  int32_t* slots_;
+  Ints* skips_;
+  Occupancy* occupancy_;
+};
+
+inline Total score_ctc(const CtcChain& chain, const Utterance<float>& utterance) {
+  const FlushSubnormals flush;
+  Scratch scratch;
+  const Emissions emissions(chain.columns, utterance, scratch);
+  if (emissions.has_nan()) return kNan;
+  if (utterance.frames < chain.fewest_frames()) return -kInfinity;
+  const double steps = utterance.frames + 1.0;
+  if (steps * (emissions.most_bits_lost_per_frame() + 4) > kExponentBudget) return std::nullopt;
+  CtcRecursion recursion(chain, emissions, utterance, scratch);
+  const double total = sweep(recursion, utterance.frames, utterance.posteriors != nullptr, scratch);
+  if (!masks_are_harmless(emissions.highest_mask(), steps * std::log(3.0), total)) {
+    return std::nullopt;
+  }
+  return emissions.references() + total;
+}
+
+}  // namespace asrloss::cpu::ASRLOSS_ISA

@@ -1,0 +1,130 @@
+// One utterance's emissions in extended range: one exp per frame and distinct column.
+#pragma once
+
+namespace asrloss::cpu::ASRLOSS_ISA {
+
+// Each frame is divided by its best emission. That keeps the likeliest one exact, and takes out
+// offsets that all paths share, however large.
+class Emissions {
+ public:
+  class Frame {
+   public:
+    Frame(const Extended* vectors, int32_t count) : vectors_(vectors), count_(count) {}
+
+    // The emissions at kWidth slots.
+    Extended at(const int32_t* slots) const {
+#if ASRLOSS_WIDTH == 16
+      if (count_ <= 8) {  // a few permutes beat a gather
+        const auto indices = load<__m512i>(slots);
+        Extended found = permute(0, indices);
+        for (int32_t i = 2; i < count_; i += 2) {
+          found = select(load<Ints>(slots) >= i * kWidth, permute(i, indices), found);
+        }
+        return found;
+      }
+#elif ASRLOSS_WIDTH == 8
+      if (count_ <= 6) {
+        const auto indices = load<__m256i>(slots);
+        Extended found = permute(0, indices);
+        for (int32_t i = 1; i < count_; ++i) {
+          found = select(load<Ints>(slots) >= i * kWidth, permute(i, indices), found);
+        }
+        return found;
+      }
+#endif
+      return gather(slots, std::make_integer_sequence<int, kWidth>{});
+    }
+
+   private:
+#if ASRLOSS_WIDTH == 16
+    Extended permute(int32_t i, __m512i indices) const {
+      const Extended& low = vectors_[i];
+      const Extended& high = vectors_[i + 1];
+      return {_mm512_permutex2var_ps(low.mantissa, indices, high.mantissa),
+              bits_of(_mm512_permutex2var_ps(from_bits(low.exponent), indices,
+                                             from_bits(high.exponent)))};
+    }
+#elif ASRLOSS_WIDTH == 8
+    Extended permute(int32_t i, __m256i indices) const {
+      return {_mm256_permutevar8x32_ps(vectors_[i].mantissa, indices),
+              bits_of(_mm256_permutevar8x32_ps(from_bits(vectors_[i].exponent), indices))};
+    }
+#endif
+
+    template <int... kLanes>
+    Extended gather(const int32_t* slots, std::integer_sequence<int, kLanes...> /*lanes*/) const {
+      const std::array<int32_t, kWidth> places{(slots[kLanes] + (slots[kLanes] & -kWidth))...};
+      const auto* mantissas = reinterpret_cast<const float*>(vectors_);
+      const auto* exponents = reinterpret_cast<const int32_t*>(vectors_) + kWidth;
+      return {Floats{mantissas[places[kLanes]]...}, Ints{exponents[places[kLanes]]...}};
+    }
+
+    const Extended* vectors_;
+    [[maybe_unused]] int32_t count_;
+  };
+
+  Emissions(const std::vector<int32_t>& columns, const Utterance<float>& utterance,
+            Scratch& scratch)
+      : count_(
+            static_cast<int32_t>(round_up(std::max<int64_t>(columns.size(), 1), kWidth) / kWidth)),
+        // One more, since a permute reads vectors in pairs.
+        table_(scratch.take<Extended>(int64_t{utterance.frames} * count_ + 1)) {
+    table_[int64_t{utterance.frames} * count_] = extended_zero();
+    // Reading many frames in one go lets their cache misses overlap.
+    constexpr int32_t kFramesPerRead = 32;
+    auto* scores = scratch.take<Floats>(int64_t{kFramesPerRead} * count_);
+    std::fill_n(reinterpret_cast<float*>(scores), kFramesPerRead * count_ * kWidth,
+                -kFloatInfinity);
+    for (int32_t first = 0; first < utterance.frames; first += kFramesPerRead) {
+      const int64_t frames = std::min(kFramesPerRead, utterance.frames - first);
+      for (int32_t i = 0; i < frames; ++i) {
+        utterance.read(first + i, columns, reinterpret_cast<float*>(scores + int64_t{i} * count_),
+                       1);
+      }
+      for (int64_t i = 0; i < frames; ++i) {
+        convert(scores + i * count_, table_ + (first + i) * count_);
+      }
+    }
+  }
+
+  Frame frame(int32_t index) const { return {table_ + int64_t{index} * count_, count_}; }
+  Extended everywhere(int32_t index, int32_t slot) const {
+    const Extended& vector = table_[int64_t{index} * count_ + slot / kWidth];
+    return {splat(vector.mantissa[slot % kWidth]), splat(vector.exponent[slot % kWidth])};
+  }
+
+  bool has_nan() const { return any_above(faults_, 0); }  // or +inf
+  double references() const { return references_; }       // the log of all that was divided out
+  double highest_mask() const { return lane_max(highest_mask_); }
+  double most_bits_lost_per_frame() const { return lane_max(-lowest_) / kLn2 + 1; }
+
+ private:
+  void convert(const Floats* scores, Extended* out) {
+    Floats best = scores[0];
+    for (int32_t i = 1; i < count_; ++i) best = max(best, scores[i]);
+    float reference = lane_max(best);
+    if (!(std::abs(reference) < kFloatInfinity)) reference = 0;
+    references_ += reference;
+    for (int32_t i = 0; i < count_; ++i) {
+      const Floats score = scores[i];
+      const Floats difference = score - reference;
+      out[i] = exp_of_difference(score, splat(reference));
+      faults_ = score < kFloatInfinity ? faults_ : splat(1.0F);
+      // A difference that overflows still belongs to a mask, and not to a true -inf.
+      const Floats finite = score > -kFloatInfinity
+                                ? max(difference, splat(std::numeric_limits<float>::lowest()))
+                                : score;
+      highest_mask_ = difference >= -kRange ? highest_mask_ : max(highest_mask_, finite);
+      lowest_ = difference >= -kRange ? min(lowest_, difference) : lowest_;
+    }
+  }
+
+  Floats faults_{};
+  Floats highest_mask_ = splat(-kFloatInfinity);
+  Floats lowest_{};
+  double references_ = 0;
+  int32_t count_;  // vectors per frame
+  Extended* table_;
+};
+
+}  // namespace asrloss::cpu::ASRLOSS_ISA

@@ -1,0 +1,108 @@
+// Extended range: a float32 mantissa with an int32 exponent of its own.
+//
+// In a transcript graph, nodes that matter can lie thousands of nats apart within one frame, so no
+// scale per frame is enough. Here a sum is an integer max, powers of two made by shifts, and
+// multiply-adds. Only emissions and weights need an exp.
+#pragma once
+
+namespace asrloss::cpu::ASRLOSS_ISA {
+
+// Zero is any positive mantissa with an exponent near kZero. A kernel must check beforehand that
+// its exponents cannot drift by kExponentBudget in all. Then zeros stay below -kExponentBudget and
+// other values above it, and three kZero can be added without overflow.
+constexpr int32_t kZero = -(1 << 29);
+constexpr int32_t kExponentBudget = 1 << 28;
+
+// The largest |x| for which `exp_extended` is accurate. Anything finite below -kRange is a mask:
+// it is taken as zero, and `masks_are_harmless` decides afterwards whether that was right.
+constexpr float kRange = 22000;
+
+// Occupancy that is not worth following: 2^40 times below float32's rounding of a frame's sum.
+constexpr float kNegligible = 0x1p-64F;
+
+struct Extended {
+  Floats mantissa;
+  Ints exponent;
+};
+
+inline Extended extended_zero() { return {splat(1.0F), splat(kZero)}; }
+
+inline double log_of(float mantissa, int32_t exponent) {
+  return exponent < -kExponentBudget ? -kInfinity : std::log(double{mantissa}) + exponent * kLn2;
+}
+
+// exp(x + error), with a mantissa between 2^-0.5 and 2^0.5; zero where x is below -kRange or NaN.
+inline Extended exp_extended(Floats x, Floats error) {
+  const Ints in_range = x >= -kRange;
+  const Floats rounder = splat(0x1.8p23F);  // adding it leaves an integer in the low bits
+  const Floats rounded = mul_add(x, splat(1.44269504F), rounder);
+  const Floats n = rounded - rounder;
+  // ln 2 in two parts, the first so short that its product with n is exact.
+  const Floats r = mul_add(n, splat(2.12194440e-4F), mul_add(n, splat(-0.693359375F), x)) + error;
+  Floats series = splat(1.0F / 5040);
+  for (const float factor : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    series = mul_add(series, r, splat(factor));
+  }
+  return {in_range ? series : splat(1.0F),
+          in_range ? bits_of(rounded) - bits_of(rounder) : splat(kZero)};
+}
+
+// exp(a - b), with the rounding error of the difference put back (Knuth's two-sum).
+inline Extended exp_of_difference(Floats a, Floats b) {
+  const Floats difference = a - b;
+  const Floats b_part = a - difference;
+  return exp_extended(difference, (a - (difference + b_part)) + (b_part - b));
+}
+
+// The value as a multiple of 2^exponent, which must not lie far below it.
+inline Floats scaled_to(Extended value, Ints exponent) {
+  return value.mantissa * from_biased_exponent(value.exponent - (exponent - 127));
+}
+
+inline Extended operator+(Extended a, Extended b) {
+  const Ints exponent = max(a.exponent, b.exponent);
+  return {mul_add(a.mantissa, from_biased_exponent(a.exponent - (exponent - 127)),
+                  scaled_to(b, exponent)),
+          exponent};
+}
+
+inline Extended operator*(Extended a, Extended b) {
+  return {a.mantissa * b.mantissa, max(a.exponent + b.exponent, splat(kZero))};
+}
+
+inline Extended select(Ints mask, Extended a, Extended b) {
+  return {mask ? a.mantissa : b.mantissa, mask ? a.exponent : b.exponent};
+}
+
+// The same value with its mantissa in [1, 2).
+inline Extended normalised(Extended value) {
+  const Ints bits = bits_of(value.mantissa);
+  return {from_bits((bits & 0x007FFFFF) | 0x3F800000), value.exponent + (bits >> 23) - 127};
+}
+
+// exp of up to kWidth log weights, each at most kRange; zero in the lanes past `count`.
+inline Extended exp_of_weights(const double* weights, int64_t count) {
+  using Doubles = double __attribute__((vector_size(8 * kWidth)));
+  Doubles logs = -kInfinity - Doubles{};
+  if (count >= kWidth) {
+    std::memcpy(&logs, weights, sizeof logs);
+  } else {
+    std::memcpy(&logs, weights, count * sizeof(double));
+  }
+  const Floats rounded = __builtin_convertvector(logs, Floats);
+  return exp_extended(
+      rounded, __builtin_convertvector(logs - __builtin_convertvector(rounded, Doubles), Floats));
+}
+
+// Adds each lane of `occupancy` to the posterior of its slot.
+inline void add_posteriors(float* posteriors, const int32_t* slots, Floats occupancy) {
+  for (int lane = 0; lane < kWidth; ++lane) posteriors[slots[lane]] += occupancy[lane];
+}
+
+// With every emission at most 1, let e^growth bound the weight of all paths together. Those that
+// cross a mask weigh at most e^(growth + the highest mask), which must vanish beside the total.
+inline bool masks_are_harmless(double highest_mask, double growth, double total) {
+  return highest_mask == -kInfinity || highest_mask + growth < total - 50;
+}
+
+}  // namespace asrloss::cpu::ASRLOSS_ISA

@@ -1,0 +1,60 @@
+// Compiles the kernels for the instruction set that the including file describes.
+//
+// The target is set by pragma, after every shared header, and not by compiler flag. Inline
+// functions of those headers are merged across files by the linker, and so must never hold
+// instructions that only some processors have. For that reason the headers included last
+// include nothing themselves.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <utility>
+#include <vector>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include "cpu/diagonals.h"
+#include "cpu/kernels.h"
+#include "cpu/parallel.h"
+#include "cpu/scratch.h"
+#include "cpu/sweep.h"
+
+#define ASRLOSS_PRAGMA_TEXT(text) _Pragma(#text)
+#define ASRLOSS_PRAGMA(text) ASRLOSS_PRAGMA_TEXT(text)
+#define ASRLOSS_NAME_TEXT(name) #name
+#define ASRLOSS_NAME(name) ASRLOSS_NAME_TEXT(name)
+
+#if defined(ASRLOSS_TARGET) && defined(__clang__)
+ASRLOSS_PRAGMA(clang attribute push(__attribute__((target(ASRLOSS_TARGET))), apply_to = function))
+#elif defined(ASRLOSS_TARGET)
+#pragma GCC push_options
+ASRLOSS_PRAGMA(GCC target(ASRLOSS_TARGET))
+#endif
+
+// clang-format off
+#include "cpu/simd/vector.h"
+#include "cpu/simd/extended.h"
+#include "cpu/simd/emissions.h"
+#include "cpu/simd/ctc.h"
+#include "cpu/simd/diagonal.h"
+#include "cpu/simd/tile_products.h"
+#include "cpu/simd/scaled.h"
+// clang-format on
+
+#if defined(ASRLOSS_TARGET) && defined(__clang__)
+#pragma clang attribute pop
+#elif defined(ASRLOSS_TARGET)
+#pragma GCC pop_options
+#endif
+
+namespace asrloss::cpu::ASRLOSS_ISA {
+// NOLINTNEXTLINE(misc-definitions-in-headers): each namespace is compiled once
+const Kernels kernels{
+    ASRLOSS_NAME(ASRLOSS_ISA), kWidth, ASRLOSS_NARROWER, score_ctc, score_extended, score_scaled};
+}  // namespace asrloss::cpu::ASRLOSS_ISA

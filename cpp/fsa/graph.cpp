@@ -1,0 +1,221 @@
+#include "fsa/graph.h"
+
+#include <algorithm>
+#include <deque>
+#include <numeric>
+#include <stdexcept>
+
+namespace asrloss {
+namespace {
+
+// Items grouped by key: group k is order[first[k]] to order[first[k + 1] - 1], in their old order.
+struct Groups {
+  std::vector<int32_t> first;
+  std::vector<int32_t> order;
+};
+
+template <class Key>
+Groups group(size_t num_items, int32_t num_keys, const Key& key) {
+  Groups groups{std::vector<int32_t>(num_keys + 2), std::vector<int32_t>(num_items)};
+  for (size_t i = 0; i < num_items; ++i) ++groups.first[key(i) + 2];
+  std::partial_sum(groups.first.begin(), groups.first.end(), groups.first.begin());
+  for (size_t i = 0; i < num_items; ++i) {
+    groups.order[groups.first[key(i) + 1]++] = static_cast<int32_t>(i);
+  }
+  groups.first.pop_back();
+  return groups;
+}
+
+// Breadth-first search where a step costs 0 or 1: `neighbours(node, visit)` calls
+// `visit(next, cost)`.
+template <class Neighbours>
+std::vector<int32_t> distances(const Graph& graph, int32_t origin, const Neighbours& neighbours) {
+  std::vector<int32_t> distance(graph.num_nodes() + 1, kUnreachable);
+  distance[origin] = 0;
+  for (std::deque<int32_t> queue{origin}; !queue.empty();) {
+    const int32_t node = queue.front();
+    queue.pop_front();
+    neighbours(node, [&](int32_t next, bool costs) {
+      const int32_t reached = distance[node] + (costs ? 1 : 0);
+      if (reached >= distance[next]) return;
+      distance[next] = reached;
+      queue.insert(costs ? queue.end() : queue.begin(), next);
+    });
+  }
+  return distance;
+}
+
+}  // namespace
+
+int32_t Graph::max_arcs_into_node() const {
+  int32_t most = 0;
+  for (int32_t node = 0; node < num_nodes(); ++node) {
+    most = std::max(most, first_arc[node + 1] - first_arc[node]);
+  }
+  return most;
+}
+
+std::vector<int32_t> frames_from_start(const Graph& graph) {
+  std::vector<int32_t> destinations(graph.num_arcs());
+  for (int32_t node = 0; node <= graph.num_nodes(); ++node) {
+    std::fill(destinations.begin() + graph.first_arc[node],
+              destinations.begin() + graph.first_arc[node + 1], node);
+  }
+  const Groups leaving =
+      group(destinations.size(), graph.num_nodes() + 1, [&](size_t i) { return graph.sources[i]; });
+  return distances(graph, 0, [&](int32_t node, const auto& visit) {
+    for (int32_t i = leaving.first[node]; i < leaving.first[node + 1]; ++i) {
+      const int32_t next = destinations[leaving.order[i]];
+      visit(next, next < graph.num_emitting());
+    }
+  });
+}
+
+std::vector<int32_t> frames_to_end(const Graph& graph) {
+  return distances(graph, graph.num_nodes(), [&](int32_t node, const auto& visit) {
+    for (int32_t arc = graph.first_arc[node]; arc < graph.first_arc[node + 1]; ++arc) {
+      visit(graph.sources[arc], node < graph.num_emitting());
+    }
+  });
+}
+
+std::vector<int32_t> compact(int32_t* first, int32_t* last) {
+  if (first == last) return {};
+  std::vector<int32_t> distinct;
+  const int64_t bound = int64_t{*std::max_element(first, last)} + 1;
+  if (bound > 16 * (last - first)) {  // a table would cost more than sorting
+    distinct.assign(first, last);
+    std::sort(distinct.begin(), distinct.end());
+    distinct.erase(std::unique(distinct.begin(), distinct.end()), distinct.end());
+    std::transform(first, last, first, [&](int32_t value) {
+      return std::lower_bound(distinct.begin(), distinct.end(), value) - distinct.begin();
+    });
+    return distinct;
+  }
+  std::vector<int32_t> places(bound, kNone);
+  std::for_each(first, last, [&](int32_t value) { places[value] = 0; });
+  for (int32_t value = 0; value < bound; ++value) {
+    if (places[value] == kNone) continue;
+    places[value] = static_cast<int32_t>(distinct.size());
+    distinct.push_back(value);
+  }
+  std::transform(first, last, first, [&](int32_t value) { return places[value]; });
+  return distinct;
+}
+
+int32_t GraphBuilder::add_emitting(int32_t column) {
+  columns_.push_back(column);
+  return static_cast<int32_t>(columns_.size()) - 1;
+}
+
+void GraphBuilder::add_arc(int32_t source, int32_t destination, Weight weight, int32_t token) {
+  if (arcs_.size() >= size_t{1} << 30) {
+    throw std::invalid_argument("the graph needs more than 2^30 arcs");
+  }
+  arcs_.push_back({source, destination, token, weight});
+}
+
+// 0 for an emitting node; otherwise one more than the latest stage that it reads.
+std::vector<int32_t> GraphBuilder::stage_of_nodes() const {
+  const auto num_nodes = static_cast<int32_t>(columns_.size());
+  std::vector<int32_t> stage(num_nodes);
+  std::vector<int32_t> unread(num_nodes);
+  std::vector<const Arc*> inner;
+  for (const Arc& arc : arcs_) {
+    if (arc.destination == kEnd || columns_[arc.destination] != kNone) continue;
+    if (columns_[arc.source] != kNone) continue;
+    inner.push_back(&arc);
+    ++unread[arc.destination];
+  }
+  std::vector<int32_t> ready;
+  for (int32_t node = 0; node < num_nodes; ++node) {
+    stage[node] = columns_[node] == kNone ? 1 : 0;
+    if (stage[node] == 1 && unread[node] == 0) ready.push_back(node);
+  }
+  const Groups leaving = group(inner.size(), num_nodes, [&](size_t i) { return inner[i]->source; });
+  size_t followed = 0;
+  while (!ready.empty()) {
+    const int32_t node = ready.back();
+    ready.pop_back();
+    for (int32_t i = leaving.first[node]; i < leaving.first[node + 1]; ++i, ++followed) {
+      const int32_t next = inner[leaving.order[i]]->destination;
+      stage[next] = std::max(stage[next], stage[node] + 1);
+      if (--unread[next] == 0) ready.push_back(next);
+    }
+  }
+  if (followed != inner.size()) {
+    throw std::invalid_argument("the arcs labelled 0 take no frame, and they form a cycle");
+  }
+  return stage;
+}
+
+Graph GraphBuilder::finish() const {
+  const auto num_nodes = static_cast<int32_t>(columns_.size());
+  const std::vector<int32_t> stage = stage_of_nodes();
+  Groups staged = group(stage.size(), *std::max_element(stage.begin(), stage.end()) + 1,
+                        [&](size_t node) { return stage[node]; });
+  std::vector<int32_t> numbers(num_nodes);
+  for (int32_t i = 0; i < num_nodes; ++i) numbers[staged.order[i]] = i;
+
+  Graph graph;
+  graph.stages = std::move(staged.first);
+  graph.slots.resize(graph.num_emitting());
+  for (int32_t i = 0; i < graph.num_emitting(); ++i) graph.slots[i] = columns_[staged.order[i]];
+  graph.columns = compact(graph.slots.data() + 1, graph.slots.data() + graph.slots.size());
+
+  Groups entering = group(arcs_.size(), num_nodes + 1, [&](size_t i) {
+    return arcs_[i].destination == kEnd ? num_nodes : numbers[arcs_[i].destination];
+  });
+  graph.first_arc = std::move(entering.first);
+  graph.sources.resize(arcs_.size());
+  graph.weights.resize(arcs_.size());
+  graph.tokens.resize(arcs_.size());
+  for (size_t i = 0; i < arcs_.size(); ++i) {
+    const Arc& arc = arcs_[entering.order[i]];
+    graph.sources[i] = numbers[arc.source];
+    graph.weights[i] = arc.weight;
+    graph.tokens[i] = arc.label;
+    graph.num_parameters = std::max(graph.num_parameters, arc.weight.parameter + 1);
+  }
+  return graph;
+}
+
+Graph lay_out(const Acceptor& acceptor) {
+  const std::vector<Arc>& arcs = acceptor.arcs();
+  const int32_t num_states = acceptor.num_states();
+  Groups entering = group(arcs.size(), num_states + 1, [&](size_t i) {
+    return arcs[i].label == kFinal ? num_states : arcs[i].destination;
+  });
+  GraphBuilder builder;
+  std::vector<int32_t> node_of_state(num_states);
+  std::vector<int32_t> node_of_arc(arcs.size(), GraphBuilder::kEnd);
+  std::vector<int32_t> parts;
+  for (int32_t state = 0; state < num_states; ++state) {
+    const auto first = entering.order.begin() + entering.first[state];
+    const auto last = entering.order.begin() + entering.first[state + 1];
+    std::sort(first, last, [&](int32_t a, int32_t b) { return arcs[a].label < arcs[b].label; });
+    const auto emitting =
+        std::find_if(first, last, [&](int32_t arc) { return arcs[arc].label != kEpsilon; });
+    parts.assign(state == 0 ? 1 : 0, GraphBuilder::kStart);
+    for (auto arc = emitting; arc != last; ++arc) {
+      if (arc == emitting || arcs[*arc].label != arcs[*(arc - 1)].label) {
+        parts.push_back(builder.add_emitting(arcs[*arc].label));
+      }
+      node_of_arc[*arc] = parts.back();
+    }
+    // A state that is entered in only one way needs no node to gather its parts.
+    if (parts.size() == 1 && emitting == first) {
+      node_of_state[state] = parts[0];
+      continue;
+    }
+    node_of_state[state] = builder.add_non_emitting();
+    for (const int32_t part : parts) builder.add_arc(part, node_of_state[state]);
+    for (auto arc = first; arc != emitting; ++arc) node_of_arc[*arc] = node_of_state[state];
+  }
+  for (size_t i = 0; i < arcs.size(); ++i) {
+    builder.add_arc(node_of_state[arcs[i].source], node_of_arc[i], arcs[i].weight);
+  }
+  return builder.finish();
+}
+
+}  // namespace asrloss

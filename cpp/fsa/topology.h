@@ -1,0 +1,51 @@
+// Topologies: how a sequence of tokens may spread over frames.
+#pragma once
+
+#include <cstdint>
+#include <variant>
+#include <vector>
+
+#include "fsa/acceptor.h"
+#include "fsa/graph.h"
+#include "fsa/transcript.h"
+
+namespace asrloss {
+
+// Standard CTC on one token sequence, which has a kernel of its own and needs no arcs.
+struct CtcChain {
+  std::vector<int32_t> columns;  // as in Graph
+  std::vector<int32_t> slots;    // each token's place in `columns`, then the blank's
+
+  int32_t length() const { return static_cast<int32_t>(slots.size()) - 1; }
+  int32_t fewest_frames() const;
+  Graph to_graph() const;
+};
+
+using AnyGraph = std::variant<Graph, CtcChain>;
+
+struct Topology {
+  enum class Kind : uint8_t {
+    kStandard,  // optional blanks, compulsory between equal neighbours
+    kModified,  // optional blanks
+    kChain,     // no blank; one column for a token's first frame and one for the rest
+    kAsg,  // no blank; a move from column j to i takes parameter (1 + i) C + j, a start in i, i
+  };
+
+  Kind kind = Kind::kStandard;
+  std::vector<int32_t> ranks;  // for each id, its place among the tokens, or kNone
+  int32_t blank = kNone;
+  AsgLabels asg;
+  int32_t num_columns = 0;
+
+  bool is_token(int64_t id) const;
+  // Throws std::invalid_argument, naming the value and the reason, unless `id` is a token.
+  void check_token(int64_t id) const;
+  void check_tokens(const Acceptor& acceptor) const;
+
+  // The alignments of a top-sorted, epsilon-free transcript, weighted by `grammar` if not null.
+  AnyGraph numerator(const Acceptor& transcript, const Acceptor* grammar) const;
+  // The alignments of all that `grammar` accepts; of every sequence if it is null.
+  Graph denominator(const Acceptor* grammar) const;
+};
+
+}  // namespace asrloss

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+namespace asrloss::python {
+
+namespace py = pybind11;
+
+void bind_graphs(py::module_& module);
+void bind_scoring(py::module_& module);
+
+}  // namespace asrloss::python
