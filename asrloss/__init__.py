@@ -1,1 +1,47 @@
-"""Exact, fast, gradient-checked sequence losses for speech recognition."""
+"""Exact, fast, gradient-checked sequence losses for speech recognition.
+
+The names below, `asrloss.fsa` and the `asrloss` command are the public interface.
+"""
+
+from asrloss import fsa
+from asrloss._version import __version__
+from asrloss.checking._gradcheck import gradcheck
+from asrloss.engine._runtime import build_info
+from asrloss.engine._score import Status
+from asrloss.engine._segments import Segments
+from asrloss.fsa import Fsa
+from asrloss.fsa._score import graph_score
+from asrloss.graphs._bigram import LearnedBigram
+from asrloss.graphs._lexicon import Lexicon
+from asrloss.graphs._ngram import NGram
+from asrloss.graphs._targets import PreparedTargets
+from asrloss.losses._asg import ASGLoss
+from asrloss.losses._ctc import CTCLoss, ctc_loss
+from asrloss.losses._lfmmi import LFMMILoss
+from asrloss.losses._stats import Stats, Totals
+
+__all__ = [
+    "ASGLoss",
+    "CTCLoss",
+    "Fsa",
+    "LFMMILoss",
+    "LearnedBigram",
+    "Lexicon",
+    "NGram",
+    "PreparedTargets",
+    "Segments",
+    "Stats",
+    "Status",
+    "Totals",
+    "__version__",
+    "build_info",
+    "ctc_loss",
+    "fsa",
+    "graph_score",
+    "gradcheck",
+]
+
+# Pickles must name each class by its public path, so that the private modules are free to move.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__

@@ -1,0 +1,64 @@
+"""Checks of arguments that several layers share. Each error names the argument and the value."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+Integers = torch.Tensor | np.ndarray | Sequence[int] | int
+
+_LARGEST_ID = 2**24
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return f"a {value.dtype} array of shape {tuple(value.shape)}"
+    text = repr(value)
+    return text if len(text) <= 60 else f"a {type(value).__name__}"
+
+
+def integer(name: str, value: Any, least: int = 0) -> int:
+    """`value` as an int that is fit to be an id or a count of them."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {describe(value)}")
+    number = operator.index(value)
+    if not least <= number <= _LARGEST_ID:
+        raise ValueError(f"{name} must be between {least} and {_LARGEST_ID}, not {number}")
+    return number
+
+
+def counts(name: str, values: Integers, row: str = "utterance") -> list[int]:
+    """`values` as a list of ints that are not negative; a single one becomes a list of one."""
+    items: Any = values.tolist() if isinstance(values, torch.Tensor | np.ndarray) else values
+    if isinstance(items, int | np.integer):
+        items = [items]
+    if not isinstance(items, Sequence) or isinstance(items, str | bytes):
+        raise TypeError(f"{name} must be a tensor or sequence of integers, not {describe(values)}")
+    numbers = list(items)
+    for i, item in enumerate(numbers):
+        if type(item) is not int:
+            item = item.tolist() if isinstance(item, torch.Tensor | np.generic) else item
+            if isinstance(item, bool) or not isinstance(item, int):
+                raise TypeError(f"{name} must hold integers, but {row} {i} has {describe(item)}")
+            numbers[i] = item
+        if item < 0:
+            raise ValueError(f"{name} must not be negative, but {row} {i} has {item}")
+    return numbers
+
+
+def choice(name: str, value: Any, allowed: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+    return value
+
+
+def check_format(what: str, state: dict[str, Any], version: int, key: str = "version") -> None:
+    """Refuse a pickled state that a later release wrote."""
+    if state.get(key) != version:
+        raise ValueError(
+            f"this {what} was saved in format {state.get(key)}; upgrade asrloss to read it"
+        )

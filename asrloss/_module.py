@@ -1,0 +1,26 @@
+"""The base of every public `nn.Module`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from asrloss._arguments import check_format
+
+_STATE_VERSION = 1
+
+
+class StoredModule(torch.nn.Module):
+    """A module whose pickles carry a format version and leave out `_derived`, its cache."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._derived: dict[str, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_derived": {}, "_format": _STATE_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format(type(self).__name__, state, _STATE_VERSION, key="_format")
+        super().__setstate__(state)

@@ -1,0 +1,1 @@
+"""The one gateway to native code: argument checks, workspaces and autograd. Private."""

@@ -1,0 +1,83 @@
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+_Array = tuple[int, bool, Sequence[int], Sequence[int]]  # address, is double, shape, strides
+_Word = Sequence[tuple[Sequence[int], float]]
+
+class GraphBatch:
+    @staticmethod
+    def from_fsas(
+        arcs: np.ndarray,
+        splits: np.ndarray,
+        num_states: Sequence[int],
+        label_offset: int,
+        shared: bool,
+        threads: int,
+        /,
+    ) -> GraphBatch: ...
+
+class Grammar:
+    def __init__(self, arcs: np.ndarray, num_states: int, zero_is_epsilon: bool, /) -> None: ...
+
+class TopologyKind:
+    __members__: ClassVar[dict[str, TopologyKind]]
+
+class Topology:
+    def __init__(
+        self,
+        kind: TopologyKind,
+        tokens: Sequence[int],
+        blank: int,
+        num_replabels: int,
+        garbage: int,
+        num_columns: int,
+        /,
+    ) -> None: ...
+    def compile_tokens(
+        self, tokens: np.ndarray, splits: np.ndarray, grammar: Grammar | None, threads: int, /
+    ) -> GraphBatch: ...
+    def compile_lattices(
+        self,
+        arcs: np.ndarray,
+        weights: np.ndarray,
+        splits: np.ndarray,
+        grammar: Grammar | None,
+        threads: int,
+        /,
+    ) -> GraphBatch: ...
+    def denominator(self, grammar: Grammar | None, /) -> GraphBatch: ...
+
+class Method:
+    __members__: ClassVar[dict[str, Method]]
+
+class Job:
+    def __init__(
+        self,
+        scores: _Array,
+        segments: Sequence[tuple[int, int, int]],
+        terms: Sequence[tuple[GraphBatch, int, int, bool]],
+        instruction_set: str,
+        threads: int,
+        method: Method,
+        tropical: bool,
+        wants_gradient: bool,
+        wants_tokens: bool,
+        /,
+    ) -> None: ...
+    def workspace_bytes(self) -> int: ...
+    def run(self, workspace: int, totals: int, /) -> None: ...
+    def statuses(self) -> bytes: ...
+    def fallbacks(self) -> int: ...
+    def tokens(self) -> list[list[int]]: ...
+    def write_score_gradient(self, workspace: int, upstream: int, gradient: _Array, /) -> None: ...
+    def write_parameter_gradient(
+        self, workspace: int, upstream: int, term: int, gradient: int, /
+    ) -> None: ...
+
+def spell(
+    transcripts: Sequence[Sequence[_Word]], silence: int, probability: float, threads: int, /
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]: ...
+def has_openmp() -> bool: ...
+def instruction_sets() -> list[str]: ...

@@ -1,0 +1,91 @@
+"""The auto segmentation criterion."""
+
+from __future__ import annotations
+
+import torch
+
+from asrloss._arguments import describe, integer
+from asrloss.engine._score import Term
+from asrloss.graphs._lexicon import Lexicon
+from asrloss.graphs._targets import PreparedTargets
+from asrloss.graphs._topology import Topology, lexicon_tokens
+from asrloss.losses._criterion import Criterion
+
+
+class ASGLoss(Criterion):
+    """log Z(all sequences) - log Z(transcript), with learned transitions and no blank.
+
+    The columns are the replabels, then the tokens in order of their ids, then garbage. With
+    neither replabels nor garbage, equal neighbours in a transcript merge into one.
+
+    Args:
+        num_tokens: V, for token ids 0 to V - 1. A lexicon gives its own ids instead.
+        num_replabels: replabel r stands for r + 1 more copies of the token before it.
+        garbage: add a class that must come before, between and after the labels.
+        reduction, zero_infinity, batch_first, lexicon: as for `CTCLoss`.
+
+    Attributes:
+        transitions: (C + 1, C), zero at first. Row 0 scores the first frame's column, and
+            `[1 + i, j]` scores a move from column j to column i.
+    """
+
+    def __init__(
+        self,
+        num_tokens: int | None = None,
+        *,
+        num_replabels: int = 0,
+        garbage: bool = False,
+        reduction: str = "mean",
+        zero_infinity: bool = False,
+        batch_first: bool = False,
+        lexicon: Lexicon | None = None,
+    ) -> None:
+        super().__init__(reduction, zero_infinity, batch_first, lexicon)
+        self.num_tokens = None if num_tokens is None else integer("num_tokens", num_tokens, least=1)
+        self.num_replabels = integer("num_replabels", num_replabels)
+        self.garbage = bool(garbage)
+        self.num_tokens = len(self._topology.tokens)
+        self.transitions = torch.nn.Parameter(torch.zeros(self.num_outputs + 1, self.num_outputs))
+
+    @property
+    def num_outputs(self) -> int:
+        """The number of columns that the model must give."""
+        return self._topology.num_outputs
+
+    def _make_topology(self) -> Topology:
+        if self.lexicon is not None:
+            tokens = lexicon_tokens(self.lexicon, self.num_tokens)
+        elif self.num_tokens is not None:
+            tokens = tuple(range(self.num_tokens))
+        else:
+            raise ValueError("ASGLoss needs num_tokens or a lexicon")
+        return Topology("asg", tokens, None, self.num_replabels, self.garbage)
+
+    def _search_space(self, topology: Topology) -> Term:
+        shape = (topology.num_outputs + 1, topology.num_outputs)
+        if self.transitions.shape != shape:
+            raise ValueError(
+                f"transitions must have shape {shape}, not {describe(self.transitions)}"
+            )
+        # One float64 copy for both terms, so that their gradients cancel before they are rounded.
+        return Term(topology.denominator(), self.transitions.cpu().double().flatten())
+
+    def _terms(self, topology: Topology, targets: PreparedTargets) -> list[Term]:
+        denominator = self._search_space(topology)
+        return [Term(topology.numerators(targets), denominator.parameters), denominator]
+
+    def _combine(self, totals: torch.Tensor) -> torch.Tensor:
+        return totals[1] - totals[0]
+
+    def _to_tokens(self, topology: Topology, labels: list[int]) -> list[int]:
+        tokens: list[int] = []
+        repeatable = False
+        for label in labels:
+            rank = label - topology.num_replabels
+            if rank < 0:  # a replabel, which means nothing unless it follows a token
+                tokens += tokens[-1:] * (label + 1) if repeatable else []
+                repeatable = False
+            elif rank < len(topology.tokens):
+                tokens.append(topology.tokens[rank])
+                repeatable = True
+        return tokens

@@ -1,0 +1,175 @@
+"""What every criterion shares: the call, the reductions and the statistics."""
+
+from __future__ import annotations
+
+import abc
+import math
+from typing import Any
+
+import torch
+
+from asrloss._arguments import Integers, choice, describe
+from asrloss._module import StoredModule
+from asrloss.engine._frames import Frames, Lengths, Scores
+from asrloss.engine._score import Term, best_tokens, score
+from asrloss.graphs._lexicon import Lexicon
+from asrloss.graphs._targets import PreparedTargets, Targets, as_batch, prepare
+from asrloss.graphs._topology import Topology
+from asrloss.losses._stats import NO_PATH, Stats, Totals
+
+_REDUCTIONS = ("none", "sum", "mean", "frame")
+
+
+class Criterion(StoredModule, abc.ABC):
+    """A subclass gives its topology and its graphs. The loss is a sum of their log totals."""
+
+    def __init__(
+        self, reduction: str, zero_infinity: bool, batch_first: bool, lexicon: Lexicon | None
+    ) -> None:
+        super().__init__()
+        if not isinstance(lexicon, Lexicon | None):
+            raise TypeError(f"lexicon must be an asrloss.Lexicon, not {describe(lexicon)}")
+        self.reduction = choice("reduction", reduction, _REDUCTIONS)
+        self.zero_infinity = zero_infinity
+        self.batch_first = batch_first
+        self.lexicon = lexicon
+
+    @abc.abstractmethod
+    def _make_topology(self) -> Topology:
+        """The topology that the attributes describe; a ValueError if they contradict each other."""
+
+    def _terms(self, topology: Topology, targets: PreparedTargets) -> list[Term]:
+        """The numerator, and then the denominator if there is one."""
+        return [Term(topology.numerators(targets))]
+
+    def _combine(self, totals: torch.Tensor) -> torch.Tensor:
+        """The losses, from the terms' (terms, N) log totals."""
+        return -totals[0]
+
+    def _search_space(self, topology: Topology) -> Term:
+        """All that `decode` may return."""
+        return Term(topology.denominator())
+
+    def _to_tokens(self, topology: Topology, labels: list[int]) -> list[int]:
+        return labels
+
+    @property
+    def _topology(self) -> Topology:
+        if "topology" not in self._derived:
+            self._derived["topology"] = self._make_topology()
+        return self._derived["topology"]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("blank", "topology", "lexicon", "lm", "num_tokens", "num_replabels", "garbage"):
+            self._derived.clear()
+
+    def _topology_for(self, columns: int) -> Topology:
+        topology = self._topology
+        if columns < topology.num_outputs:
+            raise ValueError(
+                f"scores has {columns} columns, but this {type(self).__name__} needs "
+                f"{topology.num_outputs}, its num_outputs"
+            )
+        return topology
+
+    @property
+    def num_outputs(self) -> int | None:
+        """The number of columns that the model must give."""
+        return self._topology.num_outputs
+
+    def prepare(self, targets: Targets, target_lengths: Integers | None = None) -> PreparedTargets:
+        """Do ahead of the call, in a `DataLoader` worker say, the work that needs no scores."""
+        prepared = prepare(targets, target_lengths, self.lexicon)
+        if prepared._weights is None and self.num_outputs is not None:
+            self._topology.numerators(prepared)  # to report a bad id where it arises
+        return prepared
+
+    def forward(
+        self,
+        scores: Scores,
+        targets: Targets,
+        input_lengths: Lengths = None,
+        target_lengths: Integers | None = None,
+        *,
+        return_stats: bool = False,
+    ) -> Any:
+        """The loss, or (loss, `Stats`) with `return_stats`.
+
+        Args:
+            scores: (T, N, C); (N, T, C) with `batch_first`; (T, C) for one utterance; or a
+                `PackedSequence`. They need not be normalised.
+            targets: a padded or concatenated tensor, a list of id lists, a list of strings, or
+                the result of `prepare`.
+            input_lengths: the frames of each utterance, or `Segments`; by default all.
+            target_lengths: needed for a tensor of targets.
+        """
+        frames = Frames(scores, input_lengths, self.batch_first)
+        targets = prepare(
+            targets if frames.batched else as_batch(targets), target_lengths, self.lexicon
+        )
+        if len(targets) != len(frames.rows):
+            raise ValueError(
+                f"targets has {len(targets)} utterances, but "
+                + (
+                    frames.describe()
+                    if input_lengths is None
+                    else f"input_lengths has {len(frames.rows)}"
+                )
+            )
+        scored = score(frames, self._terms(self._topology_for(frames.columns), targets))
+
+        losses = self._combine(scored.totals)
+        kept_frames = frames.lengths
+        no_path = [status in NO_PATH for status in scored.statuses]
+        if any(no_path):
+            mask = torch.tensor(no_path, device="cpu")
+            losses = losses.masked_fill(mask, 0.0 if self.zero_infinity else math.inf)
+            if self.zero_infinity:
+                kept_frames = [n for n, lost in zip(kept_frames, no_path, strict=True) if not lost]
+        loss = self._reduce(losses if frames.batched else losses[0], targets, sum(kept_frames))
+        if not return_stats:
+            return frames.deliver(loss)
+
+        losses, totals = losses.detach(), frames.deliver(scored.totals.detach())
+        return frames.deliver(loss), Stats(
+            loss=frames.deliver(losses).clone(),
+            frames=torch.tensor(frames.lengths, dtype=torch.int64, device=frames.device),
+            status=scored.statuses,
+            numerator=totals[0] if len(totals) > 1 else None,
+            denominator=totals[1] if len(totals) > 1 else None,
+            backend="cpu",
+            totals=Totals(
+                loss=float(losses.sum()),
+                frames=sum(kept_frames),
+                utterances=len(targets),
+                dropped=sum(no_path),
+                oov=targets._oov,
+                clipped=frames.clipped,
+                fallbacks=scored.fallbacks,
+            ),
+        )
+
+    def _reduce(self, losses: torch.Tensor, targets: PreparedTargets, frames: int) -> torch.Tensor:
+        reduction = choice("reduction", self.reduction, _REDUCTIONS)
+        if reduction == "none":
+            return losses
+        if reduction == "mean":
+            divisors = [max(1, length) * len(targets) for length in targets._lengths]
+            return (losses / losses.new_tensor(divisors)).sum()
+        return losses.sum() if reduction == "sum" else losses.sum() / max(1, frames)
+
+    @torch.no_grad()
+    def decode(self, scores: Scores, input_lengths: Lengths = None) -> Any:
+        """The token ids of each utterance's best path; for (T, C) scores, one list of ids.
+
+        An utterance with no path gives no tokens. NaN or +inf in its scores is an error.
+        """
+        frames = Frames(scores, input_lengths, self.batch_first)
+        topology = self._topology_for(frames.columns)
+        paths = best_tokens(frames, self._search_space(topology))
+        decoded = [self._to_tokens(topology, labels) for labels in paths]
+        return decoded if frames.batched else decoded[0]
+
+    def extra_repr(self) -> str:
+        return f"num_outputs={self.num_outputs}, reduction={self.reduction!r}"

@@ -1,0 +1,146 @@
+"""Lattice-free maximum mutual information."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Real
+
+import torch
+
+from asrloss._arguments import choice, describe, integer
+from asrloss.engine._score import Term
+from asrloss.fsa import Fsa
+from asrloss.graphs._bigram import LearnedBigram, bigram_graph
+from asrloss.graphs._lexicon import Lexicon
+from asrloss.graphs._ngram import NGram
+from asrloss.graphs._targets import PreparedTargets
+from asrloss.graphs._topology import TOPOLOGIES, Topology, ctc_topology
+from asrloss.losses._criterion import Criterion
+
+
+class LFMMILoss(Criterion):
+    """den_scale * log Z(topology o lm) - log Z(topology o lm o transcript).
+
+    The lm's weights are in both terms and the lexicon's in the numerator only, so the loss is
+    never negative at `den_scale=1`.
+
+    Args:
+        lm: a model of token sequences: an `NGram`, a `LearnedBigram` (the default) or an `Fsa`,
+            in which label 0 is epsilon unless 0 is a token's id. An `NGram` over strings takes
+            their ids from the lexicon.
+        num_tokens: V, the number of tokens without the blank, if neither lexicon nor lm tells.
+        den_scale: the weight of the denominator.
+        blank, topology, reduction, zero_infinity, batch_first, lexicon: as for `CTCLoss`.
+    """
+
+    def __init__(
+        self,
+        lm: NGram | LearnedBigram | Fsa | None = None,
+        *,
+        num_tokens: int | None = None,
+        blank: int = 0,
+        topology: str = "standard",
+        den_scale: float = 1.0,
+        reduction: str = "mean",
+        zero_infinity: bool = False,
+        batch_first: bool = False,
+        lexicon: Lexicon | None = None,
+    ) -> None:
+        super().__init__(reduction, zero_infinity, batch_first, lexicon)
+        if not isinstance(lm, NGram | LearnedBigram | Fsa | None):
+            raise TypeError(f"lm must be an NGram, a LearnedBigram or an Fsa, not {describe(lm)}")
+        if isinstance(lm, Fsa) and len(lm._num_states) != 1:
+            raise ValueError(f"lm must be one graph, not a vector of {len(lm._num_states)}")
+        if not isinstance(den_scale, Real):
+            raise TypeError(f"den_scale must be a number, not {describe(den_scale)}")
+        if not 0 <= den_scale < math.inf:
+            raise ValueError(f"den_scale must be finite and not negative, not {den_scale}")
+        self.den_scale = float(den_scale)
+        self.blank = integer("blank", blank)
+        self.topology = choice("topology", topology, TOPOLOGIES)
+        self.num_tokens = None if num_tokens is None else integer("num_tokens", num_tokens, least=1)
+        if num_tokens is None and lexicon is None:
+            self.num_tokens = self._count_tokens(lm)
+        self.num_tokens = len(self._topology.tokens)
+        self.lm = LearnedBigram(self.num_tokens) if lm is None else lm
+        self._topology.denominator(self._language_model()[0])  # a bad lm fails here, not later
+        self._warn_of_missing_tokens()
+
+    @property
+    def num_outputs(self) -> int:
+        """The number of columns that the model must give."""
+        return self._topology.num_outputs
+
+    def _count_tokens(self, lm: NGram | LearnedBigram | Fsa | None) -> int:
+        if lm is None:
+            raise ValueError("LFMMILoss needs an lm, a lexicon or num_tokens")
+        if isinstance(lm, LearnedBigram):
+            return lm.num_tokens
+        labels = lm.labels.unique().tolist() if isinstance(lm, Fsa) else lm.vocabulary
+        ids = [label for label in labels if not isinstance(label, str)]
+        if len(ids) < len(labels):
+            raise ValueError("lm is over strings, so LFMMILoss needs lexicon= to give them ids")
+        highest = max([0 if self.topology == "chain" else self.blank, *ids])
+        return integer("the highest label of lm", highest, least=1)
+
+    def _warn_of_missing_tokens(self) -> None:
+        if isinstance(self.lm, NGram) and self.lexicon is not None:
+            known = set(self._language_model()[0].labels.unique().tolist())
+            unknown = self.lexicon._used_ids - known
+            if names := [name for name, i in self.lexicon.tokens.items() if i in unknown]:
+                warnings.warn(
+                    f"lm never allows {len(names)} of the lexicon's tokens, such as {names[0]!r}, "
+                    "so a transcript that needs one has no path; see vocabulary= of NGram.estimate",
+                    stacklevel=3,
+                )
+
+    def _make_topology(self) -> Topology:
+        return ctc_topology(self.topology, self.blank, self.num_tokens, self.lexicon)
+
+    def _language_model(self) -> tuple[Fsa, torch.Tensor]:
+        """The lm's graph, and the present scores of its arcs."""
+        lm = self.lm
+        if isinstance(lm, Fsa):
+            return lm, lm.scores.cpu().double()
+        if isinstance(lm, LearnedBigram):
+            tokens = self._topology.tokens
+            if lm.scores.shape != (len(tokens) + 1,) * 2:
+                raise ValueError(
+                    f"lm is a bigram over {len(lm.scores) - 1} tokens, "
+                    f"but the criterion's num_tokens is {len(tokens)}"
+                )
+            if "lm" not in self._derived:
+                self._derived["lm"] = bigram_graph(tokens)
+            return self._derived["lm"], lm._arc_scores()
+        if "lm" not in self._derived:
+            named = any(isinstance(symbol, str) for symbol in lm.vocabulary)
+            symbols = self.lexicon.tokens if named and self.lexicon is not None else None
+            with torch.inference_mode(False):  # a later call may save its scores for backward
+                self._derived["lm"] = lm.to_fsa(symbols=symbols)
+        return self._derived["lm"], self._derived["lm"].scores
+
+    def _terms(self, topology: Topology, targets: PreparedTargets) -> list[Term]:
+        graph, scores = self._language_model()
+        numerator = Term(topology.numerators(targets, graph), scores)
+        if isinstance(self.lm, LearnedBigram) and not self.lm.discriminative:
+            scores = self._derived.get("held", scores.detach())
+        return [numerator, Term(topology.denominator(graph), scores)]
+
+    def _combine(self, totals: torch.Tensor) -> torch.Tensor:
+        return self.den_scale * totals[1] - totals[0]
+
+    def _search_space(self, topology: Topology) -> Term:
+        graph, scores = self._language_model()
+        return Term(topology.denominator(graph), scores)
+
+    @contextmanager
+    def _held_fixed(self) -> Iterator[None]:
+        """For `gradcheck`: what is detached on purpose keeps the value that it has now."""
+        self._derived["held"] = self._language_model()[1].detach().clone()
+        try:
+            yield
+        finally:
+            del self._derived["held"]
