@@ -1,0 +1,191 @@
+"""The contract's float32 accuracy, on scores that one scale per frame cannot hold."""
+
+import math
+import random
+from functools import cache
+
+import oracle
+import pytest
+import recursion
+import torch
+from criteria import Asg
+from harness import (
+    TOLERANCES,
+    Backend,
+    Batch,
+    Subject,
+    assert_matches,
+    assert_within,
+    both_dtypes,
+    cases,
+    expect,
+    run,
+)
+
+import asrloss
+
+FLOAT32_MIN = torch.finfo(torch.float32).min
+
+
+def _alignment(case, target, frames, seed):
+    """Columns that spell the target, found by the recursion on scores that favour some path."""
+    noise = torch.randn(frames, case.num_outputs, generator=torch.Generator().manual_seed(seed))
+    wanted = oracle.wanted_labels(case.definition, target)
+    weights = case.weights(case.values()).numpy()
+    found = recursion.term(case.definition, 1000 * noise.double().numpy(), weights, wanted)
+    return torch.from_numpy(found.score_counts.argmax(1))
+
+
+def _peaks(case, batch):
+    """True along one valid alignment of each utterance."""
+    peaks = torch.zeros(batch.scores.shape, dtype=torch.bool)
+    for n, (target, frames) in enumerate(zip(batch.targets, batch.lengths, strict=True)):
+        peaks[torch.arange(frames), n, _alignment(case, target, frames, n)] = True
+    return peaks
+
+
+def mostly_blank(subject):
+    batch = subject.random_batch([1500, 400], [120, 60], torch.float32)
+    batch.scores[:, :, 0] += 10
+    return batch._replace(scores=batch.scores.log_softmax(2))
+
+
+def confident_with_ten_extra_tokens(subject):
+    scores, targets, lengths = batch = subject.random_batch([150, 120], [30, 20], torch.float32)
+    extra = random.Random(1).choices(subject.case.tokens, k=10)
+    targets = [targets[0][:15] + extra + targets[0][15:], extra + targets[1]]
+    return Batch((scores + 30 * _peaks(subject.case, batch)).log_softmax(2), targets, lengths)
+
+
+def confident_and_right(subject):
+    batch = subject.random_batch([600, 120], [100, 20], torch.float32)
+    return batch._replace(scores=(batch.scores + 20 * _peaks(subject.case, batch)).log_softmax(2))
+
+
+def hundred_times_randn(subject):
+    batch = subject.random_batch([200, 90, 30], [40, 30, 2], torch.float32)
+    return batch._replace(scores=50 * batch.scores)
+
+
+def far_from_zero(subject):
+    batch = subject.random_batch([60, 60, 60], [12, 12, 12], torch.float32)
+    return batch._replace(scores=batch.scores + torch.tensor([3e4, -3e4, -2e6])[:, None])
+
+
+def masks_beside_a_path(subject):
+    batch = subject.random_batch([60, 60, 60, 60], [12, 20, 12, 20], torch.float32)
+    masked = (subject.scores(60, 4, seed=1) > 1) & ~_peaks(subject.case, batch)
+    masks = torch.tensor([-1e9, -1e9, FLOAT32_MIN, FLOAT32_MIN])[:, None]
+    return batch._replace(scores=torch.where(masked, masks, batch.scores))
+
+
+def masks_over_whole_frames(subject):
+    batch = subject.random_batch([40, 40], [8, 8], torch.float32)
+    batch.scores[30:, 0] = -1e9
+    batch.scores[17, 1] = FLOAT32_MIN
+    return batch
+
+
+@cache
+def _prepared(case, make):
+    batch = make(Subject(case, Backend("cpu", "cpu")))
+    return batch, expect(case, batch)
+
+
+@cases()
+@pytest.mark.parametrize(
+    "make",
+    [
+        mostly_blank,
+        confident_with_ten_extra_tokens,
+        confident_and_right,
+        hundred_times_randn,
+        far_from_zero,
+        masks_beside_a_path,
+        masks_over_whole_frames,
+    ],
+)
+@both_dtypes
+def test_range(subject, make, dtype):
+    subject = subject.but(size=4)
+    (scores, *arguments), expected = _prepared(subject.case, make)
+    assert expected.loss.isfinite().all()
+    criterion, scores = subject.criterion(dtype), scores.to(subject.backend.device, dtype)
+    outcome = run(criterion, scores, *arguments)
+    assert_matches(outcome, expected)
+    with torch.no_grad():
+        assert torch.equal(criterion(scores, *arguments).cpu(), outcome.loss)
+
+
+@cases()
+@both_dtypes
+@pytest.mark.parametrize("mask", [-1e9, FLOAT32_MIN])
+def test_a_mask_that_every_alignment_must_cross(subject, dtype, mask):
+    """Past a few hundred nats the posteriors no longer depend on the mask's size."""
+    batch = Batch(subject.scores(12, 1, dtype), subject.ids([0, 1, 2]), [12])
+    # The second token's column; in the chain topology, that of its first frame.
+    column = subject.case.replabels + 1 if isinstance(subject.case, Asg) else 2
+    batch.scores[:, :, column] = -1e3
+    expected = expect(subject.case, batch)
+    batch.scores[:, :, column] = mask
+    outcome = run(subject.criterion(dtype), *batch)
+    assert outcome.loss.item() == pytest.approx(expected.loss.item() - 1e3 - mask, rel=1e-5)
+    assert_within(outcome.grad, expected.grad, 1e-4, what="gradient")
+
+
+@cases(lambda case: case.learned)
+@both_dtypes
+@pytest.mark.parametrize("kind", ["wide", "masked", "forbidden"])
+def test_parameters_of_a_wide_range(subject, dtype, kind):
+    values = subject.case.values()
+    if kind == "wide":
+        values *= 64
+    else:
+        values[2, 1] = values[0, 0] = -1e9 if kind == "masked" else -math.inf
+    criterion = subject.criterion(dtype)
+    with torch.no_grad():
+        next(criterion.parameters()).copy_(values)
+    batch = Batch(subject.scores(40, 2, dtype), subject.ids([2, 0, 1, 2], [2, 2]), [40, 25])
+    expected = expect(subject.case, batch, values=values)
+    assert (expected.loss < 1e6).all(), "each transcript needs a path round the masks"
+    assert_matches(run(criterion, *batch), expected)
+
+
+@both_dtypes
+@pytest.mark.parametrize("cost_is_on", ["scores", "arcs"])
+@pytest.mark.parametrize("frames", [12, 102, 302])
+@pytest.mark.parametrize("batch", [1, 19])
+def test_the_better_of_two_branches_is_lost_from_neither_end(
+    backend, dtype, cost_is_on, frames, batch
+):
+    """It costs 100 nats on its first and last frame; the other spreads 300 between them."""
+    end = -100 if cost_is_on == "arcs" else 0
+    graph = asrloss.Fsa.from_str(
+        f"0 1 0 {end}\n0 2 1 0\n1 1 0 0\n1 3 -1 {end}\n2 2 1 0\n2 3 -1 0\n3"
+    )
+    scores = torch.zeros(frames, batch, 2, dtype=dtype, device=backend.device)
+    scores[[0, -1], :, 0] = -100 - end
+    scores[1:-1, :, 1] = -300 / (frames - 2)
+    with torch.no_grad():
+        untracked = asrloss.graph_score(graph, scores)
+    totals = asrloss.graph_score(graph.requires_grad_(True), scores.requires_grad_())
+    totals.mean().backward()
+    for_total, for_gradient = TOLERANCES[dtype]
+    assert_within(totals, [-200.0] * batch, for_total)
+    assert_within(untracked, [-200.0] * batch, for_total)
+    assert_within(batch * scores.grad, torch.tensor([1.0, 0]).expand_as(scores), for_gradient)
+    assert_within(graph.grad, [1, 0, frames - 1, 1, 0, 0], for_gradient)
+
+
+@both_dtypes
+def test_ten_thousand_frames(backend, dtype):
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(10_000, 1, 8, generator=generator).to(backend.device, dtype)
+    arguments = (torch.randint(1, 8, (1, 200), generator=generator), [10_000], [200])
+    ours = run(asrloss.CTCLoss(reduction="none"), logits, *arguments)
+    scores = logits.cpu().double().requires_grad_()
+    theirs = torch.nn.functional.ctc_loss(scores, *arguments, reduction="none")
+    # torch adds the derivative of a log_softmax that it assumes; its logs round to about 1e-8.
+    true_gradient = torch.autograd.grad(theirs, scores)[0] - scores.detach().exp()
+    assert_within(ours.loss, theirs.detach(), TOLERANCES[dtype][0])
+    assert_within(ours.grad, true_gradient, 1e-4 if dtype == torch.float32 else 1e-7)
