@@ -103,7 +103,7 @@ def test_oov_does_not_hide_a_change_of_case():
         (ENTRIES, {"silence": "spn"}, ValueError, "writes it 'SPN'"),
         (ENTRIES, {"silence": "<blk>"}, ValueError, "silence"),
         (ENTRIES, {"silence": 3}, TypeError, "silence"),
-        (ENTRIES, {"silence_prob": 1}, ValueError, "silence_prob"),
+        (ENTRIES, {"silence_prob": 1.5}, ValueError, "silence_prob"),
         (ENTRIES, {"silence_prob": math.nan}, ValueError, "silence_prob"),
         (ENTRIES, {"tokens": ["AH"]}, ValueError, "'EY' of 'a' is not in tokens"),
         ({"a": [["A"]]}, {"tokens": ["A"], "silence": "SIL"}, ValueError, "silence 'SIL'"),

@@ -39,7 +39,9 @@ class LearnedBigram(StoredModule):
 
     def _arc_scores(self) -> torch.Tensor:
         """The log-probabilities of the arcs of `bigram_graph`, in float64."""
-        return self.scores.cpu().log_softmax(dim=1, dtype=torch.float64).flatten()
+        scores = self.scores.cpu().double()
+        # Not log_softmax: it starts threads for any size, which hangs in a forked child.
+        return (scores - scores.logsumexp(dim=1, keepdim=True)).flatten()
 
     def extra_repr(self) -> str:
         return f"num_tokens={self.num_tokens}, discriminative={self.discriminative}"

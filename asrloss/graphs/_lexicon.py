@@ -196,11 +196,8 @@ class Lexicon:
     ) -> Lexicon:
         if not isinstance(silence_prob, Real):
             raise TypeError(f"silence_prob must be a number, not {silence_prob!r}")
-        if not 0 < silence_prob < 1:
-            raise ValueError(
-                f"silence_prob must be above 0 and below 1, not {silence_prob}; "
-                "for no silence pass silence=None"
-            )
+        if not 0 <= float(silence_prob) <= 1:
+            raise ValueError(f"silence_prob must be between 0 and 1, not {silence_prob}")
         self._speller = speller
         self._ids = ids
         self._names = {i: token for token, i in ids.items()}
