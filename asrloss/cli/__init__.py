@@ -1,0 +1,1 @@
+"""The `asrloss` command: it parses and prints, nothing else."""

@@ -1,0 +1,120 @@
+"""Finding, reading and overriding YAML configs."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from asrloss.training._config import Config, nearest_key
+
+_NULL = re.compile(r"^(?:~|null|Null|NULL|)$")
+_PACKAGE = Path(__file__).parents[1]
+
+
+class _Loader(yaml.SafeLoader):
+    """Safe YAML that leaves every scalar but null as text, for its key's type to convert.
+
+    YAML's own guesses are wrong here: they make `1e-3` a string, the word `NO` a boolean and the
+    folder `2024` a number.
+    """
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        seen = set()
+        for key, _ in node.value:
+            if key.value in seen:
+                problem = f"the key '{key.value}' is given twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+        return mapping
+
+
+_Loader.yaml_implicit_resolvers = {}
+_Loader.add_implicit_resolver("tag:yaml.org,2002:null", _NULL, None)
+
+
+def shipped_configs() -> dict[str, Path]:
+    """By name. A wheel holds them inside the package, a checkout beside it."""
+    folder = _PACKAGE / "configs"
+    if not folder.is_dir():
+        folder = _PACKAGE.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def find_config(name: str | Path) -> Path:
+    """The file `name`, or else the shipped config of that name."""
+    if Path(name).is_file():
+        return Path(name)
+    shipped = shipped_configs()
+    if str(name) not in shipped:
+        raise ValueError(f"config '{name}' is neither a file nor one of: {', '.join(shipped)}")
+    return shipped[str(name)]
+
+
+def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Read a config by name or path, then apply `section.key=value` overrides in order."""
+    path = find_config(name)
+    settings = _parse(path.read_bytes(), str(path))
+    if settings is None:
+        settings = {}
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path}: a config is a mapping of keys to values")
+    settings.setdefault("name", path.stem)
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not (key and equals):
+            raise ValueError(f"'{override}' is not of the form key=value")
+        # Anything else stays as typed, since a path may hold `#` or `: `.
+        is_yaml = text.startswith(("[", "{")) or _NULL.match(text)
+        _assign(settings, key.split("."), _parse(text, f"'{override}'") if is_yaml else text)
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        raise ValueError(_explain(error.errors()[0])) from None
+
+
+def dump_config(config: Config) -> str:
+    """YAML that `load_config` reads back to the same config."""
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _parse(text: str | bytes, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ValueError(f"{source}{line}: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"{source}: {str(error).splitlines()[0]}") from None
+
+
+def _assign(settings: dict[str, Any], path: Sequence[str], value: Any) -> None:
+    key, *rest = path
+    if not rest and not isinstance(value, dict):
+        settings[key] = value
+        return
+    if not isinstance(settings.get(key), dict):
+        settings[key] = {}
+    if rest:
+        _assign(settings[key], rest, value)
+    else:
+        settings[key].update(value)
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    key = ".".join(part for part in error["loc"] if isinstance(part, str))
+    value = error["input"]
+    if error["type"] == "missing":
+        return f"'{key}' is not set; add {key}=... to the command"
+    if error["type"] == "model_type":
+        return f"'{key}' is a section, not a value; set a key in it, as {nearest_key(key + '.')}"
+    if key and (error["type"] == "extra_forbidden" or isinstance(value, dict)):
+        while isinstance(value, dict) and value:
+            inner, value = next(iter(value.items()))
+            key = f"{key}.{inner}"
+        return f"unknown key '{key}'; did you mean '{nearest_key(key)}'?"
+    message = error["msg"].removeprefix("Value error, ")
+    return f"{key}={value}: {message}" if key else message

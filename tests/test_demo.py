@@ -1,0 +1,42 @@
+"""The examples that really learn: `asrloss demo` and the plain loop."""
+
+import json
+import re
+import runpy
+from pathlib import Path
+
+from click.testing import CliRunner
+
+from asrloss.cli._main import main
+from asrloss.training import _demo
+from asrloss.training._synthesis import synthesise_corpus
+
+
+def test_demo_recognises_held_out_voices(tmp_path):
+    result = CliRunner().invoke(main, ["demo", "--out", str(tmp_path)], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    assert "synthetic" in result.output
+    for criterion in ("ctc", "asg", "lfmmi"):
+        results = json.loads((tmp_path / criterion / "results.json").read_text())
+        assert results["criterion"] == criterion
+        assert results["test"]["tokens"] > 500
+        assert results["ter"] <= 15
+        assert re.search(rf"^{criterion} +{results['ter']:.2f}%", result.output, re.MULTILINE)
+
+
+def test_a_second_demo_keeps_the_first(tmp_path, monkeypatch):
+    tiny = {"train": (1, 1), "dev": (1, 1), "test": (1, 1)}
+    monkeypatch.setattr(_demo, "synthesise_corpus", lambda path: synthesise_corpus(path, tiny))
+    monkeypatch.chdir(tmp_path)
+    for arguments in ([], [], ["--out", "exp/demo"]):
+        assert CliRunner().invoke(main, ["demo", *arguments]).exit_code == 0
+    runs = {path.parent.as_posix() for path in Path("exp").glob("*/asg*/results.json")}
+    assert runs == {"exp/demo/asg", "exp/demo-2/asg", "exp/demo/asg-2"}
+
+
+def test_plain_loop(capsys):
+    script = Path(__file__).parents[1] / "recipes/plain_loop/train.py"
+    runpy.run_path(str(script), run_name="__main__")
+    right = dict(re.findall(r"(\w+): (\d+) of 100", capsys.readouterr().out))
+    assert list(right) == ["CTCLoss", "ASGLoss", "LFMMILoss"]
+    assert min(map(int, right.values())) >= 90

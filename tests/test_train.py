@@ -1,0 +1,213 @@
+"""`asrloss train`, as a user runs it."""
+
+import json
+import math
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import soundfile
+import torch
+from click.testing import CliRunner
+
+import asrloss
+from asrloss.cli._main import main
+from asrloss.training._data import batches, prepare_data, read_splits
+from asrloss.training._evaluation import evaluate
+from asrloss.training._recogniser import Recogniser
+from asrloss.training._run_folder import atomic_write
+from asrloss.training._synthesis import synthesise_corpus
+
+SHARED = Path(__file__).parents[2] / "shared"
+SMALL = ["epochs=2", "model.channels=16", "model.layers=1"]
+
+
+@pytest.fixture(scope="module")
+def pristine(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+    synthesise_corpus(folder, {"train": (2, 4), "dev": (1, 2), "test": (1, 3)})
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def corpus(pristine, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Path(shutil.copytree(pristine, "corpus"))
+
+
+def invoke(*overrides):
+    arguments = ["train", "demo", "corpus=corpus", *SMALL, *overrides]
+    return CliRunner().invoke(main, arguments, catch_exceptions=False)
+
+
+def train(*overrides, out="run"):
+    result = invoke(f"out={out}", *overrides)
+    assert result.exit_code == 0, result.output
+    lines = Path(out, "metrics.jsonl").read_text().splitlines()
+    return json.loads(Path(out, "results.json").read_text()), [json.loads(line) for line in lines]
+
+
+def refusal(*overrides):
+    result = invoke(*overrides)
+    assert result.exit_code == 1
+    message = result.output[result.output.index("Error: ") :]
+    assert len(message.splitlines()) <= 2
+    return message
+
+
+def weights(run):
+    checkpoint = torch.load(Path(run, "checkpoint.pt"), weights_only=True)
+    return torch.cat([value.flatten() for value in checkpoint["model"].values()])
+
+
+def add_words(corpus, words):
+    path = corpus / "train/1/1/1-1.trans.txt"
+    path.write_text(path.read_text().replace("1-1-0000 ", f"1-1-0000 {words} "))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "criterion=ctc",
+        "criterion=asg asg.garbage=true",
+        "criterion=lfmmi lfmmi.lm=learned lfmmi.topology=modified",
+        "criterion=lfmmi lfmmi.lm=ngram lfmmi.lm_order=3 lfmmi.topology=chain lfmmi.ctc_weight=0.1",
+    ],
+)
+def test_run_writes_its_files_and_the_checkpoint_reproduces_them(corpus, options):
+    results, metrics = train(*options.split())
+    files = sorted(path.name for path in Path("run").iterdir())
+    assert files == ["checkpoint.pt", "config.yaml", "metrics.jsonl", "results.json"]
+    assert [(line["version"], line["epoch"], line["utterances"]) for line in metrics] == [
+        (1, 1, 8),
+        (1, 2, 8),
+    ]
+    assert 0 < metrics[1]["objective"] < metrics[0]["objective"] < math.inf
+    assert results["version"] == 1
+    assert results["dev"] == metrics[1]["dev"]
+    assert results["ter"] == 100 * results["test"]["token_errors"] / results["test"]["tokens"]
+
+    (corpus / "lexicon.txt").unlink()
+    recogniser = Recogniser.load(Path("run/checkpoint.pt"))
+    config = recogniser.config
+    test = prepare_data(config, read_splits(config)).test
+    assert evaluate(recogniser, batches(test, config)) == results["test"]
+    trained = [bool(parameter.any()) for parameter in recogniser.objective.parameters()]
+    assert trained == ([True] if "asg" in options or "learned" in options else [])
+
+
+def test_saved_config_repeats_the_run_and_the_seed_changes_it():
+    train("augment.time_masks=2", "model.dropout=0.1", out="a")
+    assert CliRunner().invoke(main, ["train", "a/config.yaml", "out=b"]).exit_code == 0
+    assert CliRunner().invoke(main, ["train", "a/config.yaml", "out=c", "seed=1"]).exit_code == 0
+    assert torch.equal(weights("a"), weights("b"))
+    assert not torch.equal(weights("a"), weights("c"))
+
+
+def test_ctc_term_follows_its_schedule_and_changes_the_weights():
+    lfmmi = "criterion=lfmmi", "epochs=4", "lfmmi.ctc_weight=0", "lfmmi.ctc_warm_start=0"
+    _, pure = train(*lfmmi, out="pure")
+    _, mixed = train(*lfmmi, "lfmmi.ctc_weight=0.1", "lfmmi.ctc_warm_start=0.5", out="mixed")
+    assert [line["ctc_weight"] for line in pure] == [0, 0, 0, 0]
+    assert [line["ctc_weight"] for line in mixed] == pytest.approx([0.55, 0.1, 0.1, 0.1])
+    assert not torch.equal(weights("pure"), weights("mixed"))
+
+
+def test_runs_never_overwrite_each_other():
+    for criterion in ("ctc", "asg", "ctc"):
+        assert invoke(f"criterion={criterion}").exit_code == 0
+    runs = sorted(path.parent.name for path in Path("exp").glob("*/results.json"))
+    assert runs == ["demo-asg", "demo-ctc", "demo-ctc-2"]
+    before = {path: path.read_bytes() for path in Path("exp/demo-ctc").iterdir()}
+    assert "already holds config.yaml" in refusal("out=exp/demo-ctc", "seed=1")
+    assert {path: path.read_bytes() for path in Path("exp/demo-ctc").iterdir()} == before
+
+
+def test_interrupted_write_keeps_the_old_file():
+    path = Path("checkpoint.pt")
+    path.write_bytes(b"old")
+    with pytest.raises(KeyboardInterrupt), atomic_write(path) as file:
+        file.write(b"half")
+        raise KeyboardInterrupt
+    assert [(p.name, p.read_bytes()) for p in Path().glob("checkpoint*")] == [(path.name, b"old")]
+
+
+def test_later_checkpoint_version_is_refused():
+    torch.save({"version": 2}, "later.pt")
+    with pytest.raises(ValueError, match="checkpoint version 2"):
+        Recogniser.load(Path("later.pt"))
+
+
+@pytest.mark.parametrize("criterion", ["ctc", "asg", "lfmmi"])
+def test_without_a_lexicon_the_units_are_characters(corpus, criterion):
+    (corpus / "lexicon.txt").unlink()
+    results, _ = train(f"criterion={criterion}", "data.dev=null")
+    lines = (corpus / "test/4/1/4-1.trans.txt").read_text().splitlines()
+    assert results["test"]["tokens"] == sum(len(line.split(" ", 1)[1]) for line in lines)
+    assert results["dev"] is None
+    assert "type: characters" in Path("run/config.yaml").read_text()
+
+
+def test_dropped_and_skipped_utterances_are_named(corpus):
+    add_words(corpus, "MACHINE " * 40)
+    (corpus / "train/2/1/2-1-0000.flac").unlink()
+    path = corpus / "test/4/1/4-1-0000.flac"
+    soundfile.write(path, soundfile.read(path)[0][:800], 16000)
+    results, metrics = train("data.on_error=skip")
+    for line in metrics:
+        assert (line["dropped"], line["dropped_ids"]) == (1, {"1-1-0000": "too_short"})
+        assert math.isfinite(line["objective"])
+    assert ["2-1-0000" in message for message in results["skipped"]] == [True]
+    assert results["test"]["dropped_ids"] == {"4-1-0000": "too_short"}
+
+
+def test_unknown_word_is_named_before_training_or_counted(corpus):
+    add_words(corpus, "XYZZY")
+    message = refusal()
+    assert all(part in message for part in ("1-1-0000", "XYZZY", "units.oov"))
+    assert not Path("exp").exists()
+    assert [line["oov"] for line in train("units.oov=<UNK>")[1]] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("corpus=nowhere", "nowhere is not a folder"),
+        ("lexicon=nowhere.txt", "nowhere.txt"),
+        ("epocs=1", "did you mean 'epochs'?"),
+        ("out=corpus/lexicon.txt", "is a file"),
+        ("model.subsampling=100", "every training utterance was dropped"),
+        ("optimizer.lr=1e30", "lower optimizer.lr"),
+    ],
+)
+def test_a_mistake_gets_a_short_message(override, message):
+    assert message in refusal(override)
+    assert not list(Path().rglob("results.json"))
+
+
+def test_commands_without_the_recipes_extra():
+    script = """
+import runpy, sys
+sys.modules.update(dict.fromkeys(["lhotse", "pydantic", "soundfile", "tqdm", "yaml"]))
+from click.testing import CliRunner
+from asrloss.cli._main import main
+for command in ("train an4", "demo", "--help", "check --help", "train --help"):
+    result = CliRunner().invoke(main, command.split(), catch_exceptions=False)
+    print(result.exit_code, "asrloss[recipes]" in result.output)
+sys.argv[1:] = ["--version"]
+runpy.run_module("asrloss", run_name="__main__")
+"""
+    root = Path(asrloss.__file__).parents[1]
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True)
+    version = f"asrloss, version {asrloss.__version__}"
+    assert output.splitlines() == ["1 True", "1 True", "0 False", "0 False", "0 False", version]
+
+
+@pytest.mark.skipif(not (SHARED / "data/LibriSpeech").is_dir(), reason="needs LibriSpeech's sample")
+def test_real_librispeech_folder():
+    splits = "data.train=train-clean-5", "data.dev=null", "data.test=test-other"
+    results, _ = train(f"corpus={SHARED / 'data/LibriSpeech'}", *splits, "data.max_duration=60")
+    assert (results["train"]["utterances"], results["test"]["utterances"]) == (16, 30)
+    assert results["skipped"] == []

@@ -1,0 +1,90 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from asrloss.training._config import all_keys
+from asrloss.training._config_file import dump_config, load_config, shipped_configs
+
+
+def load(tmp_path, text, *overrides):
+    path = tmp_path / "mine.yaml"
+    path.write_text(text)
+    return load_config(str(path), overrides)
+
+
+def test_shipped_configs_are_found_by_name_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "an4").mkdir()  # A corpus of the same name is no config.
+    assert {"an4", "demo"} <= set(shipped_configs())
+    for name in shipped_configs():
+        config = load_config(name, ["corpus=an4"])
+        assert (config.name, config.corpus) == (name, (tmp_path / "an4").resolve())
+    with pytest.raises(ValueError, match=r"'an5' is neither a file nor one of: an4"):
+        load_config("an5")
+
+
+def test_scalars_take_the_type_of_their_key(tmp_path):
+    text = "corpus: 2024\noptimizer: {lr: 1e-3, clip_norm: null}\nunits: {oov: NO}\n"
+    config = load(tmp_path, text, "optimizer.criterion_lr=2e-4", "out=a: b #1", "asg.garbage=true")
+    assert (config.optimizer.lr, config.optimizer.criterion_lr) == (0.001, 0.0002)
+    assert config.optimizer.clip_norm is None
+    assert (config.corpus.name, config.out.name, config.units.oov) == ("2024", "a: b #1", "NO")
+    assert config.asg.garbage is True
+
+
+def test_overrides_keep_the_rest_of_a_section(tmp_path):
+    text = "corpus: c\nmodel: {layers: 2, channels: 8}\n"
+    overrides = "model.layers=9", "model={layers: 3}", "data.train=[a, b]", "data.dev=null"
+    config = load(tmp_path, text, *overrides)
+    assert (config.model.layers, config.model.channels) == (3, 8)
+    assert (config.data.train, config.data.dev, config.data.test) == (["a", "b"], [], ["test"])
+
+
+def test_saved_config_reads_back(tmp_path):
+    config = load_config("an4", ["corpus=é 1", "optimizer.lr=1e-7", "units.oov=<UNK>", "name=1"])
+    assert load(tmp_path, dump_config(config)) == config
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("epoch=3", "unknown key 'epoch'; did you mean 'epochs'?"),
+        ("lr=0.1", "unknown key 'lr'; did you mean 'optimizer.lr'?"),
+        ("modle.layers=2", "unknown key 'modle.layers'; did you mean 'model.layers'?"),
+        ("model.chanels=2", "did you mean 'model.channels'?"),
+        ("epochs.count=2", "unknown key 'epochs.count'"),
+        ("model=tdnn", "'model' is a section"),
+        ("criterion=mmi", "criterion=mmi: Input should be 'ctc', 'asg' or 'lfmmi'"),
+        ("epochs=0", "epochs=0: Input should be greater than 0"),
+        ("epochs=true", "epochs=true: Input should be a valid integer"),
+        ("optimizer.lr=nan", "optimizer.lr=nan: Input should be a finite number"),
+        ("data.train=[a, a]", "a value is given twice"),
+        ("data.train=[a", "'data.train=[a', line 1"),
+        ("version=2", "version=2: this asrloss reads config version 1"),
+        ("epochs", "'epochs' is not of the form key=value"),
+    ],
+)
+def test_mistaken_override(override, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        load_config("an4", ["corpus=c", override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "'corpus' is not set"),
+        ("- a\n", "a config is a mapping"),
+        ("corpus: c\nepochs: 1\nepochs: 2\n", "mine.yaml, line 3: the key 'epochs' is given twice"),
+        ("corpus: !!python/object/apply:os.getcwd []\n", "line 1: could not determine a construc"),
+        ("corpus: c\nlexicon: l\nunits: {type: characters}\n", "would ignore the lexicon"),
+    ],
+)
+def test_mistaken_file(tmp_path, text, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        load(tmp_path, text)
+
+
+def test_every_key_is_documented():
+    page = (Path(__file__).parents[1] / "docs" / "training.md").read_text(encoding="utf-8")
+    assert [key for key in all_keys() if f"`{key}`" not in page] == []

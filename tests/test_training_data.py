@@ -1,0 +1,146 @@
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+from asrloss.training import _features
+from asrloss.training._config import ModelConfig
+from asrloss.training._config_file import load_config
+from asrloss.training._data import batches, prepare_data, read_splits
+from asrloss.training._model import TDNN
+from asrloss.training._synthesis import synthesise_corpus
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    synthesise_corpus(tmp_path / "mon corpus é", {"train": (2, 3), "test": (1, 1)})
+    return tmp_path / "mon corpus é"
+
+
+def prepare(corpus, *overrides):
+    base = [f"corpus={corpus}", f"cache={corpus.parent / 'cache'}", "data.dev=null"]
+    config = load_config("demo", [*base, *overrides])
+    return config, prepare_data(config, read_splits(config))
+
+
+def audio(corpus):
+    return corpus / "train/1/1/1-1-0000.flac"
+
+
+def noise(*shape):
+    return np.random.default_rng(0).uniform(-0.5, 0.5, shape)
+
+
+def snapshot(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+def test_synthesis_repeats_and_keeps_test_voices_apart(corpus, tmp_path):
+    synthesise_corpus(tmp_path / "again", {"train": (2, 3), "test": (1, 1)})
+    assert audio(corpus).read_bytes() == audio(tmp_path / "again").read_bytes()
+    voices = [{path.name for path in (corpus / split).iterdir()} for split in ("train", "test")]
+    assert voices == [{"1", "2"}, {"3"}]
+
+
+def test_cache_is_reused_even_when_moved_and_the_corpus_is_untouched(corpus, monkeypatch):
+    before = snapshot(corpus)
+    features = prepare(corpus)[1].train[0].load_features()
+    moved = (corpus.parent / "cache").rename(corpus.parent / "moved")
+    monkeypatch.setattr(_features, "_build", lambda *_: pytest.fail("computed again"))
+    assert np.array_equal(prepare(corpus, f"cache={moved}")[1].train[0].load_features(), features)
+    assert snapshot(corpus) == before
+
+
+def test_cache_notices_audio_text_and_settings(corpus):
+    prepare(corpus)
+    soundfile.write(audio(corpus), noise(8000), 16000)
+    assert prepare(corpus)[1].train[0].load_features().shape == (50, 40)
+    transcripts = corpus / "train/1/1/1-1.trans.txt"
+    transcripts.write_text(transcripts.read_text().replace("1-1-0000 ", "1-1-0000 NEW "))
+    assert prepare(corpus)[1].train[0].supervisions[0].text.startswith("NEW ")
+    assert prepare(corpus, "features.num_filters=23")[1].train[0].load_features().shape == (50, 23)
+    data = prepare(corpus, "augment.speeds=[0.5, 1]")[1]
+    assert [cut.num_frames for cut in data.train][:2] == [100, 50]
+    assert (len(data.train), len(data.test)) == (12, 1)
+
+
+def test_interrupted_preparation_leaves_no_entry(corpus, monkeypatch):
+    read_cut = _features._read_cut
+
+    def interrupt(utterance, rate):
+        if utterance.id == "2-1-0001":
+            assert [path.name[:8] for path in (corpus.parent / "cache").iterdir()] == ["partial-"]
+            raise KeyboardInterrupt
+        return read_cut(utterance, rate)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_features, "_read_cut", interrupt)
+        prepare(corpus)
+    assert list((corpus.parent / "cache").iterdir()) == []
+    assert len(prepare(corpus)[1].train) == 6
+
+
+def append_line(path, line):
+    transcripts = path.with_name("1-1.trans.txt")
+    transcripts.write_text(transcripts.read_text() + line)
+
+
+def dangle(path):
+    path.unlink()
+    path.symlink_to("nowhere.flac")
+
+
+DAMAGE = {
+    "missing": (lambda p: p.unlink(), "line 1: utterance 1-1-0000 has no .flac", 5),
+    "empty": (lambda p: p.write_bytes(b""), "1-1-0000.flac: it cannot be read", 5),
+    "cut short": (lambda p: p.write_bytes(p.read_bytes()[:3000]), "1-1-0000.flac: it cannot", 5),
+    "dangling": (dangle, "1-1-0000.flac: it cannot be read", 5),
+    "stereo": (lambda p: soundfile.write(p, noise(8000, 2), 16000), "has 2 channels", 5),
+    "brief": (lambda p: soundfile.write(p, noise(16), 16000), "it lasts 0.001 s", 5),
+    "stray": (lambda p: p.with_stem("x").write_bytes(p.read_bytes()), "x.flac: no transcript", 6),
+    "twice": (lambda p: append_line(p, "1-1-0000 PEN"), "line 4: utterance 1-1-0000 was alr", 6),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_unusable_utterance_is_counted_or_stops_the_run(corpus, kind):
+    damage, message, kept = DAMAGE[kind]
+    damage(audio(corpus))
+    data = prepare(corpus, "data.on_error=skip")[1]
+    assert len(data.train) == kept
+    assert len(data.skipped) == 1
+    assert message in data.skipped[0]
+    with pytest.raises(ValueError, match=message):  # From the cache, this time.
+        prepare(corpus)
+
+
+def test_wav_at_another_rate_is_resampled(corpus):
+    audio(corpus).unlink()
+    soundfile.write(audio(corpus).with_suffix(".wav"), noise(44100), 44100)
+    assert prepare(corpus)[1].train[0].load_features().shape == (100, 40)
+
+
+def test_missing_split_lists_the_folders(corpus):
+    with pytest.raises(ValueError, match=r"no split 'dev' \(its folders: test, train\)"):
+        prepare(corpus, "data.dev=dev")
+
+
+@pytest.mark.filterwarnings("ignore:We have exceeded the max_duration")
+@pytest.mark.parametrize("max_duration", [0.5, 6, 1000])
+def test_an_epoch_has_every_utterance_once(corpus, max_duration):
+    soundfile.write(audio(corpus), noise(800), 16000)  # Too short for any mask.
+    config, data = prepare(corpus, f"data.max_duration={max_duration}", "augment.time_masks=3")
+    for cuts, epoch in [(data.train, 1), (data.train, None), (data.test, None)]:
+        seen = [cut.id for b in batches(cuts, config, epoch) for cut in b["supervisions"]["cut"]]
+        assert sorted(seen) == sorted(cuts.ids)
+
+
+@pytest.mark.parametrize("subsampling", [1, 3, 4])
+def test_scores_do_not_depend_on_padding(subsampling):
+    torch.manual_seed(0)
+    model = TDNN(5, 7, ModelConfig(channels=8, layers=3, subsampling=subsampling)).eval()
+    features = torch.randn(2, 40, 5)
+    together = model(features, torch.tensor([40, 23]))
+    alone = model(features[1:, :23], torch.tensor([23]))
+    assert alone.shape == (1, -(-23 // subsampling), 7)
+    torch.testing.assert_close(together[1:, : alone.shape[1]], alone)
