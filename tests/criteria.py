@@ -196,10 +196,10 @@ class MmiFsa(Mmi):
     def lm_graph(self):
         rng = random.Random(self.seed)
         arcs = [(rng.randrange(3), rng.randrange(3), token) for token in self.tokens]
-        arcs += [(0, 1, self.tokens[0]), (1, 2, self.tokens[-1]), (2, 3, END)]
+        arcs += [(0, 1, self.tokens[0]), (1, 2, self.tokens[-1]), (1, 3, END), (2, 3, END)]
         if self.complete:
             arcs += [(s, (s + k) % 2, t) for s in (0, 1) for k, t in enumerate(self.tokens)]
-            arcs += [(0, 3, END), (1, 3, END)]
+            arcs += [(0, 3, END)]
         if self.blank == 0:
             arcs += rng.sample([(2, 0, 0), (2, 1, 0), (0, 1, 0)], 2)
         arcs.sort(key=lambda arc: arc[0])

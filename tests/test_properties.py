@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import oracle
 import pytest
+import recursion
 import torch
-from criteria import Asg, Ctc, Mmi, MmiFsa
+from criteria import Asg, Ctc, Mmi, MmiFsa, MmiNGram
 from harness import Batch, cases
 
 SEEDS = range(6)
@@ -18,7 +19,7 @@ DTYPES = (torch.float64, torch.float32)
 def _varied(subject, rng, lexicon=False):
     """Other weights, and another vocabulary, blank and scale where the criterion has them."""
     case = subject.case
-    case = replace(case, size=rng.choice([2, 3] if lexicon else [1, 2, 3]), seed=rng.randrange(999))
+    case = replace(case, size=rng.choice([2, 3]), seed=rng.randrange(999))
     if case.num_outputs > 4:  # Keeps the paths to list in the thousands.
         case = replace(case, size=2)
     if isinstance(case, Ctc) and case.topology != "chain":
@@ -56,7 +57,7 @@ def _check(subject, rng, batch):
 def test_token_targets(subject, seed):
     rng = random.Random(seed)
     subject = _varied(subject, rng)
-    targets = [rng.choices(subject.case.tokens, k=rng.randint(0, 4)) for _ in range(8)]
+    targets = [rng.choices(subject.case.tokens, k=n % 5) for n in range(12)]
     _check(subject, rng, _batch(subject, rng, targets))
 
 
@@ -73,8 +74,14 @@ def test_lexicons(subject, seed):
         for _ in range(rng.randint(1, 4))
     ]
     subject = subject.with_words(lines, rng.choice([None, *positions]), rng.choice([0.5, 0.25]))
-    targets = [" ".join(rng.choices("abc", k=rng.randint(0, 3))) for _ in range(8)]
+    targets = [" ".join(rng.choices("abc", k=n % 4)) for n in range(12)]
     _check(subject, rng, _batch(subject, rng, targets))
+
+
+@cases()
+def test_a_single_token(subject):
+    subject, rng = subject.but(size=1), random.Random(0)
+    _check(subject, rng, _batch(subject, rng, subject.ids([], [0], [0, 0], [0, 0, 0]) * 2))
 
 
 AMBIGUOUS = {
@@ -149,3 +156,20 @@ def test_long_transcripts_through_a_lexicon(subject):
     for dtype in DTYPES:
         batch = Batch(subject.scores(60, 2, dtype), ["a b c d", "d b b a"], [60, 55])
         assert subject.check(batch).loss.isfinite().all()
+
+
+@cases(lambda case: not isinstance(case, Asg) or case == Asg())
+def test_decode_beyond_enumeration(subject):
+    """No path scores higher than the best one that spells the decoded tokens."""
+    subject = subject.but(size=17, **({"order": 2} if isinstance(subject.case, MmiNGram) else {}))
+    case, lengths = subject.case, [70, 33, 1]
+    weights = case.weights(case.values()).numpy()
+    for dtype in DTYPES:
+        scores = subject.scores(70, 3, dtype)
+        for n, tokens in enumerate(subject.criterion(dtype).decode(scores, lengths)):
+            inputs = (case.definition, scores[: lengths[n], n].cpu().double().numpy(), weights)
+            wanted = oracle.wanted_labels(case.definition, tokens)
+            best = recursion.term(*inputs, semiring="tropical").total
+            assert recursion.term(*inputs, wanted, "tropical").total == pytest.approx(
+                best, abs=1e-9
+            )

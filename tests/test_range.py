@@ -189,3 +189,37 @@ def test_ten_thousand_frames(backend, dtype):
     true_gradient = torch.autograd.grad(theirs, scores)[0] - scores.detach().exp()
     assert_within(ours.loss, theirs.detach(), TOLERANCES[dtype][0])
     assert_within(ours.grad, true_gradient, 1e-4 if dtype == torch.float32 else 1e-7)
+
+
+@cases(lambda case: case.learned)
+@both_dtypes
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_nan_parameter_is_never_hidden(subject, dtype, poison):
+    criterion = subject.criterion(dtype, zero_infinity=True)
+    with torch.no_grad():
+        next(criterion.parameters())[-1, -2] = poison
+    outcome = run(criterion, subject.scores(9, 2, dtype), subject.ids([0], [0, 0]))
+    assert outcome.loss.isnan().all()
+    assert outcome.parameter_grad.isnan().any()
+
+
+@cases()
+@pytest.mark.parametrize("mask", [-1e9, -1e20, FLOAT32_MIN])
+def test_masks_that_every_alignment_must_cross_several_times(subject, mask):
+    """In float64, where the loss still fits; the paths with the fewest crossings share the mass."""
+    batch = subject.random_batch([30, 24], [9, 7])
+    masked = subject.scores(30, 2, seed=1) > -0.5
+    expected = expect(subject.case, batch._replace(scores=batch.scores.masked_fill(masked, -1e4)))
+    assert (expected.numerator < -2e4).any()
+    outcome = run(subject.criterion(), batch.scores.masked_fill(masked, mask), *batch[1:])
+    assert_within(outcome.grad, expected.grad, 1e-4, what="gradient")
+    if mask > FLOAT32_MIN:
+        single = batch.scores.masked_fill(masked, mask).float()
+        outcome = run(subject.criterion(torch.float32), single, *batch[1:])
+        assert_within(outcome.grad, expected.grad, 1e-4, what="float32 gradient")
+
+
+@cases()
+def test_subnormals_are_not_left_flushed(subject):
+    run(subject.criterion(torch.float32), *subject.batch(torch.float32))
+    assert torch.tensor(1e-30) * 1e-10 > 0
