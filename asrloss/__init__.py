@@ -37,8 +37,8 @@ __all__ = [
     "build_info",
     "ctc_loss",
     "fsa",
-    "graph_score",
     "gradcheck",
+    "graph_score",
 ]
 
 # Pickles must name each class by its public path, so that the private modules are free to move.

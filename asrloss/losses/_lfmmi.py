@@ -36,6 +36,12 @@ class LFMMILoss(Criterion):
         blank, topology, reduction, zero_infinity, batch_first, lexicon: as for `CTCLoss`.
     """
 
+    lm: NGram | LearnedBigram | Fsa
+    num_tokens: int | None
+    blank: int
+    topology: str
+    den_scale: float
+
     def __init__(
         self,
         lm: NGram | LearnedBigram | Fsa | None = None,

@@ -16,6 +16,8 @@ constexpr double kLn2 = 0.693147180559945309417;
 // counts mean something only if the total is finite.
 template <class Real>
 struct Utterance {
+  static constexpr int32_t kFramesAhead = 6;
+
   const Real* scores;
   int64_t frame_stride;
   int64_t column_stride;
@@ -28,9 +30,27 @@ struct Utterance {
   template <class Out>
   void read(int32_t frame, const std::vector<int32_t>& columns, Out* out, int64_t stride) const {
     const Real* row = scores + frame * frame_stride;
-    for (const int32_t column : columns) {
-      *out = row[column * column_stride];
-      out += stride;
+    const auto count = static_cast<int64_t>(columns.size());
+    if (count == 0) return;
+    const int64_t span = columns.back() - columns.front() + 1;
+    // Frames lie too far apart for the processor to see the next ones coming.
+    if (frame + kFramesAhead < frames && column_stride == 1) {
+      const Real* ahead = row + kFramesAhead * frame_stride;
+      constexpr int64_t kLine = 64 / sizeof(Real);
+      if (span <= count * kLine) {
+        for (int64_t i = 0; i < span + kLine - 1; i += kLine)
+          __builtin_prefetch(ahead + columns[0] + i);
+      } else {
+        for (const int32_t column : columns) __builtin_prefetch(ahead + column);
+      }
+    }
+    if (span == count && column_stride == 1 && stride == 1) {
+      row += columns.front();
+      for (int64_t i = 0; i < count; ++i) out[i] = row[i];
+    } else {
+      const int32_t* from = columns.data();
+      const int64_t step = column_stride;
+      for (int64_t i = 0; i < count; ++i) out[i * stride] = row[from[i] * step];
     }
   }
 };

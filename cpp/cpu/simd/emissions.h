@@ -65,25 +65,20 @@ class Emissions {
 
   Emissions(const std::vector<int32_t>& columns, const Utterance<float>& utterance,
             Scratch& scratch)
-      : count_(
-            static_cast<int32_t>(round_up(std::max<int64_t>(columns.size(), 1), kWidth) / kWidth)),
+      : count_(static_cast<int32_t>(
+            round_up(std::max<int32_t>(static_cast<int32_t>(columns.size()), 1), kWidth) / kWidth)),
         // One more, since a permute reads vectors in pairs.
         table_(scratch.take<Extended>(int64_t{utterance.frames} * count_ + 1)) {
     table_[int64_t{utterance.frames} * count_] = extended_zero();
-    // Reading many frames in one go lets their cache misses overlap.
-    constexpr int32_t kFramesPerRead = 32;
-    auto* scores = scratch.take<Floats>(int64_t{kFramesPerRead} * count_);
-    std::fill_n(reinterpret_cast<float*>(scores), kFramesPerRead * count_ * kWidth,
-                -kFloatInfinity);
-    for (int32_t first = 0; first < utterance.frames; first += kFramesPerRead) {
-      const int64_t frames = std::min(kFramesPerRead, utterance.frames - first);
-      for (int32_t i = 0; i < frames; ++i) {
-        utterance.read(first + i, columns, reinterpret_cast<float*>(scores + int64_t{i} * count_),
-                       1);
-      }
-      for (int64_t i = 0; i < frames; ++i) {
-        convert(scores + i * count_, table_ + (first + i) * count_);
-      }
+    // A frame is read well before it is converted, so that its stores have left the pipeline, and
+    // the arithmetic overlaps the wait for later frames.
+    constexpr int32_t kLag = 4;
+    auto* scores = scratch.take<Floats>(int64_t{kLag} * count_);
+    std::fill_n(reinterpret_cast<float*>(scores), kLag * count_ * kWidth, -kFloatInfinity);
+    for (int32_t t = 0; t < utterance.frames + kLag; ++t) {
+      Floats* frame = scores + int64_t{t % kLag} * count_;
+      if (t >= kLag) convert(frame, table_ + int64_t{t - kLag} * count_);
+      if (t < utterance.frames) utterance.read(t, columns, reinterpret_cast<float*>(frame), 1);
     }
   }
 

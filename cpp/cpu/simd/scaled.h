@@ -33,7 +33,7 @@ class ScaledRecursion {
         lanes_(lanes),
         scratch_(scratch),
         nodes_(graph.num_nodes()),
-        num_slots_(std::max<int64_t>(graph.columns.size(), 1)),
+        num_slots_(std::max<int64_t>(static_cast<int64_t>(graph.columns.size()), 1)),
         wants_posteriors_(lanes.first->posteriors != nullptr),
         counts_(reinterpret_cast<Floats*>(lanes.first->counts)),
         slots_(graph.slots),
@@ -160,8 +160,9 @@ class ScaledRecursion {
     const Floats floor = splat(2 * kTiniest * static_cast<float>(graph_.max_arcs_into_node() + 2));
     std::array<int64_t, kWidth> powers{};  // of two, that each lane has been scaled by
     powers.fill(kTop);
+    // Tiles write in no useful order, so they write here, where the cache is warm.
+    auto* values = scratch_.take<Floats>(nodes_ + 1);
     for (int32_t t = 0; t <= frames_; ++t) {
-      Floats* values = row(t);
       Floats sum = splat(std::ldexp(1.0F, kTop));
       if (t == 0) {
         for (int32_t node = 0; node < graph_.num_emitting(); ++node) values[node] = floor;
@@ -174,13 +175,14 @@ class ScaledRecursion {
       // If the sum overflowed, so has a value or soon will, and the certificate fails.
       const Ints power = min(kTop + 127 - ((bits_of(sum) >> 23) & 0xFF), splat(100));
       const Floats scale = scales_[t] = from_biased_exponent(power + 127);
-      for (int64_t node = 0; node < nodes_; ++node) {
-        values[node] = max(splat(kTiniest), values[node] * scale);
+      Floats* scaled = row(t);
+      for (int64_t node = 0, end = nodes_; node < end; ++node) {
+        scaled[node] = max(splat(kTiniest), values[node] * scale);
       }
       for (int lane = 0; lane < lanes_.size(); ++lane) {
         powers[lane] += power[lane];
         if (t != lanes_.first[lane].frames) continue;
-        totals_[lane] += finish(lane, values) - static_cast<double>(powers[lane]) * kLn2;
+        totals_[lane] += finish(lane, scaled) - static_cast<double>(powers[lane]) * kLn2;
       }
     }
   }

@@ -1,0 +1,132 @@
+"""Each special kernel against the general ones, at sizes that cross vectors and checkpoints."""
+
+import itertools
+
+import pytest
+import torch
+from harness import assert_identical, assert_within, run
+
+import asrloss
+from asrloss.engine._runtime import use_instruction_set, use_method
+
+
+def randn(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def transcripts(sizes, first, last):
+    generator = torch.Generator().manual_seed(1)
+    return [torch.randint(first, last + 1, (n,), generator=generator).tolist() for n in sizes]
+
+
+def assert_kernels_agree(criterion, scores, targets, lengths):
+    """No fallback is allowed, or a broken kernel could hide behind the next one."""
+    outcomes = []
+    for method in ("fastest", "extended", "logs"):
+        with use_method(method):
+            outcomes.append(run(criterion, scores, targets, lengths))
+        assert outcomes[-1].stats.fallbacks == 0
+    *vectorised, logs = outcomes
+    assert logs.loss.isfinite().all()
+    terms = [logs.loss, logs.stats.numerator, logs.stats.denominator]
+    size = torch.stack([term for term in terms if term is not None]).abs().amax(0)
+    for outcome in vectorised:
+        assert not torch.equal(outcome.grad, logs.grad), "the same kernel ran twice"
+        assert_within(outcome.loss, logs.loss, 1e-6, size, "loss")
+        assert_within(outcome.grad, logs.grad, 1e-5, what="gradient")
+        if logs.parameter_grad is not None:
+            assert_within(outcome.parameter_grad, logs.parameter_grad, 1e-4, what="parameters")
+
+
+# The columns cross each way of looking up an emission; the sizes cross each vector width.
+@pytest.mark.parametrize("columns", [2, 9, 33, 49, 100, 400])
+@pytest.mark.parametrize("spread", [1, 30])
+def test_the_ctc_stencil(backend, columns, spread):
+    sizes = [0, 1, 3, 4, 7, 8, 15, 16, 17, 31, 32, 33, 64, 250]
+    targets = transcripts(sizes, 1, columns - 1)
+    fewest = [len(t) + sum(a == b for a, b in itertools.pairwise(t)) for t in targets]
+    scores = spread * randn(800, len(sizes), columns)
+    for spare in (0, 1, 300):
+        lengths = [frames + spare for frames in fewest]
+        assert_kernels_agree(asrloss.CTCLoss(reduction="none"), scores, targets, lengths)
+
+
+@pytest.mark.parametrize("tokens", [2, 7, 8, 30])
+@pytest.mark.parametrize("batch", [1, 9, 35])
+@pytest.mark.parametrize("name", ["asg", "standard", "modified", "chain"])
+def test_dense_transition_blocks(backend, name, tokens, batch):
+    if name == "asg":
+        criterion = asrloss.ASGLoss(tokens + 1, reduction="none")
+    else:
+        criterion = asrloss.LFMMILoss(num_tokens=tokens, topology=name, reduction="none")
+    (parameter,) = criterion.parameters()
+    parameter.data = randn(*parameter.shape, seed=2)
+    lengths = [70 - n for n in range(batch)]
+    targets = transcripts([1 + n % 15 for n in range(batch)], 1, tokens)
+    assert_kernels_agree(criterion, 2 * randn(70, batch, criterion.num_outputs), targets, lengths)
+
+
+@pytest.mark.parametrize("backoff", ["exact", "epsilon"])
+def test_sparse_and_dense_columns_in_one_graph(backend, backoff):
+    targets = transcripts([12] * 20, 1, 11)
+    lm = asrloss.NGram.estimate(targets, 3).to_fsa(backoff)
+    criterion = asrloss.LFMMILoss(lm, reduction="none")
+    assert_kernels_agree(criterion, 2 * randn(50, 20, 12), targets, list(range(31, 51)))
+
+
+def test_a_failed_certificate_is_counted_and_spoils_no_other_lane(backend):
+    # After the first frame, token 1 lies 200 nats behind; the second frame leaves no other path.
+    lm = asrloss.Fsa.from_str("0 1 1 0\n0 2 2 0\n1 3 3 0\n2 3 4 0\n3 4 -1 0\n4")
+    criterion = asrloss.LFMMILoss(lm, reduction="none")
+    scores = randn(2, 3, 5)
+    plain = run(criterion, scores, [[2, 4]] * 3)
+    scores[:, 1] = torch.tensor([[-500, -200, 0, -500, -500], [-500, -500, -500, 0, -300]])
+    outcome = run(criterion, scores, [[2, 4]] * 3)
+    assert (plain.stats.fallbacks, outcome.stats.fallbacks) == (0, 1)
+    assert outcome.loss[1] == pytest.approx(100)
+    assert torch.equal(outcome.grad[:, ::2], plain.grad[:, ::2])
+
+
+def test_a_mask_sends_an_utterance_to_float64_only_if_it_matters(backend):
+    scores = randn(20, 2, 4)
+    scores[5:9, 0, 1] = scores[:, 1, 1] = -1e9
+    criterion = asrloss.CTCLoss(reduction="none")
+    assert run(criterion, scores[:, :1], [[1, 2]]).stats.fallbacks == 0
+    assert run(criterion, scores, [[1, 2]] * 2).stats.fallbacks == 1
+
+
+def test_exponents_that_could_overflow_go_to_float64(backend):
+    scores = torch.zeros(20_000, 1, 3)
+    scores[:, :, :2] = -20_000
+    scores[:, :, 2] = 1
+    outcome = run(asrloss.CTCLoss(reduction="none"), scores, [[2, 1] * 50])
+    assert outcome.stats.fallbacks == 1
+    assert outcome.grad.sum() == pytest.approx(-20_000)
+
+
+@pytest.mark.skipif(
+    "avx512" not in asrloss.build_info()["instruction_sets"], reason="needs two lane widths"
+)
+def test_the_lane_width_that_the_thread_count_picks_changes_no_bit():
+    criterion = asrloss.LFMMILoss(num_tokens=20, reduction="none")
+    arguments = randn(90, 13, 21), transcripts([9] * 13, 1, 20), list(range(90, 25, -5))
+    threads, outcomes = torch.get_num_threads(), []
+    try:
+        for count in (1, 2):
+            torch.set_num_threads(count)
+            with use_instruction_set("avx512"):
+                outcomes.append(run(criterion, *arguments))
+    finally:
+        torch.set_num_threads(threads)
+    assert_identical(*outcomes)
+
+
+def test_the_kernels_leave_subnormal_numbers_switched_on(backend):
+    run(asrloss.ASGLoss(3), randn(5, 1, 3), [[0, 1]])
+    assert torch.tensor(1e-38) / 16 > 0
+
+
+def test_a_long_transcript_with_many_spellings_compiles_to_a_small_lattice():
+    lexicon = asrloss.Lexicon({"A": [["x"], ["x", "y"], ["z"]]}, silence="SIL")
+    criterion = asrloss.CTCLoss(lexicon=lexicon)
+    assert len(criterion.prepare(["A " * 5000])._labels) < 5000 * 20
