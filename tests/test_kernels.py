@@ -87,6 +87,17 @@ def test_a_failed_certificate_is_counted_and_spoils_no_other_lane(backend):
     assert torch.equal(outcome.grad[:, ::2], plain.grad[:, ::2])
 
 
+def test_a_gap_too_small_for_the_certificate_does_not_add_up_in_arc_counts(backend):
+    # The arc at -1000 is raised to about -87, and its branch then wins back a range of amounts.
+    graph = asrloss.Fsa.from_str("0 1 0 0.0\n0 2 0 -1000\n1 1 0 0\n1 3 -1 0\n2 2 1 0\n2 3 -1 0\n3")
+    graph.requires_grad_()
+    for gain in range(68, 80):
+        scores = torch.zeros(1001, 2)
+        scores[:, 1] = gain / 1000
+        (counts,) = torch.autograd.grad(asrloss.graph_score(graph, scores), graph.scores)
+        assert_within(counts, [1, 0, 1000, 1, 0, 0], 1e-4, what="count")
+
+
 def test_a_mask_sends_an_utterance_to_float64_only_if_it_matters(backend):
     scores = randn(20, 2, 4)
     scores[5:9, 0, 1] = scores[:, 1, 1] = -1e9

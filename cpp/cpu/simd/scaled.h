@@ -5,7 +5,7 @@
 //
 //   a[t] = s[t] (e[t] * W a[t - 1] + floor)
 //
-// Emissions and weights that underflow are raised to the smallest normal number, and the floor
+// Emissions and weights that underflow are raised to a tiny normal number, and the floor
 // covers every product that is flushed, so the total Z of this pass is an upper bound. Backward,
 //
 //   b[T] = final weights / Z,    b[t - 1] = W' (s[t] e[t] * b[t])
@@ -14,11 +14,16 @@
 // is 1, the bounds agree, and the occupancies are a[t] * b[t]. Two plain passes would not do: both
 // can drop the same best path. As a[t] . b[t] is at most 1 and a[t] is at least 2^-126, b cannot
 // overflow and needs no scale of its own.
+//
+// That comparison sees a gap only above float32's rounding, which is enough for totals and
+// posteriors. Arc counts add the gap up over frames, so for them the "leak" is summed directly:
+// the occupancy that enters through the floor and through raised emissions and weights.
 #pragma once
 
 namespace asrloss::cpu::ASRLOSS_ISA {
 
 constexpr float kTiniest = 0x1p-126F;
+constexpr float kRaised = 2 * kTiniest;  // above any emission or weight that underflows
 // High, to leave 148 nats below it, but with room above for growth within a frame, and low enough
 // that what b flushes is no loss.
 constexpr int32_t kTop = 88;
@@ -34,6 +39,7 @@ class ScaledRecursion {
         scratch_(scratch),
         nodes_(graph.num_nodes()),
         num_slots_(std::max<int64_t>(static_cast<int64_t>(graph.columns.size()), 1)),
+        floor_(kRaised * static_cast<float>(graph.max_arcs_into_node() + 2)),
         wants_posteriors_(lanes.first->posteriors != nullptr),
         counts_(reinterpret_cast<Floats*>(lanes.first->counts)),
         slots_(graph.slots),
@@ -45,7 +51,7 @@ class ScaledRecursion {
     rows_ = scratch.take<Floats>((wants_posteriors_ ? frames_ + 1 : 2) * (nodes_ + 1));
   }
 
-  void run(Total* totals) {
+  void run(LaneResult* results) {
     if (!convert_weights()) return;
     convert_emissions();
     forward();
@@ -54,14 +60,19 @@ class ScaledRecursion {
       const double total = totals_[lane] + lanes_.first[lane].frames * (shift_ * kLn2);
       const double tolerance = std::clamp(5e-6 * std::abs(total), 5e-6, 5e-5);
       if (faults_[lane] != 0) {
-        totals[lane] = kNan;
+        results[lane] = {kNan};
       } else if (std::isfinite(total) && std::abs(agreement[lane] - 1) <= tolerance) {
-        totals[lane] = total;
+        results[lane] = {total, counts_ == nullptr || counts_hold(lane)};
       }
     }
   }
 
  private:
+  bool counts_hold(int lane) const {
+    return counted_[lane] < kFloatInfinity &&
+           leak_[lane] * (lanes_.first[lane].frames + 1.0) < 1e-5;
+  }
+
   Floats* row(int32_t t) const { return rows_ + (wants_posteriors_ ? t : t % 2) * (nodes_ + 1); }
 
   // Emitting arcs are divided by 2^shift_, which brings the highest near 1. Returns false if a
@@ -93,7 +104,9 @@ class ScaledRecursion {
       const int32_t arc = entering[i];
       upper_weights_[i] = arc_weights_[arc];
       if (upper_weights_[i] == 0 && arc < inner && log_weights_[arc] > -kInfinity) {
-        upper_weights_[i] = 2 * kTiniest;
+        upper_weights_[i] = kRaised;
+        const auto next = std::upper_bound(graph_.first_arc.begin(), graph_.first_arc.end(), arc);
+        raised_arcs_.emplace_back(graph_.sources[arc], next - graph_.first_arc.begin() - 1);
       }
     }
     const std::vector<int32_t>& leaving = tiles_.backward.arcs;
@@ -145,7 +158,7 @@ class ScaledRecursion {
       for (int i = 0; i < kTileRows; ++i) {
         const int32_t node = tile.rows[i];
         const Floats value =
-            kEmits ? mul_add(sums.rows[i], max(splat(2 * kTiniest), emissions[slots[node]]), floor)
+            kEmits ? mul_add(sums.rows[i], max(splat(kRaised), emissions[slots[node]]), floor)
                    : sums.rows[i] + floor;
         to[node] = value;
         tile_sum += value;
@@ -157,7 +170,7 @@ class ScaledRecursion {
 
   void forward() {
     const std::vector<int32_t>& stages = tiles_.forward.stages;
-    const Floats floor = splat(2 * kTiniest * static_cast<float>(graph_.max_arcs_into_node() + 2));
+    const Floats floor = splat(floor_);
     std::array<int64_t, kWidth> powers{};  // of two, that each lane has been scaled by
     powers.fill(kTop);
     // Tiles write in no useful order, so they write here, where the cache is warm.
@@ -254,7 +267,10 @@ class ScaledRecursion {
       for (int32_t stage = graph_.num_stages() - 1; stage >= 0; --stage) {
         backward_stage(stage, ahead, seeds, stage == 0 ? emitting : ahead);
       }
-      if (counts_ != nullptr) record(t, ahead);
+      if (counts_ != nullptr) {
+        add_leak(t, emitting, ahead);
+        record(t, ahead);
+      }
       if (t == 0) break;
       const Floats* emissions = emissions_ + (t - 1) * num_slots_;
       const Floats scale = scales_[t];
@@ -268,17 +284,24 @@ class ScaledRecursion {
       }
       if (wants_posteriors_) report(t - 1, posteriors);
     }
-    const Floats agreement = emitting[0] * scales_[0] * std::ldexp(1.0F, kTop);
-    return counted_ < kFloatInfinity ? agreement : Floats{};
+    return emitting[0] * scales_[0] * std::ldexp(1.0F, kTop);
   }
 
   // Writes a frame's posteriors to their utterances, and clears them.
-  void report(int32_t frame, Floats* posteriors) const {
+  void report(int32_t frame, Floats* posteriors) {
     const auto count = static_cast<int64_t>(graph_.columns.size());
     const Floats* emissions = emissions_ + frame * num_slots_;
+    Floats sum{};
+    Floats raised{};
+    for (int64_t slot = 0; slot < count; ++slot) {
+      sum += posteriors[slot];
+      raised += emissions[slot] < kRaised ? posteriors[slot] : Floats{};
+    }
+    leak_ += raised;
+    const Floats correction = correction_ = sum > 0.5F ? 1 / sum : splat(1.0F);
     for (int64_t slot = 0; slot < count; ++slot) {
       // The floor must not give a score of -inf a gradient.
-      posteriors[slot] = emissions[slot] > 0 ? posteriors[slot] : Floats{};
+      posteriors[slot] = emissions[slot] > 0 ? posteriors[slot] * correction : Floats{};
     }
     for (int lane = 0; lane < lanes_.size(); ++lane) {
       if (frame >= lanes_.first[lane].frames) continue;
@@ -289,14 +312,26 @@ class ScaledRecursion {
     std::memset(posteriors, 0, count * sizeof(Floats));
   }
 
+  void add_leak(int32_t t, const Floats* emitting, const Floats* ahead) {
+    Floats sum{};
+    const int32_t num_emitting = graph_.num_emitting();
+    for (int64_t node = 0; node < nodes_; ++node)
+      sum += (node < num_emitting ? emitting : ahead)[node];
+    leak_ += sum * (scales_[t] * floor_ + kTiniest);
+    for (const auto& [source, destination] : raised_arcs_) {
+      leak_ += row(t)[source] * ahead[destination] * kRaised;
+    }
+  }
+
   // Every arc that leaves at time t has flow a[t][source] * weight * ahead[destination]. Frames
   // are grouped by t alone, so that a lane's sums do not depend on the lengths of the others.
   void record(int32_t t, const Floats* ahead) {
     const Floats* values = row(t);
     const int64_t place = t % kHistory;
+    const Floats correction = correction_;
     for (int64_t node = 0; node < nodes_; ++node) {
       past_values_[node * kHistoryStride + place] = values[node];
-      past_ahead_[node * kHistoryStride + place] = ahead[node];
+      past_ahead_[node * kHistoryStride + place] = ahead[node] * correction;
     }
     if (place != 0) return;
     const int64_t frames = std::min<int64_t>(kHistory, frames_ + 1 - t);
@@ -308,6 +343,8 @@ class ScaledRecursion {
   }
 
   Ints faults_{};
+  Floats correction_ = splat(1.0F);  // undoes the drift that rounding gives the occupancies' sum
+  Floats leak_{};
   Floats counted_{};  // the sum of all counts, to notice an overflow
   const Graph& graph_;
   const Tiles& tiles_;
@@ -318,9 +355,11 @@ class ScaledRecursion {
   int64_t num_slots_;
   int32_t frames_ = 0;
   int32_t shift_ = 0;
+  float floor_;
   bool wants_posteriors_;
   Floats* counts_;
   std::vector<int32_t> slots_;
+  std::vector<std::pair<int32_t, int32_t>> raised_arcs_;  // source and destination
   std::vector<double> final_flows_;
   std::array<double, kWidth> totals_{};
   float* arc_weights_ = nullptr;    // by arc, flushed
@@ -334,10 +373,10 @@ class ScaledRecursion {
 };
 
 inline void score_scaled(const Graph& graph, const Tiles& tiles, const double* weights,
-                         Range<Utterance<float>> utterances, Total* totals) {
+                         Range<Utterance<float>> utterances, LaneResult* results) {
   const FlushSubnormals flush;
   Scratch scratch;
-  ScaledRecursion(graph, tiles, weights, utterances, scratch).run(totals);
+  ScaledRecursion(graph, tiles, weights, utterances, scratch).run(results);
 }
 
 }  // namespace asrloss::cpu::ASRLOSS_ISA
