@@ -120,6 +120,14 @@ def test_wav_at_another_rate_is_resampled(corpus):
     assert prepare(corpus)[1].train[0].load_features().shape == (100, 40)
 
 
+def test_splits_are_pooled_unless_they_share_an_utterance(corpus):
+    assert len(prepare(corpus, "data.train=[train, test]")[1].train) == 7
+    (corpus / "subset").mkdir()
+    (corpus / "subset/2").symlink_to(corpus / "train/2")
+    with pytest.raises(ValueError, match="2-1-0000 is in more than one of train, subset"):
+        prepare(corpus, "data.train=[train, subset]")
+
+
 def test_missing_split_lists_the_folders(corpus):
     with pytest.raises(ValueError, match=r"no split 'dev' \(its folders: test, train\)"):
         prepare(corpus, "data.dev=dev")
@@ -138,8 +146,8 @@ def test_an_epoch_has_every_utterance_once(corpus, max_duration):
 @pytest.mark.parametrize("subsampling", [1, 3, 4])
 def test_scores_do_not_depend_on_padding(subsampling):
     torch.manual_seed(0)
-    model = TDNN(5, 7, ModelConfig(channels=8, layers=3, subsampling=subsampling)).eval()
-    features = torch.randn(2, 40, 5)
+    model = TDNN(13, 7, ModelConfig(channels=8, layers=3, subsampling=subsampling)).eval()
+    features = torch.randn(2, 40, 13)
     together = model(features, torch.tensor([40, 23]))
     alone = model(features[1:, :23], torch.tensor([23]))
     assert alone.shape == (1, -(-23 // subsampling), 7)

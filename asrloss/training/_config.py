@@ -68,7 +68,7 @@ class UnitsConfig(Section):
 
 class FeaturesConfig(Section):
     sampling_rate: int = Field(default=16000, ge=4000, multiple_of=100)
-    num_filters: PositiveInt = 40
+    num_filters: int = Field(default=40, ge=10)
 
 
 class AugmentConfig(Section):

@@ -1,6 +1,7 @@
 """From a corpus folder to batches."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ from asrloss.training._features import cached_cuts
 
 Batch = dict[str, Any]
 MAX_MASKED_FRACTION = 0.15
+LOG_ENERGY_SPREAD = 4.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ def read_splits(config: Config) -> dict[str, Split]:
     names = dict.fromkeys([*config.data.train, *config.data.dev, *config.data.test])
     splits = {name: read_split(config.corpus, name) for name in names}
     _check([problem for split in splits.values() for problem in split.problems], config)
+    for pooled in (config.data.train, config.data.dev, config.data.test):
+        counts = Counter(utterance.id for name in pooled for utterance in splits[name].utterances)
+        if repeated := [key for key, count in counts.items() if count > 1]:
+            raise ValueError(f"utterance {repeated[0]} is in more than one of {', '.join(pooled)}")
     return splits
 
 
@@ -69,9 +75,11 @@ def _check(problems: Sequence[str], config: Config) -> None:
 
 
 def normalise(features: torch.Tensor) -> torch.Tensor:
-    """Remove an utterance's gain and channel from its (T, F) log energies."""
-    centred = features - features.mean(dim=0)
-    return centred / (centred.square().mean().sqrt() + 1e-5)
+    """Remove an utterance's gain from its (T, F) log energies, and bring them near unit range.
+
+    A mean for each band would, in an utterance of a word or two, remove the phones as well.
+    """
+    return (features - features.mean()) / LOG_ENERGY_SPREAD
 
 
 class _NormalisedFeatures(PrecomputedFeatures):
