@@ -7,12 +7,14 @@ from collections.abc import Sequence
 import torch
 
 from asrloss._arguments import choice, describe, integer
+from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.engine._runtime import native
 from asrloss.engine._score import Term, score
 from asrloss.fsa._fsa import Fsa
 
 
+@eager
 def graph_score(
     graphs: Fsa | Sequence[Fsa],
     scores: Scores,

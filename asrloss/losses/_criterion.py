@@ -10,6 +10,7 @@ import torch
 
 from asrloss._arguments import Integers, choice, describe
 from asrloss._module import StoredModule
+from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.engine._score import Term, best_tokens, score
 from asrloss.graphs._lexicon import Lexicon
@@ -85,6 +86,7 @@ class Criterion(StoredModule, abc.ABC):
             self._topology.numerators(prepared)  # to report a bad id where it arises
         return prepared
 
+    @eager
     def forward(
         self,
         scores: Scores,
@@ -159,6 +161,7 @@ class Criterion(StoredModule, abc.ABC):
             return (losses / losses.new_tensor(divisors)).sum()
         return losses.sum() if reduction == "sum" else losses.sum() / max(1, frames)
 
+    @eager
     @torch.no_grad()
     def decode(self, scores: Scores, input_lengths: Lengths = None) -> Any:
         """The token ids of each utterance's best path; for (T, C) scores, one list of ids.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from asrloss._arguments import Integers, choice, integer
+from asrloss.engine._eager import eager
 from asrloss.engine._frames import Lengths, Scores
 from asrloss.graphs._lexicon import Lexicon
 from asrloss.graphs._targets import Targets
@@ -69,6 +70,7 @@ class CTCLoss(Criterion):
         return ctc_topology(self.topology, self.blank, columns - 1, None)
 
 
+@eager
 def ctc_loss(
     log_probs: Scores,
     targets: Targets,
