@@ -141,3 +141,33 @@ def test_a_long_transcript_with_many_spellings_compiles_to_a_small_lattice():
     lexicon = asrloss.Lexicon({"A": [["x"], ["x", "y"], ["z"]]}, silence="SIL")
     criterion = asrloss.CTCLoss(lexicon=lexicon)
     assert len(criterion.prepare(["A " * 5000])._labels) < 5000 * 20
+
+
+def confident(frames, columns, labels, peak):
+    scores = randn(frames, 1, columns)
+    scores[range(frames), 0, labels] += peak
+    return scores.log_softmax(-1)
+
+
+# Each frame has terms that float32 rounds away, and no large total hides their sum.
+@pytest.mark.parametrize("peak", [15, 17, 19])
+@pytest.mark.parametrize(
+    "criterion",
+    [
+        asrloss.CTCLoss(num_tokens=5, reduction="none"),
+        asrloss.CTCLoss(num_tokens=5, topology="modified", reduction="none"),
+        asrloss.ASGLoss(100, reduction="none"),
+    ],
+    ids=["stencil", "diagonals", "scaled"],
+)
+def test_a_loss_near_zero_does_not_drift(backend, criterion, peak):
+    target = [1 + i % 5 for i in range(1000)]
+    labels = [label for token in target for label in (token, token)]
+    scores = confident(2000, criterion.num_outputs, labels, peak)
+    outcome = run(criterion, scores, [target])
+    with use_method("logs"):
+        exact = run(criterion, scores, [target])
+    assert outcome.stats.fallbacks == 0
+    assert_within(outcome.loss, exact.loss, 1e-6, what="loss")
+    with torch.no_grad():
+        assert torch.equal(criterion(scores, [target]), outcome.loss)

@@ -167,23 +167,23 @@ double Job::score_alone(int64_t term, int64_t n, void* workspace, char& fell_bac
                        tokens);
 }
 
-// Scores the utterances from order_[first] on that fill one vector. `results` is by utterance.
-void Job::score_together(int64_t term, int64_t first, void* workspace, LaneResult* results) const {
+// Scores the utterances from order_[first] on that fill one vector. `totals` is by utterance.
+void Job::score_together(int64_t term, int64_t first, void* workspace, Total* totals) const {
   const GraphBatch& graphs = *terms_[term].graphs;
   const auto& graph = std::get<Graph>(graphs[0]);
   const int64_t count = std::min<int64_t>(lane_kernels_->width, size() - first);
   std::vector<Utterance<float>> lanes(count);
   for (int64_t i = 0; i < count; ++i)
     lanes[i] = utterance<float>(term, order_[first + i], workspace);
-  std::vector<LaneResult> found(count);
+  std::vector<Total> found(count);
   Scratch scratch;
   if (const double* weights = resolve_weights(graph, terms_[term].parameters, scratch)) {
     lane_kernels_->score_scaled(graph, graphs.tiles(), weights,
                                 {lanes.data(), lanes.data() + count}, found.data());
   } else {
-    std::fill(found.begin(), found.end(), LaneResult{kNan});
+    std::fill(found.begin(), found.end(), kNan);
   }
-  for (int64_t i = 0; i < count; ++i) results[order_[first + i]] = found[i];
+  for (int64_t i = 0; i < count; ++i) totals[order_[first + i]] = found[i];
 }
 
 void Job::run(void* workspace, double* totals) {
@@ -203,30 +203,26 @@ void Job::run(void* workspace, double* totals) {
   // The small tasks come last, to fill the gaps that the large ones leave.
   std::stable_partition(tasks.begin(), tasks.end(), [](const Task& task) { return task.together; });
 
-  std::vector<LaneResult> found(num_terms() * size());
+  std::vector<Total> found(num_terms() * size());
   std::vector<char> fell_back(found.size());
-  const auto run_tasks = [&] {
+  while (!tasks.empty()) {
     parallel_for(static_cast<int64_t>(tasks.size()), options_.threads, [&](int64_t i) {
       const auto [term, rank, together] = tasks[i];
       if (together) return score_together(term, rank, workspace, found.data() + term * size());
       const int64_t index = term * size() + order_[rank];
-      const double total = score_alone(term, order_[rank], workspace, fell_back[index]);
-      // A certified total stands, so that the loss is the same with and without gradients.
-      if (!found[index].total) found[index].total = total;
+      found[index] = score_alone(term, order_[rank], workspace, fell_back[index]);
     });
-  };
-  run_tasks();
-  tasks.clear();
-  for (int64_t rank = 0; rank < size(); ++rank) {
+    tasks.clear();
     for (int64_t term = 0; term < num_terms(); ++term) {
-      const int64_t index = term * size() + order_[rank];
-      if (found[index].total && found[index].counts_hold) continue;
-      fell_back[index] = 1;
-      tasks.push_back({term, rank, false});
+      for (int64_t rank = 0; rank < size(); ++rank) {
+        const int64_t index = term * size() + order_[rank];
+        totals[index] = found[index].value_or(kNan);
+        if (found[index]) continue;
+        fell_back[index] = 1;
+        tasks.push_back({term, rank, false});
+      }
     }
   }
-  run_tasks();
-  for (size_t i = 0; i < found.size(); ++i) totals[i] = found[i].total.value_or(kNan);
   for (int64_t n = 0; n < size(); ++n) {
     bool any = false;
     for (int64_t term = 0; term < num_terms(); ++term) any |= fell_back[term * size() + n] != 0;

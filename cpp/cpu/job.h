@@ -95,7 +95,7 @@ class Job {
   template <class Real>
   Utterance<Real> utterance(int64_t term, int64_t n, void* workspace) const;
   double score_alone(int64_t term, int64_t n, void* workspace, char& fell_back);
-  void score_together(int64_t term, int64_t first, void* workspace, LaneResult* results) const;
+  void score_together(int64_t term, int64_t first, void* workspace, Total* totals) const;
   void judge(double* totals);
 
   template <class Real>

@@ -15,11 +15,6 @@ namespace asrloss::cpu {
 // A log total, or nothing if the kernel cannot vouch for it and a wider one has to take over.
 using Total = std::optional<double>;
 
-struct LaneResult {
-  Total total;
-  bool counts_hold = true;  // if not, the total stands but the gradients must be redone
-};
-
 struct Kernels {
   const char* name;
   int width;
@@ -33,7 +28,7 @@ struct Kernels {
   // Scores up to `width` utterances at once. Their counts, if wanted, are the lanes of one aligned
   // array of (arcs + 1) vectors.
   void (*score_scaled)(const Graph& graph, const Tiles& tiles, const double* weights,
-                       Range<Utterance<float>> utterances, LaneResult* results);
+                       Range<Utterance<float>> utterances, Total* totals);
 };
 
 namespace baseline {

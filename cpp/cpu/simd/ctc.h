@@ -71,8 +71,12 @@ class CtcRecursion {
     if (length_ > 0) {
       occupancy_[low_].token[before_end % kWidth] = static_cast<float>(std::exp(in_token - total));
     }
+    measures_drift_ = drift_matters(worst_drift(frames_, 2), emissions_.references() + total);
     return total;
   }
+
+  bool measures_drift() const { return measures_drift_; }
+  double drift() const { return lane_sum(drift_); }
 
   void narrow(int32_t t) {
     goal_position_ = low_ * kWidth;
@@ -98,14 +102,20 @@ class CtcRecursion {
       const Extended both = cell.blank + previous;
       const Extended entering = select(skips_[c], both, cell.blank);
       const Extended all = cell.token + entering;
+      const Floats from_token = scaled_to(cell.token, all.exponent);
+      const Floats from_entering = scaled_to(entering, all.exponent);
+      const Floats from_blank = scaled_to(cell.blank, both.exponent);
+      const Floats from_previous = scaled_to(previous, both.exponent);
       const Floats token_unit = in_token / all.mantissa;
-      const Floats entered = token_unit * scaled_to(entering, all.exponent);
+      const Floats entered = token_unit * from_entering;
       const Floats both_unit = (skips_[c] ? in_blank + entered : in_blank) / both.mantissa;
-      const Floats moved = both_unit * scaled_to(previous, both.exponent);
-      occupancy_[c].blank =
-          mul_add(both_unit, scaled_to(cell.blank, both.exponent), skips_[c] ? Floats{} : entered);
-      occupancy_[c].token =
-          mul_add(token_unit, scaled_to(cell.token, all.exponent), window<1>(moved, moved_above));
+      const Floats moved = both_unit * from_previous;
+      occupancy_[c].blank = mul_add(both_unit, from_blank, skips_[c] ? Floats{} : entered);
+      occupancy_[c].token = mul_add(token_unit, from_token, window<1>(moved, moved_above));
+      if (measures_drift_) {
+        drift_ += token_unit * lost(from_token, from_entering, all.mantissa) +
+                  both_unit * lost(from_blank, from_previous, both.mantissa);
+      }
       moved_above = moved;
     }
     if (low_ > 0) occupancy_[--low_] = {Floats{}, window<1>(Floats{}, moved_above)};
@@ -128,6 +138,9 @@ class CtcRecursion {
     return {window<kWidth - 1>(below.mantissa, here.mantissa),
             window<kWidth - 1>(below.exponent, here.exponent)};
   }
+
+  // Exactly what `sum` lacks of a + b, for positive a and b.
+  static Floats lost(Floats a, Floats b, Floats sum) { return (max(a, b) - sum) + min(a, b); }
 
   bool is_empty(int32_t c) const {
     return !any_above(occupancy_[c].blank + occupancy_[c].token, kNegligible);
@@ -158,6 +171,7 @@ class CtcRecursion {
     row[high] = {extended_zero(), extended_zero()};
   }
 
+  Floats drift_{};
   const Emissions& emissions_;
   float* posteriors_;
   int64_t num_slots_;
@@ -169,6 +183,7 @@ class CtcRecursion {
   int32_t high_;
   int32_t goal_position_;
   int32_t goal_time_;
+  bool measures_drift_ = false;
   float correction_ = 1;  // keeps rounding from adding up in the sum of the occupancies
   int32_t* slots_;
   Ints* skips_;
@@ -183,8 +198,9 @@ inline Total score_ctc(const CtcChain& chain, const Utterance<float>& utterance)
   if (utterance.frames < chain.fewest_frames()) return -kInfinity;
   const double steps = utterance.frames + 1.0;
   if (steps * (emissions.most_bits_lost_per_frame() + 4) > kExponentBudget) return std::nullopt;
-  CtcRecursion recursion(chain, emissions, utterance, scratch);
-  const double total = sweep(recursion, utterance.frames, utterance.posteriors != nullptr, scratch);
+  const double total = sweep_without_drift(
+      utterance, static_cast<int64_t>(chain.columns.size()), scratch,
+      [&](const Utterance<float>& each) { return CtcRecursion(chain, emissions, each, scratch); });
   if (!masks_are_harmless(emissions.highest_mask(), steps * std::log(3.0), total)) {
     return std::nullopt;
   }

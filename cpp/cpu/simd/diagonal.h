@@ -75,8 +75,15 @@ class DiagonalRecursion {
       occupancy_[plan_.positions[graph_.sources[arc]]] +=
           static_cast<float>(final_flows_[arc - first]);
     }
-    return best + std::log(sum);
+    const double total = best + std::log(sum);
+    const double drift =
+        worst_drift(utterance_.frames, (plan_.most_diagonals + 2.0) * graph_.num_stages());
+    if (drift_matters(drift, emissions_.references() + total)) prepare_exact_weights();
+    return total;
   }
+
+  bool measures_drift() const { return !exact_weights_.empty(); }
+  double drift() const { return lane_sum(join(drift_, Doubles{})); }
 
   void narrow(int32_t /*t*/) {}
 
@@ -98,8 +105,8 @@ class DiagonalRecursion {
   }
 
   void conclude(const float* row) {
-    if (counts_ == nullptr) return;
     open(row);
+    if (counts_ == nullptr) return;
     const auto report = [&](int64_t arc, double count) {
       utterance_.counts[arc * utterance_.count_stride] = static_cast<float>(count);
     };
@@ -169,11 +176,38 @@ class DiagonalRecursion {
     return mass;
   }
 
+  void prepare_exact_weights() {
+    exact_weights_.resize(plan_.arcs.size());
+    for (size_t i = 0; i < plan_.arcs.size(); ++i) {
+      const int32_t exponent = weights_[i / kWidth].exponent[i % kWidth];
+      if (exponent == kZero) continue;
+      const double weight = log_weights_[plan_.arcs[i]];
+      exact_weights_[i] = weight == 0 ? 1 : std::exp(weight - exponent * kLn2);
+    }
+  }
+
+  // Adds what the mantissa of `sum`, just gathered, lacks of the same sum in float64.
+  void measure_drift(int32_t block, const float* row, Extended sum, Floats unit) {
+    Doubles low = -widen(sum.mantissa, 0);
+    Doubles high = -widen(sum.mantissa, kHalf);
+    const int32_t first = plan_.blocks[block].first;
+    for (int64_t diagonal = first; diagonal < plan_.blocks[block].last; ++diagonal) {
+      const Floats source = scaled_to(
+          {read(row, plan_.origins[diagonal]).mantissa, terms_[diagonal - first].exponent},
+          sum.exponent);
+      const double* weights = exact_weights_.data() + diagonal * kWidth;
+      low = mul_add(widen(source, 0), load<Doubles>(weights), low);
+      high = mul_add(widen(source, kHalf), load<Doubles>(weights + kHalf), high);
+    }
+    drift_ += low * widen(unit, 0) + high * widen(unit, kHalf);
+  }
+
   // Shares `mass` among the arcs into a block, adding each flow to its source in `out`.
   void divide(int32_t block, Floats mass, const float* row, float* out) {
     const Extended sum = gather(block, row);
     const Floats unit = mass / sum.mantissa;
     const int32_t first = plan_.blocks[block].first;
+    if (measures_drift()) measure_drift(block, row, sum, unit);
     for (int64_t diagonal = first; diagonal < plan_.blocks[block].last; ++diagonal) {
       const Floats flow = unit * scaled_to(terms_[diagonal - first], sum.exponent);
       float* sources = out + plan_.origins[diagonal];
@@ -191,6 +225,7 @@ class DiagonalRecursion {
     }
   }
 
+  Doubles drift_{};
   const Graph& graph_;
   const Diagonals& plan_;
   const double* log_weights_;
@@ -204,6 +239,7 @@ class DiagonalRecursion {
   float* earlier_;
   double* counts_;
   std::vector<double> final_flows_;
+  std::vector<double> exact_weights_;  // the mantissas of weights_, if the drift is measured
   float correction_ = 1;  // keeps rounding from adding up in the sum of the occupancies
 };
 
@@ -234,8 +270,11 @@ inline Total score_extended(const Graph& graph, const double* weights,
                       (utterance.frames + 2.0) * emissions.most_bits_lost_per_frame() + 4 * steps;
   if (highest > kRange || bits > kExponentBudget) return std::nullopt;
 
-  DiagonalRecursion recursion(graph, plan, weights, emissions, utterance, scratch);
-  const double total = sweep(recursion, utterance.frames, utterance.posteriors != nullptr, scratch);
+  const double total = sweep_without_drift(utterance, static_cast<int64_t>(graph.columns.size()),
+                                           scratch, [&](const Utterance<float>& each) {
+                                             return DiagonalRecursion(graph, plan, weights,
+                                                                      emissions, each, scratch);
+                                           });
   if (!masks_are_harmless(highest_mask, growth, total)) return std::nullopt;
   return emissions.references() + total;
 }

@@ -82,21 +82,48 @@ inline Extended normalised(Extended value) {
 
 // exp of up to kWidth log weights, each at most kRange; zero in the lanes past `count`.
 inline Extended exp_of_weights(const double* weights, int64_t count) {
-  using Doubles = double __attribute__((vector_size(8 * kWidth)));
-  Doubles logs = -kInfinity - Doubles{};
-  if (count >= kWidth) {
-    std::memcpy(&logs, weights, sizeof logs);
-  } else {
-    std::memcpy(&logs, weights, count * sizeof(double));
+  std::array<double, kWidth> padded{};
+  if (count < kWidth) {
+    padded.fill(-kInfinity);
+    weights = std::copy_n(weights, count, padded.data()) - count;
   }
-  const Floats rounded = __builtin_convertvector(logs, Floats);
-  return exp_extended(
-      rounded, __builtin_convertvector(logs - __builtin_convertvector(rounded, Doubles), Floats));
+  const auto low = load<Doubles>(weights);
+  const auto high = load<Doubles>(weights + kHalf);
+  const Floats rounded = join(low, high);
+  return exp_extended(rounded, join(low - widen(rounded, 0), high - widen(rounded, kHalf)));
 }
 
 // Adds each lane of `occupancy` to the posterior of its slot.
 inline void add_posteriors(float* posteriors, const int32_t* slots, Floats occupancy) {
   for (int lane = 0; lane < kWidth; ++lane) posteriors[slots[lane]] += occupancy[lane];
+}
+
+// Rounding is usually even-handed, but a term below half a unit in the last place is always lost,
+// and a confident model has such terms in every frame. This is the most that a log total can lose
+// when each frame rounds `roundings` times along a path.
+inline double worst_drift(int32_t frames, double roundings) {
+  return (frames + 1.0) * roundings * 0x1p-24;
+}
+
+// Whether a total is so near zero that the drift must be measured and put back.
+inline bool drift_matters(double drift, double total) {
+  return drift > 5e-6 * std::max(1.0, std::abs(total));
+}
+
+// Sweeps a recursion in extended range, which measures its drift on the way back. `make(utterance)`
+// gives the recursion. Returns the log total, without the emissions' references.
+template <class Make>
+double sweep_without_drift(Utterance<float> utterance, int64_t num_slots, Scratch& scratch,
+                           const Make& make) {
+  auto recursion = make(utterance);
+  const double total = sweep(recursion, utterance.frames, utterance.posteriors != nullptr, scratch);
+  if (!recursion.measures_drift() || utterance.posteriors != nullptr) {
+    return total + recursion.drift();
+  }
+  utterance.posteriors = scratch.take<float>(utterance.frames * num_slots);
+  auto again = make(utterance);
+  sweep(again, utterance.frames, true, scratch);
+  return total + again.drift();
 }
 
 // With every emission at most 1, let e^growth bound the weight of all paths together. Those that

@@ -44,6 +44,7 @@ ASRLOSS_PRAGMA(GCC target(ASRLOSS_TARGET))
 #include "cpu/simd/ctc.h"
 #include "cpu/simd/diagonal.h"
 #include "cpu/simd/tile_products.h"
+#include "cpu/simd/scaled_weights.h"
 #include "cpu/simd/scaled.h"
 // clang-format on
 

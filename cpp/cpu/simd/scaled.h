@@ -10,23 +10,22 @@
 //
 //   b[T] = final weights / Z,    b[t - 1] = W' (s[t] e[t] * b[t])
 //
-// where all that underflows is flushed to zero, so a[0] . b[0] is a lower bound divided by Z. If it
-// is 1, the bounds agree, and the occupancies are a[t] * b[t]. Two plain passes would not do: both
-// can drop the same best path. As a[t] . b[t] is at most 1 and a[t] is at least 2^-126, b cannot
-// overflow and needs no scale of its own.
+// where all that underflows is flushed to zero, so a[0] . b[0] is a lower bound divided by Z. If
+// the bounds agree, the occupancies are a[t] * b[t]. Two plain passes would not do: both can drop
+// the same best path. As a[t] . b[t] is at most 1 and a[t] is at least 2^-126, b cannot overflow
+// and needs no scale of its own.
 //
-// That comparison sees a gap only above float32's rounding, which is enough for totals and
-// posteriors. Arc counts add the gap up over frames, so for them the "leak" is summed directly:
-// the occupancy that enters through the floor and through raised emissions and weights.
+// Subtracting the bounds would bury their gap in rounding. But the gap is just the "leak", the
+// occupancy that enters through the floor and through raised emissions and weights, and that can be
+// summed directly. Arc counts can add it up over the frames, so leak * frames must be tiny.
 #pragma once
 
 namespace asrloss::cpu::ASRLOSS_ISA {
 
-constexpr float kTiniest = 0x1p-126F;
-constexpr float kRaised = 2 * kTiniest;  // above any emission or weight that underflows
-// High, to leave 148 nats below it, but with room above for growth within a frame, and low enough
-// that what b flushes is no loss.
-constexpr int32_t kTop = 88;
+// High, to leave 137 nats below it, but so low that what b flushes is no loss, even in a frame that
+// grows by 2^kMostGrowth.
+constexpr int32_t kTop = 72;
+constexpr int32_t kMostGrowth = 20;
 
 class ScaledRecursion {
  public:
@@ -40,7 +39,6 @@ class ScaledRecursion {
         nodes_(graph.num_nodes()),
         num_slots_(std::max<int64_t>(static_cast<int64_t>(graph.columns.size()), 1)),
         floor_(kRaised * static_cast<float>(graph.max_arcs_into_node() + 2)),
-        wants_posteriors_(lanes.first->posteriors != nullptr),
         counts_(reinterpret_cast<Floats*>(lanes.first->counts)),
         slots_(graph.slots),
         final_flows_((graph.num_arcs() - graph.first_final_arc()) * lanes.size()) {
@@ -48,72 +46,43 @@ class ScaledRecursion {
     slots_.resize(nodes_ + 1);
     emissions_ = scratch.take<Floats>(frames_ * num_slots_);
     scales_ = scratch.take<Floats>(frames_ + int64_t{1});
-    rows_ = scratch.take<Floats>((wants_posteriors_ ? frames_ + 1 : 2) * (nodes_ + 1));
+    rows_ = scratch.take<Floats>((frames_ + 1) * (nodes_ + 1));
   }
 
-  void run(LaneResult* results) {
-    if (!convert_weights()) return;
+  void run(Total* totals) {
+    if (!weights_.convert(graph_, tiles_, log_weights_, scratch_)) return;
     convert_emissions();
     forward();
     const Floats agreement = backward();
+    double roundings = 0;
+    for (int32_t stage = 0; stage < graph_.num_stages(); ++stage) {
+      roundings += most_roundings(tiles_.forward, stage);
+    }
+    std::vector<int> drifting;
     for (int lane = 0; lane < lanes_.size(); ++lane) {
-      const double total = totals_[lane] + lanes_.first[lane].frames * (shift_ * kLn2);
-      const double tolerance = std::clamp(5e-6 * std::abs(total), 5e-6, 5e-5);
+      const int32_t frames = lanes_.first[lane].frames;
+      totals_[lane] += frames * (weights_.shift * kLn2);
+      // All but the leak guard against overflow, and against drift too large to normalise away.
+      const bool certified = leak_[lane] * (frames + 1.0) < 1e-5 && overgrown_[lane] == 0 &&
+                             std::isfinite(totals_[lane]) && counted_[lane] < kFloatInfinity &&
+                             std::abs(agreement[lane] - 1) < 0.01F;
       if (faults_[lane] != 0) {
-        results[lane] = {kNan};
-      } else if (std::isfinite(total) && std::abs(agreement[lane] - 1) <= tolerance) {
-        results[lane] = {total, counts_ == nullptr || counts_hold(lane)};
+        totals[lane] = kNan;
+      } else if (certified) {
+        totals[lane] = totals_[lane];
+        if (drift_matters(worst_drift(frames, roundings), totals_[lane])) drifting.push_back(lane);
       }
     }
+    if (drifting.empty()) return;
+    const double* exact = weights_.exact(graph_, tiles_, log_weights_, scratch_);
+    std::array<double, kWidth> ratios{};
+    if (drifting.front() < kHalf) repeat_in_float64(exact, 0, ratios.data());
+    if (drifting.back() >= kHalf) repeat_in_float64(exact, kHalf, ratios.data());
+    for (const int lane : drifting) totals[lane] = totals_[lane] + std::log(ratios[lane]);
   }
 
  private:
-  bool counts_hold(int lane) const {
-    return counted_[lane] < kFloatInfinity &&
-           leak_[lane] * (lanes_.first[lane].frames + 1.0) < 1e-5;
-  }
-
-  Floats* row(int32_t t) const { return rows_ + (wants_posteriors_ ? t : t % 2) * (nodes_ + 1); }
-
-  // Emitting arcs are divided by 2^shift_, which brings the highest near 1. Returns false if a
-  // weight is too high for float32.
-  bool convert_weights() {
-    const int64_t emitting = graph_.first_arc[graph_.num_emitting()];
-    const int64_t inner = graph_.first_final_arc();
-    const auto highest = [&](int64_t first, int64_t last) {
-      return first == last ? 0 : *std::max_element(log_weights_ + first, log_weights_ + last);
-    };
-    const double highest_emitting = highest(0, emitting);
-    if (highest_emitting > kRange || highest(emitting, inner) > 20) return false;
-    if (highest_emitting > -kRange / 2)
-      shift_ = static_cast<int32_t>(std::rint(highest_emitting / kLn2));
-
-    arc_weights_ = scratch_.take<float>(graph_.num_arcs() + kWidth);
-    for (const bool emits : {true, false}) {
-      const int64_t last = emits ? emitting : inner;
-      for (int64_t arc = emits ? 0 : emitting; arc < last; arc += kWidth) {
-        store(arc_weights_ + arc,
-              scaled_to(exp_of_weights(log_weights_ + arc, last - arc), splat(emits ? shift_ : 0)));
-      }
-    }
-    arc_weights_[graph_.num_arcs()] = 0;
-
-    const std::vector<int32_t>& entering = tiles_.forward.arcs;
-    upper_weights_ = scratch_.take<float>(static_cast<int64_t>(entering.size()));
-    for (size_t i = 0; i < entering.size(); ++i) {
-      const int32_t arc = entering[i];
-      upper_weights_[i] = arc_weights_[arc];
-      if (upper_weights_[i] == 0 && arc < inner && log_weights_[arc] > -kInfinity) {
-        upper_weights_[i] = kRaised;
-        const auto next = std::upper_bound(graph_.first_arc.begin(), graph_.first_arc.end(), arc);
-        raised_arcs_.emplace_back(graph_.sources[arc], next - graph_.first_arc.begin() - 1);
-      }
-    }
-    const std::vector<int32_t>& leaving = tiles_.backward.arcs;
-    lower_weights_ = scratch_.take<float>(static_cast<int64_t>(leaving.size()));
-    for (size_t i = 0; i < leaving.size(); ++i) lower_weights_[i] = arc_weights_[leaving[i]];
-    return true;
-  }
+  Floats* row(int32_t t) const { return rows_ + t * (nodes_ + 1); }
 
   // Each frame is divided by its best emission. Lanes that have ended read zeros.
   void convert_emissions() {
@@ -152,7 +121,7 @@ class ScaledRecursion {
     Floats sum{};
     for (int32_t index = first; index < last; ++index) {
       const Tile& tile = matrix.tiles[index];
-      const TileSums sums = multiply(matrix, tile, upper_weights_, from);
+      const TileSums sums = multiply(matrix, tile, weights_.upper, from);
       Floats tile_sum{};
 #pragma GCC unroll 8
       for (int i = 0; i < kTileRows; ++i) {
@@ -185,7 +154,6 @@ class ScaledRecursion {
                                   floor, values);
       }
       sum += forward_tiles<false>(stages[1], stages.back(), values, nullptr, floor, values);
-      // If the sum overflowed, so has a value or soon will, and the certificate fails.
       const Ints power = min(kTop + 127 - ((bits_of(sum) >> 23) & 0xFF), splat(100));
       const Floats scale = scales_[t] = from_biased_exponent(power + 127);
       Floats* scaled = row(t);
@@ -194,6 +162,7 @@ class ScaledRecursion {
       }
       for (int lane = 0; lane < lanes_.size(); ++lane) {
         powers[lane] += power[lane];
+        if (power[lane] < -kMostGrowth && t <= lanes_.first[lane].frames) overgrown_[lane] = 1;
         if (t != lanes_.first[lane].frames) continue;
         totals_[lane] += finish(lane, scaled) - static_cast<double>(powers[lane]) * kLn2;
       }
@@ -221,6 +190,43 @@ class ScaledRecursion {
     return best + std::log(sum);
   }
 
+  // Repeats the forward pass, with the same scales, for the kHalf lanes from `first` on. Gives
+  // each its total divided by the float32 one.
+  void repeat_in_float64(const double* weights, int first, double* ratios) {
+    const TiledMatrix& matrix = tiles_.forward;
+    auto* before = scratch_.take_zeros<Doubles>(nodes_ + 1);
+    auto* values = scratch_.take_zeros<Doubles>(nodes_ + 1);
+    auto* emissions = scratch_.take<Doubles>(num_slots_);
+    const int last = std::min(first + kHalf, static_cast<int>(lanes_.size()));
+    int32_t frames = 0;
+    for (int lane = first; lane < last; ++lane)
+      frames = std::max(frames, lanes_.first[lane].frames);
+    values[0] = widen(scales_[0], first) * std::ldexp(1.0, kTop);
+    for (int32_t t = 0; t <= frames; ++t, std::swap(before, values)) {
+      for (int64_t slot = 0; t > 0 && slot < num_slots_; ++slot) {
+        emissions[slot] =
+            widen(emissions_[(t - 1) * num_slots_ + slot], first) * widen(scales_[t], first);
+      }
+      for (int32_t index = t == 0 ? matrix.stages[1] : 0; index < matrix.stages.back(); ++index) {
+        const Tile& tile = matrix.tiles[index];
+        const bool emits = index < matrix.stages[1];
+        const TileOf<Doubles> sums = multiply(matrix, tile, weights, emits ? before : values);
+#pragma GCC unroll 8
+        for (int i = 0; i < kTileRows; ++i) {
+          const int32_t node = tile.rows[i];
+          values[node] = emits ? sums.rows[i] * emissions[slots_[node]] : sums.rows[i];
+        }
+      }
+      for (int lane = first; lane < last; ++lane) {
+        if (t != lanes_.first[lane].frames) continue;
+        const double* flow = final_flows(lane);
+        for (int32_t arc = graph_.first_final_arc(); arc < graph_.num_arcs(); ++arc) {
+          ratios[lane] += *flow++ * values[graph_.sources[arc]][lane - first];
+        }
+      }
+    }
+  }
+
   // Puts b[T] of the lanes that end at t into `finals`, and returns whether there are any.
   bool seed(int32_t t, Floats* finals) {
     bool any = false;
@@ -241,7 +247,7 @@ class ScaledRecursion {
     const TiledMatrix& matrix = tiles_.backward;
     for (int32_t index = matrix.stages[stage]; index < matrix.stages[stage + 1]; ++index) {
       const Tile& tile = matrix.tiles[index];
-      const TileSums sums = multiply(matrix, tile, lower_weights_, from);
+      const TileSums sums = multiply(matrix, tile, weights_.lower, from);
 #pragma GCC unroll 8
       for (int i = 0; i < kTileRows; ++i) {
         to[tile.rows[i]] = finals == nullptr ? sums.rows[i] : sums.rows[i] + finals[tile.rows[i]];
@@ -267,10 +273,8 @@ class ScaledRecursion {
       for (int32_t stage = graph_.num_stages() - 1; stage >= 0; --stage) {
         backward_stage(stage, ahead, seeds, stage == 0 ? emitting : ahead);
       }
-      if (counts_ != nullptr) {
-        add_leak(t, emitting, ahead);
-        record(t, ahead);
-      }
+      add_leak(t, emitting, ahead);
+      if (counts_ != nullptr) record(t, ahead);
       if (t == 0) break;
       const Floats* emissions = emissions_ + (t - 1) * num_slots_;
       const Floats scale = scales_[t];
@@ -278,11 +282,9 @@ class ScaledRecursion {
       const int32_t* slots = slots_.data();
       for (int32_t node = 1, end = graph_.num_emitting(); node < end; ++node) {
         ahead[node] = emitting[node] * scale * emissions[slots[node]];
-        if (wants_posteriors_) {
-          posteriors[slots[node]] = mul_add(values[node], emitting[node], posteriors[slots[node]]);
-        }
+        posteriors[slots[node]] = mul_add(values[node], emitting[node], posteriors[slots[node]]);
       }
-      if (wants_posteriors_) report(t - 1, posteriors);
+      report(t - 1, posteriors);
     }
     return emitting[0] * scales_[0] * std::ldexp(1.0F, kTop);
   }
@@ -304,7 +306,7 @@ class ScaledRecursion {
       posteriors[slot] = emissions[slot] > 0 ? posteriors[slot] * correction : Floats{};
     }
     for (int lane = 0; lane < lanes_.size(); ++lane) {
-      if (frame >= lanes_.first[lane].frames) continue;
+      if (frame >= lanes_.first[lane].frames || lanes_.first[lane].posteriors == nullptr) continue;
       float* out = lanes_.first[lane].posteriors + frame * count;
       const float* in = reinterpret_cast<const float*>(posteriors) + lane;
       for (int64_t slot = 0; slot < count; ++slot) out[slot] = in[slot * kWidth];
@@ -314,11 +316,15 @@ class ScaledRecursion {
 
   void add_leak(int32_t t, const Floats* emitting, const Floats* ahead) {
     Floats sum{};
-    const int32_t num_emitting = graph_.num_emitting();
-    for (int64_t node = 0; node < nodes_; ++node)
-      sum += (node < num_emitting ? emitting : ahead)[node];
+    Floats other{};  // two sums halve the wait for each addition
+    const int32_t split = graph_.num_emitting();
+    for (int64_t node = 0, end = nodes_; node < end; ++node) {
+      sum += (node < split ? emitting : ahead)[node];
+      std::swap(sum, other);
+    }
+    sum += other;
     leak_ += sum * (scales_[t] * floor_ + kTiniest);
-    for (const auto& [source, destination] : raised_arcs_) {
+    for (const auto& [source, destination] : weights_.raised_arcs) {
       leak_ += row(t)[source] * ahead[destination] * kRaised;
     }
   }
@@ -337,12 +343,13 @@ class ScaledRecursion {
     const int64_t frames = std::min<int64_t>(kHistory, frames_ + 1 - t);
     for (const Tile& tile : tiles_.forward.tiles) {
       if (!tile.learns) continue;
-      counted_ += count_arcs(tiles_.forward, tile, arc_weights_, past_values_, past_ahead_, frames,
-                             counts_);
+      counted_ += count_arcs(tiles_.forward, tile, weights_.by_arc, past_values_, past_ahead_,
+                             frames, counts_);
     }
   }
 
   Ints faults_{};
+  Ints overgrown_{};
   Floats correction_ = splat(1.0F);  // undoes the drift that rounding gives the occupancies' sum
   Floats leak_{};
   Floats counted_{};  // the sum of all counts, to notice an overflow
@@ -354,17 +361,12 @@ class ScaledRecursion {
   int64_t nodes_;  // rows have one more, for the tiles' filler
   int64_t num_slots_;
   int32_t frames_ = 0;
-  int32_t shift_ = 0;
   float floor_;
-  bool wants_posteriors_;
   Floats* counts_;
   std::vector<int32_t> slots_;
-  std::vector<std::pair<int32_t, int32_t>> raised_arcs_;  // source and destination
   std::vector<double> final_flows_;
   std::array<double, kWidth> totals_{};
-  float* arc_weights_ = nullptr;    // by arc, flushed
-  float* upper_weights_ = nullptr;  // as the forward tiles read them
-  float* lower_weights_ = nullptr;  // as the backward tiles read them
+  ScaledWeights weights_;
   Floats* emissions_ = nullptr;
   Floats* scales_ = nullptr;
   Floats* rows_ = nullptr;
@@ -373,10 +375,10 @@ class ScaledRecursion {
 };
 
 inline void score_scaled(const Graph& graph, const Tiles& tiles, const double* weights,
-                         Range<Utterance<float>> utterances, LaneResult* results) {
+                         Range<Utterance<float>> utterances, Total* totals) {
   const FlushSubnormals flush;
   Scratch scratch;
-  ScaledRecursion(graph, tiles, weights, utterances, scratch).run(results);
+  ScaledRecursion(graph, tiles, weights, utterances, scratch).run(totals);
 }
 
 }  // namespace asrloss::cpu::ASRLOSS_ISA

@@ -4,30 +4,54 @@
 namespace asrloss::cpu::ASRLOSS_ISA {
 
 // A plain array, since a standard container's functions are not compiled for this target.
-struct TileSums {
-  Floats rows[kTileRows];  // NOLINT(modernize-avoid-c-arrays)
+template <class Vector>
+struct TileOf {
+  Vector rows[kTileRows];  // NOLINT(modernize-avoid-c-arrays)
 };
+using TileSums = TileOf<Floats>;
 
-// For each row of the tile, the weighted sum of `values` at its sources.
-[[gnu::always_inline]] inline TileSums multiply(const TiledMatrix& matrix, const Tile& tile,
-                                                const float* weights, const Floats* values) {
-  const int32_t* source = matrix.sources.data() + tile.first_source;
-  const float* weight = weights + tile.first_weight;
-  TileSums sums{};
-  for (int32_t column = 0; column < tile.dense; ++column, ++source, weight += kTileRows) {
-    const Floats value = values[*source];
-#pragma GCC unroll 8
-    for (int i = 0; i < kTileRows; ++i)
-      sums.rows[i] = mul_add(splat(weight[i]), value, sums.rows[i]);
-  }
-  for (int32_t column = 0; column < tile.sparse;
-       ++column, source += kTileRows, weight += kTileRows) {
+// Long rows are summed in runs of this many columns, so that fewer small terms meet a large sum.
+constexpr int32_t kRun = 32;
+
+template <bool kDense, class Vector, class Scalar>
+[[gnu::always_inline]] inline void add_columns(int32_t columns, const int32_t*& source,
+                                               const Scalar*& weight, const Vector* values,
+                                               TileOf<Vector>& sums) {
+  for (; columns > 0; --columns, source += kDense ? 1 : kTileRows, weight += kTileRows) {
 #pragma GCC unroll 8
     for (int i = 0; i < kTileRows; ++i) {
-      sums.rows[i] = mul_add(splat(weight[i]), values[source[i]], sums.rows[i]);
+      sums.rows[i] = mul_add(splat(weight[i]), values[source[kDense ? 0 : i]], sums.rows[i]);
     }
   }
+}
+
+// For each row of the tile, the weighted sum of `values` at its sources.
+template <class Vector, class Scalar>
+[[gnu::always_inline]] inline TileOf<Vector> multiply(const TiledMatrix& matrix, const Tile& tile,
+                                                      const Scalar* weights, const Vector* values) {
+  const int32_t* source = matrix.sources.data() + tile.first_source;
+  const Scalar* weight = weights + tile.first_weight;
+  TileOf<Vector> sums{};
+  int32_t dense = tile.dense;
+  for (; dense > kRun; dense -= kRun) {
+    TileOf<Vector> run{};
+    add_columns<true>(kRun, source, weight, values, run);
+#pragma GCC unroll 8
+    for (int i = 0; i < kTileRows; ++i) sums.rows[i] += run.rows[i];
+  }
+  add_columns<true>(dense, source, weight, values, sums);
+  add_columns<false>(tile.sparse, source, weight, values, sums);
   return sums;
+}
+
+// The most roundings that a term meets in `multiply`, its weight's among them.
+inline int32_t most_roundings(const TiledMatrix& matrix, int32_t stage) {
+  int32_t most = 0;
+  for (int32_t index = matrix.stages[stage]; index < matrix.stages[stage + 1]; ++index) {
+    const Tile& tile = matrix.tiles[index];
+    most = std::max(most, std::min(tile.dense, 2 * kRun) + tile.dense / kRun + tile.sparse + 2);
+  }
+  return most;
 }
 
 // Arc counts are sums over time of outer products. They are taken kHistory frames at a time, from

@@ -8,6 +8,10 @@ constexpr float kFloatInfinity = std::numeric_limits<float>::infinity();
 
 using Floats = float __attribute__((vector_size(4 * kWidth)));
 using Ints = int32_t __attribute__((vector_size(4 * kWidth)));  // also masks: all ones or zero
+// Half as many lanes, for the few sums that need float64.
+constexpr int kHalf = kWidth / 2;
+using Doubles = double __attribute__((vector_size(4 * kWidth)));
+using HalfFloats = float __attribute__((vector_size(2 * kWidth)));
 
 // Both are unaligned.
 template <class Vector, class Scalar>
@@ -23,6 +27,7 @@ inline void store(Scalar* to, Vector vector) {
 
 // Subtracting zero changes no value, not even -0, so only the broadcast is left.
 inline Floats splat(float value) { return value - Floats{}; }
+inline Doubles splat(double value) { return value - Doubles{}; }
 inline Ints splat(int32_t value) { return value - Ints{}; }
 
 inline Ints bits_of(Floats vector) { return reinterpret_cast<Ints>(vector); }
@@ -47,6 +52,29 @@ inline Floats mul_add(Floats a, Floats b, Floats c) {
 #else
   return a * b + c;
 #endif
+}
+
+inline Doubles mul_add(Doubles a, Doubles b, Doubles c) {
+#if ASRLOSS_WIDTH == 16
+  return _mm512_fmadd_pd(a, b, c);
+#elif ASRLOSS_WIDTH == 8
+  return _mm256_fmadd_pd(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// The kHalf lanes from `first` on.
+inline Doubles widen(const Floats& vector, int first) {
+  return __builtin_convertvector(load<HalfFloats>(reinterpret_cast<const float*>(&vector) + first),
+                                 Doubles);
+}
+
+inline Floats join(Doubles low, Doubles high) {
+  Floats vector{};
+  store(reinterpret_cast<float*>(&vector), __builtin_convertvector(low, HalfFloats));
+  store(reinterpret_cast<float*>(&vector) + kHalf, __builtin_convertvector(high, HalfFloats));
+  return vector;
 }
 
 template <int kFirst, class Vector, int... kLanes>
