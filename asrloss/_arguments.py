@@ -33,7 +33,9 @@ def integer(name: str, value: Any, least: int = 0) -> int:
 
 def counts(name: str, values: Integers, row: str = "utterance") -> list[int]:
     """`values` as a list of ints that are not negative; a single one becomes a list of one."""
-    items: Any = values.tolist() if isinstance(values, torch.Tensor | np.ndarray) else values
+    items: Any = values
+    if isinstance(values, torch.Tensor | np.ndarray):
+        items = (values[:, 0] if values.shape[1:] == (1,) else values).tolist()
     if isinstance(items, int | np.integer):
         items = [items]
     if not isinstance(items, Sequence) or isinstance(items, str | bytes):

@@ -232,7 +232,7 @@ def test_options_settle_an_ambiguous_file(write):
 def test_characters():
     lexicon = Lexicon.from_characters("ba'")
     assert lexicon.tokens == {" ": 1, "'": 2, "a": 3, "b": 4}
-    assert lexicon._spell(" ab  a ", 0) == ([(((3, 4), 0),), (((1,), 0),), (((3,), 0),)], 0)
+    assert lexicon._spell(" ab  a ", 0) == ([(((3, 4), 0),), (((1, 3), 0),)], 0)
     assert lexicon.pronunciations("b'a") == [("b", "'", "a")]
     assert Lexicon.from_characters(set("a b"), word_separator=None).encode("a b") == [1, 2]
     with pytest.raises(ValueError, match="'cab' in utterance 1 has the character 'c'"):

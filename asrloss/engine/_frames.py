@@ -22,7 +22,7 @@ class Frames:
     Attributes:
         scores: float32 or float64 on the CPU; (N, T, C) if `batch_first`, else (T, N, C).
         rows: (sequence, start, length) for each utterance.
-        batched: False if the caller gave (T, C).
+        batched: False if the caller gave (T, C), and no `Segments`.
     """
 
     def __init__(self, scores: Scores, input_lengths: Lengths, batch_first: bool) -> None:
@@ -44,7 +44,7 @@ class Frames:
                 stacklevel=1,  # one place, so that it is shown once
             )
             scores = scores.cpu()
-        self.scores = scores if scores.element_size() >= 4 else scores.float()
+        self.scores = scores.resolve_neg() if scores.element_size() >= 4 else scores.float()
         self.columns = scores.shape[2]
 
         if limits is None:
@@ -53,7 +53,7 @@ class Frames:
         self.clipped = 0
         if isinstance(input_lengths, Segments):
             self.rows, self.clipped = input_lengths._fit(limits)
-            self.batched = self.batched or len(self.rows) != 1
+            self.batched = True
         else:
             lengths = limits if input_lengths is None else self._check(input_lengths, limits)
             self.rows = [(n, 0, length) for n, length in enumerate(lengths)]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import kernels, native
@@ -74,8 +75,13 @@ class _Call:
         self, frames: Frames, terms: Sequence[Term], tropical: bool, wants_tokens: bool
     ) -> None:
         self.parameters = [
-            None if weights is None else weights.cpu().double().contiguous() for _, weights in terms
+            None if weights is None else weights.cpu().double().resolve_neg().contiguous()
+            for _, weights in terms
         ]
+        _check_readable("scores", frames.scores)
+        for weights in self.parameters:
+            if weights is not None:
+                _check_readable("the parameters", weights)
         recording = torch.is_grad_enabled()
         rows = [
             (graphs, 0, 0, False)
@@ -98,6 +104,19 @@ class _Call:
 
     def statuses(self) -> list[Status]:
         return [_STATUSES[code] for code in self.job.statuses()]
+
+
+def _check_readable(name: str, tensor: torch.Tensor) -> None:
+    """The engine reads memory behind torch's back, which some of torch's modes would not notice."""
+    if tensor.numel() and not tensor.data_ptr():
+        raise TypeError(
+            f"{name} must be an ordinary tensor, but this {type(tensor).__name__} has no memory "
+            "of its own; gather a sharded tensor first"
+        )
+    if torch.jit.is_tracing():
+        raise RuntimeError("torch.jit.trace cannot record asrloss; call it outside the trace")
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        raise RuntimeError(f"asrloss has no forward-mode derivative, but {name} has a tangent")
 
 
 def _as_array(
@@ -133,8 +152,9 @@ class _Totals(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         workspace, *inputs = ctx.saved_tensors
-        upstream = upstream.contiguous()
-        addresses = workspace.data_ptr(), upstream.data_ptr()
+        # A plain copy: autograd may pass an expanded, negated or symbolically zero tensor.
+        weights = workspace.new_empty(upstream.shape, dtype=torch.float64).copy_(upstream.detach())
+        addresses = workspace.data_ptr(), weights.data_ptr()
         gradients: list[torch.Tensor | None] = []
         for index, (tensor, wanted) in enumerate(
             zip(inputs, ctx.needs_input_grad[2:], strict=True)

@@ -53,14 +53,15 @@ def graph_score(
     if count not in (1, len(frames.rows)):
         raise ValueError(f"graphs has {count} graphs for {len(frames.rows)} utterances")
 
-    cache, key = graphs._cache, ("layout", label_offset)
+    shared = count == 1 and not (graphs._is_vector and len(frames.rows) == 1)
+    cache, key = graphs._cache, ("layout", label_offset, shared)
     if key not in cache:
         cache[key] = native.GraphBatch.from_fsas(
             graphs._arcs.numpy(),
             graphs._arc_splits.numpy(),
             graphs._num_states.tolist(),
             label_offset,
-            count == 1,
+            shared,
             torch.get_num_threads(),
         )
     totals = score(frames, [Term(cache[key], graphs.scores)], tropical).totals[0]

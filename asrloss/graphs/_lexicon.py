@@ -16,7 +16,14 @@ from typing import Any
 from asrloss._text import StrPath, normalize, split_fields
 from asrloss.graphs._lexicon_file import Entries, read_entries
 from asrloss.graphs._spellers import Characters, Dictionary, Pieces, Slot, load_sentencepiece
-from asrloss.graphs._tokens import Tokens, by_normal_form, fixed_ids, is_reserved, number_tokens
+from asrloss.graphs._tokens import (
+    FixedIds,
+    Tokens,
+    by_normal_form,
+    fixed_ids,
+    is_reserved,
+    number_tokens,
+)
 
 _STATE_VERSION = 1
 _SPELLERS = {"dictionary": Dictionary, "characters": Characters, "pieces": Pieces}
@@ -40,6 +47,7 @@ class Lexicon:
     _speller: Dictionary | Characters | Pieces
     _ids: dict[str, int]
     _names: dict[int, str]
+    _blank: int | None
     _used_ids: frozenset[int]
     _silence: str | None
     _silence_prob: float
@@ -146,7 +154,7 @@ class Lexicon:
         except RuntimeError:
             raise ValueError(f"{source} is not a SentencePiece model") from None
         pieces = [processor.id_to_piece(i) for i in range(len(processor))]
-        ids = fixed_ids(pieces if tokens is None else tokens) or {}
+        ids = fixed_ids(pieces if tokens is None else tokens) or FixedIds()
         lookup = by_normal_form(ids)
         special = (processor.is_unknown, processor.is_control, processor.is_unused)
         usable = [i for i in range(len(pieces)) if not any(test(i) for test in special)]
@@ -199,7 +207,8 @@ class Lexicon:
         if not 0 <= float(silence_prob) <= 1:
             raise ValueError(f"silence_prob must be between 0 and 1, not {silence_prob}")
         self._speller = speller
-        self._ids = ids
+        self._ids = dict(ids)
+        self._blank = ids.blank if isinstance(ids, FixedIds) else None
         self._names = {i: token for token, i in ids.items()}
         used = speller.used_ids()
         if silence is not None:
@@ -249,7 +258,7 @@ class Lexicon:
         return [i for slot in self._spell(text)[0] for i in slot[0][0]]
 
     def _spell(self, text: str, utterance: int | None = None) -> tuple[list[Slot], int]:
-        """A slot for each word and word separator, and the number of unknown words."""
+        """A slot for each word, and the number of unknown words."""
         if not isinstance(text, str):
             raise TypeError(f"the text{_place(utterance)} must be a string, not {text!r}")
         words = split_fields(text)
@@ -284,6 +293,7 @@ class Lexicon:
             "kind": next(kind for kind, cls in _SPELLERS.items() if isinstance(speller, cls)),
             "speller": {f.name: getattr(speller, f.name) for f in dataclasses.fields(speller)},
             "tokens": self._ids,
+            "blank": self._blank,
             "silence": self._silence,
             "silence_prob": self._silence_prob,
             "oov": self._oov,
@@ -299,6 +309,7 @@ class Lexicon:
         self._assemble(
             speller, state["tokens"], state["silence"], state["silence_prob"], state["oov"]
         )
+        self._blank = state["blank"]
 
 
 def _place(utterance: int | None) -> str:

@@ -44,10 +44,8 @@ class Characters:
         slots: list[Slot] = []
         unknown = []
         lookup = self.characters.__getitem__
-        separator = None if self.separator is None else (((self.separator,), 0.0),)
+        separator = () if self.separator is None else (self.separator,)
         for word in words:
-            if slots and separator:
-                slots.append(separator)
             try:
                 ids = tuple(map(lookup, word))
             except KeyError:
@@ -56,7 +54,8 @@ class Characters:
                     unknown.append(word)
                 stand_in = [] if self.oov is None else [self.oov]
                 ids = tuple(i for part in parts for i in part or stand_in)
-            slots.append(((ids, 0.0),))
+            # The separator joins the next word, so that silence has one place between two words.
+            slots.append((((*separator, *ids) if slots else ids, 0.0),))
         return slots, unknown
 
     def used_ids(self) -> set[int]:

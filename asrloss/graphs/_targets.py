@@ -78,6 +78,8 @@ def prepare(
     targets: Targets, target_lengths: Integers | None, lexicon: Lexicon | None
 ) -> PreparedTargets:
     lengths = None if target_lengths is None else counts("target_lengths", target_lengths)
+    if isinstance(targets, np.ndarray) and targets.dtype.kind in "UO":
+        targets = targets.tolist()
     if isinstance(targets, torch.Tensor | np.ndarray):
         return _from_array(targets, lengths)
     if isinstance(targets, PreparedTargets):
@@ -125,10 +127,8 @@ def _from_tokens(tokens: np.ndarray, lengths: list[int]) -> PreparedTargets:
 
 def _from_array(targets: torch.Tensor | np.ndarray, lengths: list[int] | None) -> PreparedTargets:
     if isinstance(targets, torch.Tensor):
-        is_integer = not (targets.is_floating_point() or targets.dtype == torch.bool)
-    else:
-        is_integer = targets.dtype.kind in "iu"
-    if not is_integer and 0 not in targets.shape:
+        targets = (targets.double() if targets.is_floating_point() else targets).numpy(force=True)
+    if targets.dtype.kind not in "iuf":
         raise TypeError(f"targets must hold integers, not {targets.dtype}")
     if targets.ndim not in (1, 2):
         raise ValueError(
@@ -136,8 +136,6 @@ def _from_array(targets: torch.Tensor | np.ndarray, lengths: list[int] | None) -
         )
     if lengths is None:
         raise ValueError("target_lengths is needed when targets is a tensor")
-    if isinstance(targets, torch.Tensor):
-        targets = targets.long().numpy(force=True)
     if targets.ndim == 2:
         _check_lengths(lengths, [targets.shape[1]] * len(targets))
         targets = targets[np.arange(targets.shape[1]) < np.array(lengths, np.int64)[:, None]]
@@ -146,6 +144,11 @@ def _from_array(targets: torch.Tensor | np.ndarray, lengths: list[int] | None) -
             f"target_lengths add up to {sum(lengths)}, "
             f"but the concatenated targets have {len(targets)} labels"
         )
+    if targets.dtype.kind == "f":  # torch takes whole numbers of any type
+        whole = (np.abs(targets) < 2**62) & (targets == np.round(targets))
+        if not whole.all():
+            n = np.searchsorted(np.cumsum(lengths), whole.argmin(), side="right")
+            raise TypeError(f"targets: utterance {n} has {targets[whole.argmin()]}, not an integer")
     return _from_tokens(targets.astype(np.int64), lengths)
 
 

@@ -11,12 +11,13 @@ from asrloss.fsa._validate import MAX_LABEL
 Tokens = Mapping[str, int] | Sequence[str] | StrPath
 
 DISAMBIGUATION = re.compile(r"#[0-9]+")
+_BLANKS = ("<blk>", "<blank>")
 _ID = re.compile(r"[0-9]{1,10}")
 
 
 def is_reserved(symbol: str) -> bool:
     """Whether a symbol stands for epsilon, the blank or disambiguation, and so spells nothing."""
-    return symbol in ("<eps>", "<blk>", "<blank>") or bool(DISAMBIGUATION.fullmatch(symbol))
+    return symbol in ("<eps>", *_BLANKS) or bool(DISAMBIGUATION.fullmatch(symbol))
 
 
 def number_tokens(used: Iterable[str], fixed: dict[str, int] | None) -> dict[str, int]:
@@ -31,7 +32,13 @@ def by_normal_form(ids: Mapping[str, int]) -> dict[str, int]:
     return {**{normalize(token): i for token, i in ids.items()}, **ids}
 
 
-def fixed_ids(tokens: Tokens | None) -> dict[str, int] | None:
+class FixedIds(dict[str, int]):
+    """Real tokens' ids, and that of the blank if the table names one."""
+
+    blank: int | None = None
+
+
+def fixed_ids(tokens: Tokens | None) -> FixedIds | None:
     """The real tokens of a `tokens` argument, in order of their ids."""
     if tokens is None:
         return None
@@ -64,7 +71,9 @@ def fixed_ids(tokens: Tokens | None) -> dict[str, int] | None:
     if not ids:
         source = tokens if isinstance(tokens, str | os.PathLike) else "tokens"
         raise ValueError(f"{source}: the table has no tokens")
-    return {names[i]: i for i in sorted(names)}
+    fixed = FixedIds((names[i], i) for i in sorted(names))
+    fixed.blank = next((operator.index(i) for _, token, i in rows if token in _BLANKS), None)
+    return fixed
 
 
 def _read_table(path: StrPath) -> list[tuple[str, str, int]]:

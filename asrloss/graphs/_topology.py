@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from asrloss._arguments import choice
 from asrloss.engine._runtime import native
 from asrloss.fsa import Fsa
 from asrloss.graphs._lexicon import Lexicon
@@ -81,6 +82,11 @@ def lexicon_tokens(
     if blank in lexicon._used_ids:
         token = next(name for name, i in lexicon.tokens.items() if i == blank)
         raise ValueError(f"blank is {blank}, but that is the id of the lexicon's token {token!r}")
+    if blank is not None and lexicon._blank not in (None, blank):
+        raise ValueError(
+            f"blank is {blank}, but the lexicon's table has its blank at {lexicon._blank}; "
+            f"pass blank={lexicon._blank}"
+        )
     tokens = tuple(sorted(set(lexicon.tokens.values()) - {blank}))
     if num_tokens not in (None, len(tokens)):
         raise ValueError(f"num_tokens is {num_tokens}, but the lexicon has {len(tokens)} tokens")
@@ -102,7 +108,7 @@ def ctc_topology(
     name: str, blank: int, num_tokens: int | None, lexicon: Lexicon | None
 ) -> Topology:
     """One of `TOPOLOGIES` over the lexicon's tokens, or else over ids 0 to V but for the blank."""
-    own_blank = None if name == "chain" else blank
+    own_blank = None if choice("topology", name, TOPOLOGIES) == "chain" else blank
     if lexicon is not None:
         return Topology(name, lexicon_tokens(lexicon, num_tokens, own_blank), own_blank)
     return Topology(name, _numbered_tokens(num_tokens or 0, own_blank or 0), own_blank)

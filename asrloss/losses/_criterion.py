@@ -12,7 +12,7 @@ from asrloss._arguments import Integers, choice, describe
 from asrloss._module import StoredModule
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames, Lengths, Scores
-from asrloss.engine._score import Term, best_tokens, score
+from asrloss.engine._score import Status, Term, best_tokens, score
 from asrloss.graphs._lexicon import Lexicon
 from asrloss.graphs._targets import PreparedTargets, Targets, as_batch, prepare
 from asrloss.graphs._topology import Topology
@@ -123,7 +123,14 @@ class Criterion(StoredModule, abc.ABC):
 
         losses = self._combine(scored.totals)
         kept_frames = frames.lengths
-        no_path = [status in NO_PATH for status in scored.statuses]
+        statuses = scored.statuses
+        if scored.fallbacks:  # only then can masks make a loss too large for the type of the scores
+            overflows = losses.detach().to(frames.scores.dtype).isposinf().tolist()
+            statuses = [
+                Status.NOT_ALLOWED if overflow and status is Status.OK else status
+                for status, overflow in zip(statuses, overflows, strict=True)
+            ]
+        no_path = [status in NO_PATH for status in statuses]
         if any(no_path):
             mask = torch.tensor(no_path, device="cpu")
             losses = losses.masked_fill(mask, 0.0 if self.zero_infinity else math.inf)
@@ -137,7 +144,7 @@ class Criterion(StoredModule, abc.ABC):
         return frames.deliver(loss), Stats(
             loss=frames.deliver(losses).clone(),
             frames=torch.tensor(frames.lengths, dtype=torch.int64, device=frames.device),
-            status=scored.statuses,
+            status=statuses,
             numerator=totals[0] if len(totals) > 1 else None,
             denominator=totals[1] if len(totals) > 1 else None,
             backend="cpu",
@@ -175,4 +182,5 @@ class Criterion(StoredModule, abc.ABC):
         return decoded if frames.batched else decoded[0]
 
     def extra_repr(self) -> str:
-        return f"num_outputs={self.num_outputs}, reduction={self.reduction!r}"
+        shown = [name for name in vars(self) if not name.startswith("_") and name != "training"]
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)

@@ -7,6 +7,7 @@ import torch
 from asrloss._arguments import Integers, choice, integer
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Lengths, Scores
+from asrloss.engine._score import Term
 from asrloss.graphs._lexicon import Lexicon
 from asrloss.graphs._targets import Targets
 from asrloss.graphs._topology import TOPOLOGIES, Topology, ctc_topology
@@ -59,6 +60,13 @@ class CTCLoss(Criterion):
 
     def _make_topology(self) -> Topology:
         return ctc_topology(self.topology, self.blank, self.num_tokens, self.lexicon)
+
+    def _search_space(self, topology: Topology) -> Term:
+        # The best path of "modified" is the same, since it wins ties by staying on a token, and its
+        # graph has V arcs where that of "standard" has V * V.
+        if topology.name == "standard":
+            topology = topology._replace(name="modified")
+        return super()._search_space(topology)
 
     def _topology_for(self, columns: int) -> Topology:
         if self._knows_tokens():

@@ -72,7 +72,7 @@ class LFMMILoss(Criterion):
             self.num_tokens = self._count_tokens(lm)
         self.num_tokens = len(self._topology.tokens)
         self.lm = LearnedBigram(self.num_tokens) if lm is None else lm
-        self._topology.denominator(self._language_model()[0])  # a bad lm fails here, not later
+        self._topology.denominator(self._lm_graph())  # a bad lm fails here, not later
         self._warn_of_missing_tokens()
 
     @property
@@ -93,40 +93,63 @@ class LFMMILoss(Criterion):
         return integer("the highest label of lm", highest, least=1)
 
     def _warn_of_missing_tokens(self) -> None:
-        if isinstance(self.lm, NGram) and self.lexicon is not None:
-            known = set(self._language_model()[0].labels.unique().tolist())
-            unknown = self.lexicon._used_ids - known
-            if names := [name for name, i in self.lexicon.tokens.items() if i in unknown]:
-                warnings.warn(
-                    f"lm never allows {len(names)} of the lexicon's tokens, such as {names[0]!r}, "
-                    "so a transcript that needs one has no path; see vocabulary= of NGram.estimate",
-                    stacklevel=3,
-                )
+        if not isinstance(self.lm, NGram):
+            return
+        needed = self._topology.tokens if self.lexicon is None else self.lexicon._used_ids
+        if missing := sorted(set(needed) - set(self._lm_graph().labels.unique().tolist())):
+            name = missing[0] if self.lexicon is None else self.lexicon._names[missing[0]]
+            warnings.warn(
+                f"lm never allows {len(missing)} of the tokens, such as {name!r}, so a transcript "
+                "that needs one has no path; see vocabulary= of NGram.estimate",
+                stacklevel=3,
+            )
 
     def _make_topology(self) -> Topology:
         return ctc_topology(self.topology, self.blank, self.num_tokens, self.lexicon)
 
+    def _lm_graph(self) -> Fsa:
+        lm, tokens = self.lm, self._topology.tokens
+        if isinstance(lm, Fsa):
+            return lm
+        if isinstance(lm, LearnedBigram) and lm.scores.shape != (len(tokens) + 1,) * 2:
+            raise ValueError(
+                f"lm is a bigram over {len(lm.scores) - 1} tokens, "
+                f"but the criterion's num_tokens is {len(tokens)}"
+            )
+        if "lm" not in self._derived:
+            # Whatever mode the module is made in, a later call must be able to train with this.
+            with torch.inference_mode(False), torch.device("cpu"):
+                self._derived["lm"] = (
+                    self._ngram_graph(lm) if isinstance(lm, NGram) else bigram_graph(tokens)
+                )
+        return self._derived["lm"]
+
+    def _ngram_graph(self, lm: NGram) -> Fsa:
+        """Checked first, or a token 0 that the criterion lacks would pass for epsilon."""
+        tokens = set(self._topology.tokens)
+        if self.lexicon is not None and any(isinstance(word, str) for word in lm.vocabulary):
+            symbols = {name: i for name, i in self.lexicon.tokens.items() if i in tokens}
+            if not any(word in symbols for word in lm.vocabulary):
+                raise ValueError(
+                    f"lm must be over the lexicon's tokens, but it is over {lm.vocabulary[-1]!r} "
+                    "and the like"
+                )
+            return lm.to_fsa(symbols=symbols)
+        for word in lm.vocabulary:
+            if word not in tokens:
+                why = "is the blank" if word == self._topology.blank else "is not a token"
+                raise ValueError(
+                    f"lm: label {word!r} {why}; see vocabulary= of NGram.estimate, and leave "
+                    "padding out of its sequences"
+                )
+        return lm.to_fsa()
+
     def _language_model(self) -> tuple[Fsa, torch.Tensor]:
         """The lm's graph, and the present scores of its arcs."""
-        lm = self.lm
-        if isinstance(lm, Fsa):
-            return lm, lm.scores.cpu().double()
-        if isinstance(lm, LearnedBigram):
-            tokens = self._topology.tokens
-            if lm.scores.shape != (len(tokens) + 1,) * 2:
-                raise ValueError(
-                    f"lm is a bigram over {len(lm.scores) - 1} tokens, "
-                    f"but the criterion's num_tokens is {len(tokens)}"
-                )
-            if "lm" not in self._derived:
-                self._derived["lm"] = bigram_graph(tokens)
-            return self._derived["lm"], lm._arc_scores()
-        if "lm" not in self._derived:
-            named = any(isinstance(symbol, str) for symbol in lm.vocabulary)
-            symbols = self.lexicon.tokens if named and self.lexicon is not None else None
-            with torch.inference_mode(False):  # a later call may save its scores for backward
-                self._derived["lm"] = lm.to_fsa(symbols=symbols)
-        return self._derived["lm"], self._derived["lm"].scores
+        graph = self._lm_graph()
+        if isinstance(self.lm, LearnedBigram):
+            return graph, self.lm._arc_scores()
+        return graph, graph.scores.cpu().double()
 
     def _terms(self, topology: Topology, targets: PreparedTargets) -> list[Term]:
         graph, scores = self._language_model()

@@ -1,7 +1,5 @@
 """What a criterion reports beside its loss."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 
@@ -39,16 +37,16 @@ class Totals:
         """The objective per frame, as `reduction="frame"` gives it."""
         return self.loss / max(1, self.frames)
 
-    def __add__(self, other: Totals) -> Totals:
+    def __add__(self, other: "Totals") -> "Totals":
         if not isinstance(other, Totals):
             return NotImplemented
         pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
         return Totals(*(mine + theirs for mine, theirs in pairs))
 
-    def __radd__(self, other: int) -> Totals:
+    def __radd__(self, other: int) -> "Totals":
         return self if other == 0 else NotImplemented
 
-    def all_reduce(self, group: Any = None) -> Totals:
+    def all_reduce(self, group: Any = None) -> "Totals":
         """The sum over the ranks of `group`; these totals outside distributed training."""
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             return self

@@ -46,6 +46,6 @@ def silence_id(lexicon: Lexicon) -> int | None:
 
 
 def pronunciations(lexicon: Lexicon, text: str) -> list[list[tuple[int, ...]]]:
-    """For each word, and each word separator, the token ids of the ways to say it."""
+    """For each word, the token ids of the ways to say it."""
     slots, _ = lexicon._spell(text)
     return [[ids for ids, _ in slot] for slot in slots]
