@@ -3,6 +3,9 @@ from typing import ClassVar
 
 import numpy as np
 
+from asrloss.engine._algorithms import *  # noqa: F403
+from asrloss.engine._lattices import *  # noqa: F403
+
 _Array = tuple[int, bool, Sequence[int], Sequence[int]]  # address, is double, shape, strides
 _Word = Sequence[tuple[Sequence[int], float]]
 

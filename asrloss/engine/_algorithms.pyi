@@ -1,0 +1,1 @@
+# Part of the stub of `_native`.
