@@ -1,6 +1,7 @@
 """Graphs as text, in the forms of k2 and OpenFst."""
 
 import math
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from asrloss._text import parse_number, split_fields
 from asrloss.fsa._validate import MAX_LABEL, check_arcs, state_limit
 
+_LIST = re.compile(r"\[([^][]*)\]")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -17,7 +19,8 @@ class Graph(NamedTuple):
     arcs: np.ndarray  # (num_arcs, 3): source, destination, label
     num_states: int
     scores: np.ndarray
-    aux_labels: np.ndarray | None
+    aux_labels: np.ndarray  # (num_arcs, any number)
+    lists: list[list[list[int]]]  # for each ragged attribute, each arc's labels
 
 
 class _Line(NamedTuple):
@@ -26,6 +29,7 @@ class _Line(NamedTuple):
     prefix: str
     number: int
     fields: list[str]
+    lists: list[list[str]]
 
     def __str__(self) -> str:
         return f"{self.prefix}line {self.number}"
@@ -41,8 +45,7 @@ class _Line(NamedTuple):
             )
         return int(field)
 
-    def label(self, column: int, openfst: bool) -> int:
-        field = self.fields[column]
+    def label(self, field: str, openfst: bool) -> int:
         if (_is_natural(field) and int(field) <= MAX_LABEL) or (field == "-1" and not openfst):
             return int(field)
         hint = ""
@@ -68,20 +71,23 @@ class _Line(NamedTuple):
         return score if score >= -_FLOAT32_MAX else -math.inf
 
 
-def parse(lines: list[str], prefix: str, num_aux: int | None, openfst: bool) -> Graph:
-    """Read a graph with `num_aux` aux labels an arc. Error messages start with `prefix`."""
-    rows = [_Line(prefix, i, f) for i, f in enumerate(map(split_fields, lines), 1) if f]
+def parse(
+    lines: list[str], prefix: str, num_aux: int | None, num_lists: int, openfst: bool
+) -> Graph:
+    """Read arcs with `num_aux` aux labels and `num_lists` lists. Errors start with `prefix`."""
+    rows = [_split(prefix, i, line) for i, line in enumerate(lines, 1)]
+    rows = [row for row in rows if row.fields]
     if not rows:
-        aux = np.zeros(0, np.int32) if num_aux else None
-        return Graph(np.zeros((0, 3), np.int32), 0, np.zeros(0, np.float32), aux)
+        arcs = np.zeros((0, 3 + (num_aux or 0)), np.int32)
+        return Graph(arcs[:, :3], 0, np.zeros(0, np.float32), arcs[:, 3:], [[]] * num_lists)
     limit = state_limit(len(rows))
     start = rows[0].state(0, limit)
     arc_rows = [row for row in rows if len(row.fields) > 2]
     final_rows = [row for row in rows if len(row.fields) <= 2]
     if num_aux is None:
-        num_aux = _count_aux_labels(arc_rows, openfst)
+        num_aux = 0 if num_lists else _count_aux_labels(arc_rows, openfst)
 
-    table = []
+    table, lists = [], []
     for row in arc_rows:
         if len(row.fields) - num_aux not in (3, 4):
             kind = "a transducer" if num_aux else "an acceptor"
@@ -89,54 +95,70 @@ def parse(lines: list[str], prefix: str, num_aux: int | None, openfst: bool) -> 
                 f"{row}: an arc of {kind} has {3 + num_aux} or {4 + num_aux} fields, "
                 f"not {len(row.fields)}"
             )
-        aux_label = row.label(3, openfst) if num_aux else 0
-        table.append((row.state(0, limit), row.state(1, limit), row.label(2, openfst), aux_label))
+        if len(row.lists) != num_lists:
+            raise ValueError(
+                f"{row}: {len(row.lists)} lists in brackets, not {num_lists}; "
+                "ragged_label_names must have a name for each"
+            )
+        states = row.state(0, limit), row.state(1, limit)
+        table.append((*states, *(row.label(f, openfst) for f in row.fields[2 : 3 + num_aux])))
+        lists.append([[row.label(f, False) for f in fields] for fields in row.lists])
     scores = [row.score(3 + num_aux, openfst) for row in arc_rows]
 
     if openfst:
         weights = _final_weights(final_rows, limit)
         final = 1 + max([*weights, *(max(arc[:2]) for arc in table)])
         weights = {state: score for state, score in weights.items() if score > -math.inf}
-        table += [(state, final, -1, -1) for state in weights]
+        table += [(state, final, *[-1] * (1 + num_aux)) for state in weights]
+        lists += [[[]] * num_lists] * len(weights)
         scores += weights.values()
-        arcs = np.array(table, np.int32).reshape(-1, 4)
+        arcs = np.array(table, np.int32).reshape(-1, 3 + num_aux)
         # As in k2, the start state and state 0 trade numbers.
-        states = arcs[:, :2]
-        states[:] = np.where(states == start, 0, np.where(states == 0, start, states))
+        ends = arcs[:, :2]
+        ends[:] = np.where(ends == start, 0, np.where(ends == 0, start, ends))
     else:
         final = _final_state(final_rows, rows[-1], limit)
-        arcs = np.array(table, np.int32).reshape(-1, 4)
+        arcs = np.array(table, np.int32).reshape(-1, 3 + num_aux)
         check_arcs(arcs[:, :3], final, lambda i: str(arc_rows[i]))
 
     order = np.argsort(arcs[:, 0], kind="stable")
-    aux = arcs[order, 3] if num_aux else None
-    return Graph(arcs[order, :3], final + 1, np.array(scores, np.float32)[order], aux)
+    ordered = [[lists[i][k] for i in order] for k in range(num_lists)]
+    arcs = arcs[order]
+    return Graph(arcs[:, :3], final + 1, np.array(scores, np.float32)[order], arcs[:, 3:], ordered)
 
 
 def write(graph: Graph, openfst: bool) -> str:
     """Text that `parse` reads back. A weight always looks like one, never like a label."""
     if graph.num_states == 0:
         return ""
-    arcs = graph.arcs if graph.aux_labels is None else np.c_[graph.arcs, graph.aux_labels]
+    arcs = np.c_[graph.arcs, graph.aux_labels].tolist()
     weights = (0 - graph.scores if openfst else graph.scores).astype(str).tolist()
-    if not openfst:
-        lines = [" ".join(map(str, [*a, w])) for a, w in zip(arcs.tolist(), weights, strict=True)]
-        return "\n".join([*lines, str(graph.num_states - 1), ""])
-
-    # The first line names the start state, so it needs one even if no arc leaves it.
-    lines = [] if len(arcs) and arcs[0, 0] == 0 else ["0 Infinity"]
+    # OpenFst's first line names the start state, so it needs one even if no arc leaves it.
+    lines = ["0 Infinity"] if openfst and not (arcs and arcs[0][0] == 0) else []
     finals = set()
-    for arc, weight in zip(arcs.tolist(), weights, strict=True):
-        if arc[2] == -1:
-            if arc[0] in finals or max(arc[3:], default=-1) > 0:
+    for arc, weight, *lists in zip(arcs, weights, *graph.lists, strict=True):
+        fields = [*arc, *(field for labels in lists for field in ("[", *labels, "]"))]
+        if openfst and arc[2] == -1:
+            if arc[0] in finals or any(max(labels, default=0) > 0 for labels in (arc[3:], *lists)):
                 raise ValueError(
                     f"state {arc[0]} has several final arcs, or one with an aux label, "
                     "which OpenFst text cannot express"
                 )
             finals.add(arc[0])
-            arc = arc[:1]
-        lines.append(" ".join(map(str, [*arc, weight.replace("inf", "Infinity")])))
-    return "\n".join([*lines, ""])
+            fields = arc[:1]
+        fields.append(weight.replace("inf", "Infinity") if openfst else weight)
+        lines.append(" ".join(map(str, fields)))
+    return "\n".join([*lines, ""] if openfst else [*lines, str(graph.num_states - 1), ""])
+
+
+def _split(prefix: str, number: int, text: str) -> _Line:
+    if "[" not in text:
+        return _Line(prefix, number, split_fields(text), [])
+    lists = [split_fields(inside) for inside in _LIST.findall(text)]
+    line = _Line(prefix, number, split_fields(_LIST.sub(" ", text)), lists)
+    if len(split_fields(text.partition("[")[0])) < 3:
+        raise ValueError(f"{line}: a list in brackets can only follow the label of an arc")
+    return line
 
 
 def _is_natural(field: str) -> bool:

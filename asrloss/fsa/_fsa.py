@@ -3,260 +3,268 @@
 from __future__ import annotations
 
 import operator
-import os
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from asrloss._text import StrPath, read_lines, split_lines
-from asrloss.fsa import _formats
-from asrloss.fsa._validate import check_arcs, state_limit
+from asrloss._arguments import check_format, describe
+from asrloss._text import StrPath
+from asrloss.fsa import _arc_table, _attributes, _draw, _fsa_text, fsa_properties
+from asrloss.fsa._find_properties import find_properties
+from asrloss.fsa._gather import splits_of
+from asrloss.fsa._ragged_shape import Device
+from asrloss.fsa._ragged_tensor import RaggedTensor, storable
+from asrloss.fsa._storage import PerArc, Storage
+
+if TYPE_CHECKING:
+    import graphviz
 
 _STATE_VERSION = 1
 
 
-class Fsa:
+class Fsa(Storage):
     """A weighted acceptor or transducer, or a vector of them.
 
     State 0 is the start. The last state is the only final one, and the arcs that enter it have
     label -1. Scores are log-probabilities. Arcs are stored in order of their source state, and
     otherwise in the order given; `labels`, `aux_labels` and `scores` follow that order.
 
+    Any attribute can be set. A tensor or ragged tensor must have a row for each arc, and follows
+    the arcs through every operation; anything else is handed on as it is.
+
     Args:
         arcs: int32 (num_arcs, 4), as k2 stores a graph: source, destination, label and the bits
             of the float32 score. `from_str` and `from_openfst` are the usual ways to make one.
-        aux_labels: (num_arcs,) output labels, for a transducer.
+        aux_labels: output labels, for a transducer: (num_arcs,), or ragged.
     """
 
-    # Without slots, a per-arc attribute set as in k2 would be accepted and then lost.
-    __slots__ = (
-        "__weakref__",
-        "_arc_splits",
-        "_arcs",
-        "_aux_labels",
-        "_derived",
-        "_derived_version",
-        "_is_vector",
-        "_num_states",
-        "_scores",
-    )
-
-    def __init__(self, arcs: torch.Tensor, aux_labels: torch.Tensor | None = None) -> None:
-        if not isinstance(arcs, torch.Tensor) or arcs.dtype != torch.int32:
-            raise TypeError(
-                f"arcs must be an int32 tensor, not {_describe(arcs)}; for text use Fsa.from_str"
-            )
-        if arcs.ndim != 2 or arcs.shape[1] != 4:
-            raise ValueError(f"arcs must have shape (num_arcs, 4), not {tuple(arcs.shape)}")
-        table = arcs.cpu().numpy()
-        num_states = 0
-        if len(table):
-            ends = table[table[:, 2] == -1, 1]
-            num_states = int(ends[0]) + 1 if len(ends) else int(table[:, :2].max()) + 2
-        if num_states - 1 > state_limit(len(table)):
-            raise ValueError(f"state {num_states - 1} is too large for {len(table)} arcs")
-        scores = arcs[:, 3].clone().view(torch.float32)
-        self._assemble(table[:, :3].copy(), [0, len(table)], [num_states], scores, False)
+    def __init__(
+        self, arcs: torch.Tensor | _arc_table.Arcs, aux_labels: PerArc | None = None
+    ) -> None:
+        self._assemble(*_arc_table.unpack(arcs))
         self._check()
         if aux_labels is not None:
             self.aux_labels = aux_labels
 
-    @classmethod
+    @staticmethod
+    def _build(arcs: Any, arc_splits: Any, num_states: Any, scores: Any, is_vector: bool) -> Fsa:
+        """From trusted rows of (source, destination, label), in order of their source."""
+        fsa = Fsa.__new__(Fsa)
+        fsa._assemble(arcs, arc_splits, num_states, scores, is_vector)
+        return fsa
+
+    @staticmethod
+    def _from_arrays(arcs: Any, num_states: int, scores: Any) -> Fsa:
+        """One graph, checked."""
+        fsa = Fsa._build(arcs, [0, len(arcs)], [num_states], scores, False)
+        fsa._check()
+        return fsa
+
+    @staticmethod
     def from_str(
-        cls,
         s: StrPath,
         acceptor: bool | None = None,
         num_aux_labels: int | None = None,
-        *,
+        aux_label_names: Sequence[str] | None = None,
+        ragged_label_names: Sequence[str] = (),
         openfst: bool = False,
     ) -> Fsa:
-        """Read lines of `source destination label [aux_label] [score]`, then the final state.
+        """Read lines of `source destination label [aux_label ...] [score]`, then the final state.
 
         Args:
             s: the text, or a `pathlib.Path` to a file of it.
             acceptor: whether arcs have no aux label. By default the columns tell.
-            num_aux_labels: 0 or 1; another way to say the same.
+            num_aux_labels: how many they have, named `aux_labels`, `aux_labels2` and so on.
+            aux_label_names: their names.
+            ragged_label_names: the names of the lists, such as `[ 1 2 ]`, that follow them.
             openfst: read OpenFst's form, as `from_openfst` does.
         """
-        if acceptor is not None:
-            if not isinstance(acceptor, bool):
-                raise TypeError(f"acceptor must be True, False or None, not {acceptor!r}")
-            if num_aux_labels not in (None, int(not acceptor)):
-                raise ValueError(f"{acceptor=} contradicts {num_aux_labels=}")
-            num_aux_labels = int(not acceptor)
-        if num_aux_labels not in (None, 0, 1):
-            raise ValueError(f"num_aux_labels must be 0 or 1, not {num_aux_labels!r}")
-        if isinstance(s, str):
-            lines, prefix = split_lines(s), ""
-        elif isinstance(s, os.PathLike):
-            lines, prefix = read_lines(s), f"{os.fspath(s)}, "
-        else:
-            raise TypeError(f"s must be text or a pathlib.Path, not {_describe(s)}")
-        graph = _formats.parse(lines, prefix, num_aux_labels, openfst)
-        fsa = cls._from_arrays(graph.arcs, graph.num_states, graph.scores)
-        if graph.aux_labels is not None:
-            fsa.aux_labels = torch.from_numpy(graph.aux_labels)
+        graph, attributes = _fsa_text.read(
+            s, acceptor, num_aux_labels, aux_label_names, ragged_label_names, openfst
+        )
+        fsa = Fsa._from_arrays(graph.arcs, graph.num_states, graph.scores)
+        for name, value in attributes.items():
+            setattr(fsa, name, value)
         return fsa
 
-    @classmethod
+    @staticmethod
     def from_openfst(
-        cls, s: StrPath, acceptor: bool | None = None, num_aux_labels: int | None = None
+        s: StrPath,
+        acceptor: bool | None = None,
+        num_aux_labels: int | None = None,
+        aux_label_names: Sequence[str] | None = None,
+        ragged_label_names: Sequence[str] = (),
     ) -> Fsa:
-        """Read lines of `source destination label [aux_label] [cost]` and `state [cost]`.
+        """Read lines of `source destination label [aux_label ...] [cost]` and `state [cost]`.
 
         Scores are the negated costs. The first line's state is the start and trades numbers with
         state 0. Each final state gets an arc with label -1 to one new last state. Four columns of
         whole numbers can be an acceptor or a transducer, so they need `acceptor`.
         """
-        return cls.from_str(s, acceptor, num_aux_labels, openfst=True)
+        return Fsa.from_str(s, acceptor, num_aux_labels, aux_label_names, ragged_label_names, True)
 
-    @classmethod
-    def from_fsas(cls, fsas: Iterable[Fsa]) -> Fsa:
+    @staticmethod
+    def from_dict(dict_in: Mapping[str, Any]) -> Fsa:
+        """The graph that `as_dict`, or k2's, describes."""
+        if not isinstance(dict_in, Mapping) or "arcs" not in dict_in:
+            raise TypeError(f"dict_in must be a dict with the key 'arcs', not {describe(dict_in)}")
+        fsa = Fsa(dict_in["arcs"], dict_in.get("aux_labels"))
+        for name, value in dict_in.items():
+            if name not in ("arcs", "aux_labels"):
+                setattr(fsa, name, value)
+        return fsa
+
+    @staticmethod
+    def from_fsas(fsas: Iterable[Fsa]) -> Fsa:
         """Join single graphs into a vector, whose gradients flow back to their scores.
 
-        Beside a transducer, an acceptor has its own labels as aux labels.
+        Beside a transducer, an acceptor has its own labels as aux labels. Any other per-arc
+        attribute that a graph lacks is filled in.
         """
-        if isinstance(fsas, Fsa) or not isinstance(fsas, Iterable):
-            raise TypeError(f"fsas must be a list of Fsa, not {_describe(fsas)}")
-        members = list(fsas)
-        for i, member in enumerate(members):
-            if not isinstance(member, Fsa):
-                raise TypeError(f"fsas[{i}] must be an Fsa, not {_describe(member)}")
-            if member._is_vector:
-                raise ValueError(f"fsas[{i}] is already a vector of graphs")
-            if member.scores.device != members[0].scores.device:
-                raise ValueError(
-                    f"fsas[{i}] has its scores on {member.scores.device}, "
-                    f"but fsas[0] on {members[0].scores.device}"
-                )
-        vector = cls.__new__(cls)
-        vector._assemble(
-            np.concatenate([np.zeros((0, 3), np.int32), *(m._arcs.numpy() for m in members)]),
-            np.cumsum([0, *(m.num_arcs for m in members)]),
-            [m.shape[0] for m in members],
-            torch.cat([m.scores for m in members] or [torch.zeros(0, dtype=torch.float32)]),
+        members = graphs_of("fsas", fsas, vectors=False)
+        vector = Fsa._join(members, (name for member in members for name in member._attributes))
+        vector._notes = _attributes.agreed_notes(members)
+        return vector
+
+    @staticmethod
+    def _join(members: list[Fsa], names: Iterable[str]) -> Fsa:
+        """All the graphs of `members` in one vector, with the per-arc attributes named."""
+        if not members:
+            return Fsa._build([], [0], [], [], True)
+        vector = Fsa._build(
+            np.concatenate([m._arcs.numpy() for m in members]),
+            splits_of(np.concatenate([np.diff(m._arc_splits.numpy()) for m in members])),
+            torch.cat([m._num_states for m in members]),
+            torch.cat([m.scores for m in members]),
             True,
         )
         vector._check()
-        if any(m._aux_labels is not None for m in members):
-            vector.aux_labels = torch.cat([getattr(m, "aux_labels", m.labels) for m in members])
+        vector._attributes = {n: _attributes.join(n, members) for n in dict.fromkeys(names)}
         return vector
 
-    @classmethod
-    def _from_arrays(cls, arcs: Any, num_states: int, scores: Any) -> Fsa:
-        """One graph from rows of (source, destination, label), in order of their source."""
-        fsa = cls.__new__(cls)
-        fsa._assemble(arcs, [0, len(arcs)], [num_states], scores, False)
-        fsa._check()
-        return fsa
-
-    # Tensors made in inference mode have no version counter and could never be trained.
-    @torch.inference_mode(False)
-    def _assemble(
-        self, arcs: Any, arc_splits: Any, num_states: Any, scores: Any, is_vector: bool
-    ) -> None:
-        self._arcs = torch.from_numpy(np.ascontiguousarray(arcs, np.int32).reshape(-1, 3))
-        self._arc_splits = torch.from_numpy(np.array(arc_splits, np.int64))
-        self._num_states = torch.from_numpy(np.array(num_states, np.int64))
-        self._is_vector = is_vector
-        self._aux_labels: torch.Tensor | None = None
-        self._derived: dict[Any, Any] = {}
-        self._derived_version = self._arcs._version
-        self.scores = torch.as_tensor(scores)
-
-    def _check(self, arcs: np.ndarray | None = None) -> None:
-        arcs = self._arcs.numpy() if arcs is None else arcs
-        graph = np.repeat(np.arange(len(self._num_states)), np.diff(self._arc_splits.numpy()))
-        check_arcs(arcs, self._num_states.numpy()[graph] - 1, lambda i: f"arc {i}")
-        unsorted = (arcs[1:, 0] < arcs[:-1, 0]) & (graph[1:] == graph[:-1])
-        if unsorted.any():
-            raise ValueError(f"arc {unsorted.argmax() + 1}: arcs must be in order of their source")
+    @property
+    def arcs(self) -> _arc_table.Arcs:
+        """A read-only view of the arcs, with `values()` and `shape()` as in k2."""
+        return _arc_table.Arcs(self)
 
     @property
-    def _cache(self) -> dict[Any, Any]:
-        """What others derive from the arcs. It is emptied once `labels` has been written to."""
-        if self._derived_version != self._arcs._version:
-            self._check()
-            self._derived, self._derived_version = {}, self._arcs._version
-        return self._derived
+    def properties(self) -> int:
+        """The bits of `fsa_properties` that hold."""
+        cache = self._cache
+        if "properties" not in cache:
+            cache["properties"] = find_properties(self)
+        return cache["properties"]
 
     @property
-    def shape(self) -> tuple[Any, ...]:
-        """`(num_states, None)` for one graph and `(num_graphs, None, None)` for a vector."""
-        if self._is_vector:
-            return (len(self._num_states), None, None)
-        return (int(self._num_states[0]), None)
-
-    @property
-    def num_arcs(self) -> int:
-        """The number of arcs, of all its graphs in a vector."""
-        return len(self._arcs)
-
-    @property
-    def labels(self) -> torch.Tensor:
-        """int32 (num_arcs,). Assigning to it, or into it, relabels the graph."""
-        return self._arcs[:, 2]
-
-    @labels.setter
-    def labels(self, value: torch.Tensor) -> None:
-        labels = self._as_labels("labels", value)
-        self._check(np.c_[self._arcs.numpy()[:, :2], labels.numpy()])
-        self._arcs[:, 2] = labels.clone()
-
-    @property
-    def aux_labels(self) -> torch.Tensor:
-        """int32 (num_arcs,) output labels. An acceptor has no such attribute until it is set."""
-        if self._aux_labels is None:
-            raise AttributeError("this Fsa is an acceptor: it has no aux_labels")
-        return self._aux_labels
-
-    @aux_labels.setter
-    def aux_labels(self, value: torch.Tensor) -> None:
-        self._aux_labels = self._as_labels("aux_labels", value)
-
-    @property
-    def scores(self) -> torch.Tensor:
-        """float32 or float64 (num_arcs,). A tensor assigned is kept, with its autograd history."""
-        return self._scores
-
-    @scores.setter
-    def scores(self, value: torch.Tensor) -> None:
-        self._check_per_arc("scores", value, (torch.float32, torch.float64))
-        self._scores = value
-
-    @property
-    def grad(self) -> torch.Tensor | None:
-        """The gradient of `scores`."""
-        return self._scores.grad
-
-    @property
-    def requires_grad(self) -> bool:
-        """Whether autograd records operations on `scores`."""
-        return self._scores.requires_grad
+    def properties_str(self) -> str:
+        return fsa_properties.to_str(self.properties)
 
     def requires_grad_(self, requires_grad: bool = True) -> Fsa:
         """Set whether autograd records operations on `scores`, and return this graph."""
-        self._scores.requires_grad_(requires_grad)
+        self.requires_grad = requires_grad
         return self
 
-    def _check_per_arc(self, name: str, value: Any, dtypes: tuple[torch.dtype, ...]) -> None:
-        if not isinstance(value, torch.Tensor) or value.dtype not in dtypes:
-            allowed = " or ".join(map(str, dtypes))
-            raise TypeError(f"{name} must be a tensor of {allowed}, not {_describe(value)}")
-        if value.shape != (self.num_arcs,):
-            raise ValueError(
-                f"{name} must have shape ({self.num_arcs},), one value for each arc, "
-                f"not {tuple(value.shape)}"
-            )
+    def _map(self, change: Callable[[Any], Any]) -> Fsa:
+        """A graph with the same arcs, and with `change` applied to all that is per arc."""
+        fsa = Fsa._build(
+            self._arcs, self._arc_splits, self._num_states, change(self.scores), self._is_vector
+        )
+        fsa._attributes = {name: change(value) for name, value in self._attributes.items()}
+        fsa._notes = dict(self._notes)
+        fsa._cache.update(self._cache)
+        return fsa
 
-    def _as_labels(self, name: str, value: torch.Tensor) -> torch.Tensor:
-        self._check_per_arc(name, value, (torch.int32, torch.int64))
-        labels = value.to(torch.int32)
-        if (labels != value).any():
-            raise ValueError(f"{name} must fit int32, but one is {int(value[labels != value][0])}")
-        return labels.cpu()
+    def clone(self) -> Fsa:
+        """A copy, whose gradients flow back to this graph."""
+        return self._map(lambda value: value.clone())
+
+    def detach(self) -> Fsa:
+        """A graph that shares the scores and attributes, but not their gradients."""
+        return self._map(lambda value: value.detach())
+
+    def to(self, device: Device) -> Fsa:
+        """A copy on `device`, whose gradients flow back; this graph itself if it is there."""
+        if torch.empty(0, device=device).device == self.device:
+            return self
+        return self._map(lambda value: value.to(device))
+
+    def to_(self, device: Device) -> Fsa:
+        """Move this graph to `device`, and return it."""
+        self.scores = self.scores.to(device=device)
+        return self
+
+    def invert(self) -> Fsa:
+        """A copy with `labels` and `aux_labels` swapped, and their symbol tables too."""
+        return self.clone().invert_()
+
+    def invert_(self) -> Fsa:
+        """Swap `labels` and `aux_labels`, and their symbol tables, and return this graph."""
+        if "aux_labels" not in self._attributes:
+            raise ValueError("an acceptor cannot be inverted: it has no aux_labels")
+        if isinstance(self.aux_labels, RaggedTensor):
+            raise ValueError("ragged aux_labels need new arcs: use the function invert(fsa)")
+        labels = self.labels.clone()
+        self._relabel(self.aux_labels)
+        self.aux_labels = labels
+        swap = {"labels": "aux_labels", "aux_labels": "labels"}
+        self._notes = _attributes.rename_notes(self._notes, swap)
+        return self
+
+    def _relabel(self, value: Any) -> None:
+        """Take an attribute as labels. Its way to say "nothing" may be 0 or -1, on any arc."""
+        labels, final = self._as_labels("labels", value), self.labels == -1
+        nothing = (labels == 0) | (labels == -1)
+        self.labels = torch.where(nothing, -final.int(), labels)
+
+    def rename_tensor_attribute_(self, src_name: str, dest_name: str) -> Fsa:
+        """Rename a per-arc attribute, with its `_sym` and `_filler`; `labels` and `scores` stay."""
+        if src_name not in ("labels", "scores", *self._attributes):
+            raise ValueError(f"this Fsa has no per-arc attribute {src_name!r}")
+        if src_name == dest_name:
+            return self
+        value = getattr(self, src_name)
+        if dest_name == "labels":
+            self._relabel(value)
+        else:
+            setattr(self, dest_name, value if src_name in self._attributes else value.clone())
+        self._attributes.pop(src_name, None)
+        self._notes = _attributes.rename_notes(self._notes, {src_name: dest_name})
+        return self
+
+    def convert_attr_to_ragged_(self, name: str, remove_eps: bool = True) -> Fsa:
+        """Make a per-arc attribute ragged, by default with empty rows for its zeros."""
+        if name not in self._attributes:
+            raise ValueError(f"this Fsa has no per-arc attribute {name!r} that can be ragged")
+        ragged = _attributes.as_ragged(name, self._attributes[name])
+        self._attributes[name] = ragged.remove_values_eq(0) if remove_eps else ragged
+        return self
+
+    def set_scores_stochastic_(self, scores: torch.Tensor) -> None:
+        """Set the scores to `scores`, shifted so that each state's arcs have probability one.
+
+        Gradients reach `scores`, which may be on another device.
+        """
+        self._check_per_arc("scores", scores, (torch.float32, torch.float64))
+        normalized = RaggedTensor(self.arcs.shape(), scores).normalize(use_log=True)
+        self.scores = normalized.values.to(self.device)
+
+    def get_tot_scores(self, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
+        """For each graph, the log-sum of its paths' scores, or the best of them."""
+        return _totals().get_tot_scores(self, use_double_scores, log_semiring)
+
+    def get_forward_scores(self, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
+        """For each state, the total score of the paths from the start to it."""
+        return _totals().get_forward_scores(self, use_double_scores, log_semiring)
+
+    def get_backward_scores(self, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
+        """For each state, the total score of the paths from it to the final state."""
+        return _totals().get_backward_scores(self, use_double_scores, log_semiring)
+
+    def get_arc_post(self, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
+        """For each arc, the total score of the paths through it, less that of all paths."""
+        return _totals().get_arc_post(self, use_double_scores, log_semiring)
 
     def __getitem__(self, i: int) -> Fsa:
         """One graph of a vector, whose gradients flow back to the vector's scores."""
@@ -267,21 +275,44 @@ class Fsa:
             raise IndexError(f"index {i} is out of range for a vector of {count} graphs")
         i %= count
         span = slice(*self._arc_splits[i : i + 2].tolist())
-        fsa = self._from_arrays(
-            self._arcs[span].clone(), int(self._num_states[i]), self._scores[span]
-        )
-        if self._aux_labels is not None:
-            fsa.aux_labels = self._aux_labels[span].clone()
+        fsa = Fsa._from_arrays(self._arcs[span], int(self._num_states[i]), self.scores[span])
+        fsa._attributes = {name: value[span].clone() for name, value in self._attributes.items()}
+        fsa._notes = dict(self._notes)
         return fsa
 
+    def arcs_as_tensor(self) -> torch.Tensor:
+        """The arcs as k2 stores them, which `Fsa(...)` reads."""
+        return _arc_table.pack(self)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The graph in k2's form for `torch.save`. float64 scores get a key of their own."""
+        per_arc = self.named_tensor_attr(include_scores=self.scores.dtype == torch.float64)
+        detached = {name: value.detach() for name, value in per_arc}
+        return {"arcs": self.arcs_as_tensor(), **detached, **self._notes}
+
     def to_str(self, openfst: bool = False) -> str:
-        """Text that `from_str` or `from_openfst` reads; for a vector, a listing of its graphs."""
-        if self._is_vector:
-            return "".join(f"FsaVec[{i}]:\n{self[i].to_str(openfst)}" for i in range(self.shape[0]))
-        aux = None if self._aux_labels is None else self._aux_labels.numpy()
-        scores = self._scores.detach().cpu().numpy()
-        graph = _formats.Graph(self._arcs.numpy(), self.shape[0], scores, aux)
-        return _formats.write(graph, openfst)
+        """Text that `from_str` or `from_openfst` reads; for a vector, a listing of its graphs.
+
+        The int32 attributes follow the label in order of their names, and then the ragged ones.
+        """
+        return self._text(openfst, simple=False)
+
+    def to_str_simple(self, openfst: bool = False) -> str:
+        """As `to_str`, with no attribute but `aux_labels`, and that only if it is not ragged."""
+        return self._text(openfst, simple=True)
+
+    def _text(self, openfst: bool, simple: bool) -> str:
+        if not self._is_vector:
+            return _fsa_text.write(self, openfst, simple)
+        graphs = (self[i]._text(openfst, simple) for i in range(self.shape[0]))
+        return "".join(f"FsaVec[{i}]:\n{text}" for i, text in enumerate(graphs))
+
+    def draw(self, filename: StrPath | None = None, title: str | None = None) -> graphviz.Digraph:
+        """A drawing, which a notebook shows; saved too, in the format of `filename`'s suffix."""
+        return _draw.draw(self, filename, title)
+
+    def _repr_svg_(self) -> str | None:
+        return _draw.inline(self)
 
     def __str__(self) -> str:
         return self.to_str()
@@ -290,40 +321,46 @@ class Fsa:
         return f"Fsa(shape={self.shape}, num_arcs={self.num_arcs})"
 
     def __getstate__(self) -> dict[str, Any]:
-        scores = self._scores
-        # A leaf is stored as it is, so that a parameter stays shared with its module in a copy.
-        if not scores.is_leaf:
-            scores = scores.detach().clone().requires_grad_()
         return {
             "version": _STATE_VERSION,
             "arcs": self._arcs.clone(),
             "arc_splits": self._arc_splits.tolist(),
             "num_states": self._num_states.tolist(),
             "is_vector": self._is_vector,
-            "scores": scores,
-            "aux_labels": self._aux_labels,
+            "scores": storable(self.scores),
+            "attributes": {name: storable(value) for name, value in self._attributes.items()},
+            "notes": self._notes,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("version") != _STATE_VERSION:
-            raise ValueError(
-                f"this Fsa was saved in format {state.get('version')}; upgrade asrloss to read it"
-            )
-        self._assemble(
-            state["arcs"].cpu(),
-            state["arc_splits"],
-            state["num_states"],
-            state["scores"],
-            state["is_vector"],
-        )
+        check_format("Fsa", state, _STATE_VERSION)
+        structure = state["arcs"].cpu(), state["arc_splits"], state["num_states"]
+        self._assemble(*structure, state["scores"], state["is_vector"])
         self._check()
-        if state["aux_labels"] is not None:
-            self.aux_labels = state["aux_labels"]
+        for name, value in (state["attributes"] | state["notes"]).items():
+            setattr(self, name, value)
 
     def __copy__(self) -> Fsa:
-        fsa = type(self).__new__(type(self))
-        fsa.__setstate__({**self.__getstate__(), "scores": self._scores})
-        return fsa
+        return self._map(lambda value: value)
+
+
+def graphs_of(name: str, fsas: Any, vectors: bool) -> list[Fsa]:
+    """A caller's list of single graphs, or of vectors, all on one device."""
+    if isinstance(fsas, Fsa) or not isinstance(fsas, Iterable):
+        raise TypeError(f"{name} must be a list of Fsa, not {describe(fsas)}")
+    members = list(fsas)
+    for i, member in enumerate(members):
+        if not isinstance(member, Fsa):
+            raise TypeError(f"{name}[{i}] must be an Fsa, not {describe(member)}")
+        if member._is_vector and not vectors:
+            raise ValueError(f"{name}[{i}] is already a vector of graphs; cat joins vectors")
+        if vectors and not member._is_vector:
+            raise ValueError(f"{name}[{i}] is a single graph; create_fsa_vec joins those")
+        if member.device != members[0].device:
+            raise ValueError(
+                f"{name}[{i}] is on {member.device}, but {name}[0] on {members[0].device}"
+            )
+    return members
 
 
 def create_fsa_vec(fsas: Iterable[Fsa]) -> Fsa:
@@ -331,5 +368,7 @@ def create_fsa_vec(fsas: Iterable[Fsa]) -> Fsa:
     return Fsa.from_fsas(fsas)
 
 
-def _describe(value: Any) -> str:
-    return f"a tensor of {value.dtype}" if isinstance(value, torch.Tensor) else type(value).__name__
+def _totals() -> Any:
+    from asrloss.fsa import _totals  # It imports this module.
+
+    return _totals

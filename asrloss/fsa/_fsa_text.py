@@ -1,0 +1,83 @@
+"""Which attributes of a graph are the columns of its text."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from asrloss._arguments import describe, integer
+from asrloss._text import StrPath, read_lines, split_lines
+from asrloss.fsa import _formats
+from asrloss.fsa._gather import splits_of
+from asrloss.fsa._ragged_tensor import RaggedTensor
+from asrloss.fsa._storage import Storage
+
+
+def read(
+    s: StrPath,
+    acceptor: bool | None,
+    num_aux_labels: int | None,
+    aux_label_names: Sequence[str] | None,
+    ragged_label_names: Sequence[str],
+    openfst: bool,
+) -> tuple[_formats.Graph, dict[str, Any]]:
+    """The graph and its attributes, for the arguments of `Fsa.from_str`."""
+    ragged = _names("ragged_label_names", ragged_label_names)
+    plain = None if aux_label_names is None else _names("aux_label_names", aux_label_names)
+    counts = {}
+    if acceptor is not None:
+        if not isinstance(acceptor, bool):
+            raise TypeError(f"acceptor must be True, False or None, not {acceptor!r}")
+        counts[f"{acceptor=}"] = int(not acceptor)
+    if num_aux_labels is not None:
+        counts[f"{num_aux_labels=}"] = integer("num_aux_labels", num_aux_labels)
+    if plain is not None:
+        counts[f"{aux_label_names=}"] = len(plain)
+    if len(set(counts.values())) > 1:
+        raise ValueError(" contradicts ".join(counts))
+    if isinstance(s, str):
+        lines, prefix = split_lines(s), ""
+    elif isinstance(s, os.PathLike):
+        lines, prefix = read_lines(s), f"{os.fspath(s)}, "
+    else:
+        raise TypeError(f"s must be text or a pathlib.Path, not {type(s).__name__}")
+
+    num_aux = next(iter(counts.values()), None)
+    if num_aux is None and not ragged and any("[" in line for line in lines):
+        num_aux, ragged = 0, ["aux_labels"]
+    graph = _formats.parse(lines, prefix, num_aux, len(ragged), openfst)
+    if plain is None:
+        plain = [f"aux_labels{i + 1 if i else ''}" for i in range(graph.aux_labels.shape[1])]
+    if len({"labels", "scores", *plain, *ragged}) != 2 + len(plain) + len(ragged):
+        raise ValueError(f"each column needs a name of its own, but they are {plain + ragged}")
+    with torch.inference_mode(False):
+        values: list[Any] = [torch.from_numpy(column.copy()) for column in graph.aux_labels.T]
+        for rows in graph.lists:
+            flat = np.array([label for row in rows for label in row], np.int32)
+            values.append(RaggedTensor._from_splits(splits_of([len(row) for row in rows]), flat))
+    return graph, dict(zip(plain + ragged, values, strict=True))
+
+
+def write(fsa: Storage, openfst: bool, simple: bool) -> str:
+    arcs = fsa._arcs.numpy()
+    columns, lists = [arcs[:, :0]], []
+    for name, value in sorted(fsa._attributes.items()):
+        if value.dtype != torch.int32 or (simple and name != "aux_labels"):
+            continue
+        if isinstance(value, torch.Tensor) and value.ndim == 1:
+            columns.append(value.cpu().numpy()[:, None])
+        elif isinstance(value, RaggedTensor) and value.num_axes == 2 and not simple:
+            lists.append(value.tolist())
+    scores = fsa.scores.detach().cpu().numpy()
+    graph = _formats.Graph(arcs, fsa.shape[0], scores, np.hstack(columns), lists)
+    return _formats.write(graph, openfst)
+
+
+def _names(argument: str, names: Any) -> list[str]:
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{argument} must be a list of strings, not {describe(names)}")
+    return list(names)

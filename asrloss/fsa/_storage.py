@@ -1,0 +1,249 @@
+"""What an Fsa holds: its arcs, their scores and its attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from asrloss._arguments import describe
+from asrloss.fsa._gather import host, rows_of
+from asrloss.fsa._ragged_tensor import RaggedTensor
+from asrloss.fsa._validate import check_arcs
+
+PerArc = torch.Tensor | RaggedTensor
+
+
+class Storage:
+    """The base of `Fsa`. The structure is on the host, and all else on the device of the scores."""
+
+    _arc_splits: torch.Tensor  # int64 (num_graphs + 1,)
+    _num_states: torch.Tensor  # int64 (num_graphs,)
+    _is_vector: bool
+    _scores: torch.Tensor
+    _attributes: dict[str, Any]  # tensors and ragged tensors with a row for each arc
+    _notes: dict[str, Any]  # all other attributes
+
+    # Tensors made in inference mode have no version counter and could never be trained.
+    @torch.inference_mode(False)
+    def _assemble(
+        self, arcs: Any, arc_splits: Any, num_states: Any, scores: Any, is_vector: bool
+    ) -> None:
+        # Always a copy, or relabelling one graph could change another behind its cache.
+        table = np.array(arcs.numpy() if torch.is_tensor(arcs) else arcs, np.int32, order="C")
+        if isinstance(scores, list):
+            scores = np.array(scores, np.float32)
+        self.__dict__.update(
+            _arcs=torch.from_numpy(table.reshape(-1, 3)),
+            _arc_splits=torch.from_numpy(host(arc_splits).copy()),
+            _num_states=torch.from_numpy(host(num_states).copy()),
+            _is_vector=is_vector,
+            _scores=torch.as_tensor(scores),
+            _attributes={},
+            _notes={},
+            _mirror=None,
+            _derived={},
+            _derived_version=0,
+        )
+
+    @property
+    def _arcs(self) -> torch.Tensor:
+        """int32 (num_arcs, 3): source, destination and label, with what was written to `labels`."""
+        state = self.__dict__
+        if "_arcs" not in state:
+            raise AttributeError("_arcs")
+        if state.get("_mirror") is not None:
+            labels, version = state["_mirror"]
+            if labels._version != version:
+                state["_arcs"][:, 2] = labels.cpu()
+                state["_mirror"] = labels, labels._version
+        return state["_arcs"]
+
+    @_arcs.setter
+    def _arcs(self, arcs: torch.Tensor) -> None:
+        self.__dict__.update(_arcs=arcs, _mirror=None, _derived={}, _derived_version=arcs._version)
+
+    def _check(self, arcs: np.ndarray | None = None) -> None:
+        arcs = self._arcs.numpy() if arcs is None else arcs
+        graph = rows_of(self._arc_splits.numpy())
+        check_arcs(arcs, self._num_states.numpy()[graph] - 1, lambda i: f"arc {i}")
+        unsorted = (arcs[1:, 0] < arcs[:-1, 0]) & (graph[1:] == graph[:-1])
+        if unsorted.any():
+            raise ValueError(f"arc {unsorted.argmax() + 1}: arcs must be in order of their source")
+
+    @property
+    def _cache(self) -> dict[Any, Any]:
+        """What others derive from the arcs. It is emptied once `labels` has been written to."""
+        version, state = self._arcs._version, self.__dict__
+        if state.get("_derived_version") != version:
+            self._check()
+            state.update(_derived={}, _derived_version=version)
+        return state["_derived"]
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """`(num_states, None)` for one graph and `(num_graphs, None, None)` for a vector."""
+        if self._is_vector:
+            return (len(self._num_states), None, None)
+        return (int(self._num_states[0]), None)
+
+    @property
+    def num_arcs(self) -> int:
+        """The number of arcs, of all its graphs in a vector."""
+        return len(self._arcs)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the scores, labels and attributes are."""
+        return self._scores.device
+
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def labels(self) -> torch.Tensor:
+        """int32 (num_arcs,). Assigning to it, or into it, relabels the graph."""
+        labels = self._arcs[:, 2]
+        if self.is_cpu():
+            return labels
+        if self.__dict__.get("_mirror") is None:
+            with torch.inference_mode(False):
+                mirror = labels.to(self.device, copy=True)
+            self.__dict__["_mirror"] = mirror, mirror._version
+        return self.__dict__["_mirror"][0]
+
+    @labels.setter
+    def labels(self, value: torch.Tensor) -> None:
+        labels = self._as_labels("labels", value)
+        self._check(np.c_[self._arcs.numpy()[:, :2], labels.cpu().numpy()])
+        self.labels.copy_(labels.clone())
+
+    @property
+    def scores(self) -> torch.Tensor:
+        """float32 or float64 (num_arcs,). A tensor assigned is kept, with its autograd history.
+
+        One on another device takes the graph there.
+        """
+        return self._scores
+
+    @scores.setter
+    def scores(self, value: torch.Tensor) -> None:
+        self._check_per_arc("scores", value, (torch.float32, torch.float64))
+        if value.device != self.device:
+            self._attributes = {name: a.to(value.device) for name, a in self._attributes.items()}
+            self._arcs = self._arcs  # takes in the labels of the old device, and lets them go
+        self._scores = value
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        """The gradient of `scores`."""
+        return self._scores.grad
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether autograd records operations on `scores`."""
+        return self._scores.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self._scores.requires_grad_(value)
+
+    def get_filler(self, attribute_name: str) -> float:
+        """The attribute's value on a new arc: that of `<attribute_name>_filler`, or else 0."""
+        return self._notes.get(f"{attribute_name}_filler", 0)
+
+    def named_tensor_attr(self, include_scores: bool = True) -> Iterator[tuple[str, Any]]:
+        """The name and value of each attribute that has a row for each arc, but `labels`."""
+        scores = [("scores", self._scores)] if include_scores else []
+        return iter([*scores, *self._attributes.items()])
+
+    def named_non_tensor_attr(self) -> Iterator[tuple[str, Any]]:
+        """The name and value of each other attribute."""
+        return iter(list(self._notes.items()))
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_"):
+            if name in self._attributes:
+                return self._attributes[name]
+            if name in self._notes:
+                return self._notes[name]
+        if name == "aux_labels":
+            raise AttributeError("this Fsa is an acceptor: it has no aux_labels")
+        raise AttributeError(f"this Fsa has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        member = getattr(type(self), name, None)
+        if name.startswith("_") or getattr(member, "fset", None):
+            object.__setattr__(self, name, value)
+        elif member is not None:
+            raise AttributeError(f"{name} is a member of Fsa that cannot be set")
+        elif name == "aux_labels" or isinstance(value, PerArc):
+            self._attributes[name] = self._as_attribute(name, value).to(self.device)
+            self._notes.pop(name, None)
+        elif name == "aux_labels_filler" and value != 0:
+            raise ValueError(f"the filler of aux_labels is always 0, not {value!r}")
+        else:
+            self._notes[name] = value
+            self._attributes.pop(name, None)
+
+    def __delattr__(self, name: str) -> None:
+        if name.startswith("_"):
+            object.__delattr__(self, name)
+        elif name in self._attributes:
+            del self._attributes[name]
+        elif name in self._notes:
+            del self._notes[name]
+        else:
+            raise AttributeError(f"this Fsa has no attribute {name!r} that can be deleted")
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._attributes, *self._notes]
+
+    def _as_attribute(self, name: str, value: Any) -> PerArc:
+        if isinstance(value, RaggedTensor):
+            if value.dim0 != self.num_arcs:
+                raise ValueError(
+                    f"{name} must have {self.num_arcs} rows, one for each arc, not {value.dim0}"
+                )
+            if name != "aux_labels":
+                return value
+            if value.num_axes != 2 or value.dtype not in (torch.int32, torch.int64):
+                raise TypeError(
+                    f"ragged aux_labels must be integers in two axes, "
+                    f"not {value.dtype} in {value.num_axes}"
+                )
+            _narrow(name, value.values)
+            return value.to(torch.int32)
+        if name == "aux_labels":
+            return self._as_labels(name, value)
+        if value.shape[:1] != (self.num_arcs,):
+            raise ValueError(
+                f"{name} must have {self.num_arcs} rows, one for each arc, but is {describe(value)}"
+            )
+        return value
+
+    def _check_per_arc(self, name: str, value: Any, dtypes: tuple[torch.dtype, ...]) -> None:
+        if not isinstance(value, torch.Tensor) or value.dtype not in dtypes:
+            allowed = " or ".join(map(str, dtypes))
+            raise TypeError(f"{name} must be a tensor of {allowed}, not {describe(value)}")
+        if value.shape != (self.num_arcs,):
+            raise ValueError(
+                f"{name} must have shape ({self.num_arcs},), one value for each arc, "
+                f"not {tuple(value.shape)}"
+            )
+
+    def _as_labels(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        self._check_per_arc(name, value, (torch.int32, torch.int64))
+        return _narrow(name, value)
+
+
+def _narrow(name: str, value: torch.Tensor) -> torch.Tensor:
+    labels = value.to(torch.int32)
+    if labels is not value and (labels != value).any():
+        raise ValueError(f"{name} must fit int32, but one is {int(value[labels != value][0])}")
+    return labels
