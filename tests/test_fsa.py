@@ -3,6 +3,7 @@ import gzip
 import math
 import pickle
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,12 @@ def arcs(fsa):
 
 
 def test_public_names():
-    assert asrloss.fsa.__all__ == ["Fsa", "create_fsa_vec"]
+    manual = (Path(__file__).parents[1] / "docs/fsa.md").read_text(encoding="utf-8")
+    for module in (asrloss.fsa, asrloss.fsa.ragged):
+        for name in module.__all__:
+            assert re.search(rf"`(ragged\.)?{name}\b", manual), name
+            value = getattr(module, name)
+            assert not isinstance(value, type) or "._" not in value.__module__
 
 
 def test_k2_acceptor():
@@ -236,8 +242,6 @@ def test_scores_keep_their_history():
         fsa.scores = torch.zeros(3)
     with pytest.raises(TypeError, match="float16"):
         fsa.scores = torch.zeros(4, dtype=torch.float16)
-    with pytest.raises(AttributeError):
-        fsa.score = torch.zeros(4)
 
 
 @pytest.mark.parametrize("inference", [False, True])

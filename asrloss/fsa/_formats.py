@@ -90,7 +90,7 @@ def parse(
     table, lists = [], []
     for row in arc_rows:
         if len(row.fields) - num_aux not in (3, 4):
-            kind = "a transducer" if num_aux else "an acceptor"
+            kind = {0: "an acceptor", 1: "a transducer"}.get(num_aux, f"num_aux_labels={num_aux}")
             raise ValueError(
                 f"{row}: an arc of {kind} has {3 + num_aux} or {4 + num_aux} fields, "
                 f"not {len(row.fields)}"

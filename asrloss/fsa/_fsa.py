@@ -363,11 +363,6 @@ def graphs_of(name: str, fsas: Any, vectors: bool) -> list[Fsa]:
     return members
 
 
-def create_fsa_vec(fsas: Iterable[Fsa]) -> Fsa:
-    """Join single graphs into a vector; the same as `Fsa.from_fsas`."""
-    return Fsa.from_fsas(fsas)
-
-
 def _totals() -> Any:
     from asrloss.fsa import _totals  # It imports this module.
 

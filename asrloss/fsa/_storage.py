@@ -25,6 +25,9 @@ class Storage:
     _scores: torch.Tensor
     _attributes: dict[str, Any]  # tensors and ragged tensors with a row for each arc
     _notes: dict[str, Any]  # all other attributes
+    _mirror: (
+        tuple[torch.Tensor, int] | None
+    )  # `labels` off the host, and its version when last read
 
     # Tensors made in inference mode have no version counter and could never be trained.
     @torch.inference_mode(False)
@@ -136,7 +139,7 @@ class Storage:
         self._check_per_arc("scores", value, (torch.float32, torch.float64))
         if value.device != self.device:
             self._attributes = {name: a.to(value.device) for name, a in self._attributes.items()}
-            self._arcs = self._arcs  # takes in the labels of the old device, and lets them go
+            self.__dict__.update(_arcs=self._arcs, _mirror=None)
         self._scores = value
 
     @property

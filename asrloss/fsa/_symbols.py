@@ -1,0 +1,166 @@
+"""Names for labels, and their text form."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from asrloss._arguments import check_format, describe
+from asrloss._text import StrPath, normalize, read_lines, split_fields, split_lines
+from asrloss.fsa._validate import MAX_LABEL
+
+Symbol = TypeVar("Symbol", bound=Hashable)
+
+_STATE_VERSION = 1
+
+
+class SymbolTable(Generic[Symbol]):
+    """A one-to-one map between labels and symbols: strings, or anything hashable but integers.
+
+    Args:
+        eps: the symbol of label 0.
+    """
+
+    def __init__(self, *, eps: Hashable = "<eps>") -> None:
+        self._id2sym: dict[int, Any] = {}
+        self._sym2id: dict[Any, int] = {}
+        self._next_available_id = 0
+        self.add(eps)
+
+    @staticmethod
+    def from_str(s: str) -> SymbolTable[str]:
+        """Read lines of `symbol id`. Unless one has id 0, that is `<eps>`."""
+        if not isinstance(s, str):
+            raise TypeError(f"s must be text, not {describe(s)}; for a file use from_file")
+        return _parse(split_lines(s), "")
+
+    @staticmethod
+    def from_file(filename: StrPath) -> SymbolTable[str]:
+        """Read a file of such lines, as `words.txt` and `tokens.txt` are."""
+        return _parse(read_lines(filename), f"{os.fspath(filename)}, ")
+
+    def to_str(self) -> str:
+        """Text that `from_str` reads."""
+        for symbol, label in self._sym2id.items():
+            if symbol != " " and not (isinstance(symbol, str) and split_fields(symbol) == [symbol]):
+                raise ValueError(f"symbol {label}, {symbol!r}, is not one field of text")
+        return "".join(f"{self._id2sym[label]} {label}\n" for label in self.ids)
+
+    def to_file(self, filename: StrPath) -> None:
+        """Write `to_str()` in UTF-8."""
+        Path(filename).write_text(self.to_str(), encoding="utf-8")
+
+    @property
+    def eps(self) -> Symbol:
+        """The symbol of label 0."""
+        return self._id2sym[0]
+
+    @property
+    def ids(self) -> list[int]:
+        """All ids, sorted."""
+        return sorted(self._id2sym)
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        """All symbols, sorted."""
+        return sorted(self._sym2id)
+
+    def add(self, symbol: Hashable, index: int | None = None) -> int:
+        """The id of `symbol`. A new one gets `index`, or by default one more than the largest."""
+        symbol = _key(symbol)
+        if isinstance(symbol, int):
+            raise TypeError(f"the symbol {symbol} would be taken for an id; make it a string")
+        if symbol in self._sym2id:
+            return self._sym2id[symbol]
+        index = self._next_available_id if index is None else operator.index(index)
+        if not 0 <= index <= MAX_LABEL:
+            raise ValueError(f"the id of {symbol!r} must be from 0 to {MAX_LABEL}, not {index}")
+        if index in self._id2sym:
+            raise ValueError(f"{symbol!r} cannot have id {index}: {self._id2sym[index]!r} has it")
+        self._id2sym[index], self._sym2id[symbol] = symbol, index
+        self._next_available_id = max(self._next_available_id, index + 1)
+        return index
+
+    def get(self, k: Any) -> Any:
+        """The symbol of an id, or the id of a symbol. KeyError if there is none."""
+        k = _key(k)
+        return self._id2sym[k] if isinstance(k, int) else self._sym2id[k]
+
+    def merge(self, other: SymbolTable[Symbol]) -> SymbolTable[Symbol]:
+        """A new table with the symbols of both, which must agree."""
+        merged = _from_pairs(self._id2sym)
+        for label, symbol in other._id2sym.items():
+            if merged.add(symbol, label) != label:
+                raise ValueError(f"{symbol!r} is {self[symbol]} in one table, {label} in the other")
+        return merged
+
+    def __getitem__(self, item: Any) -> Any:
+        return self.get(item)
+
+    def __contains__(self, item: Any) -> bool:
+        item = _key(item)
+        return item in (self._id2sym if isinstance(item, int) else self._sym2id)
+
+    def __len__(self) -> int:
+        return len(self._id2sym)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SymbolTable) and self._id2sym == other._id2sym
+
+    def __repr__(self) -> str:
+        return f"SymbolTable({len(self)} symbols)"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": _STATE_VERSION, "symbols": self._id2sym}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format("SymbolTable", state, _STATE_VERSION)
+        self.__dict__.update(_from_pairs(state["symbols"]).__dict__)
+
+
+def _key(item: Any) -> Any:
+    """Text as files are read, and an integer of numpy or torch as an int."""
+    if isinstance(item, str):
+        return normalize(item)
+    return operator.index(item) if hasattr(item, "__index__") else item
+
+
+def _from_pairs(symbols: dict[int, Any]) -> SymbolTable[Any]:
+    table: SymbolTable[Any] = SymbolTable(eps=symbols.get(0, "<eps>"))
+    for label, symbol in symbols.items():
+        table.add(symbol, label)
+    return table
+
+
+def _parse(lines: list[str], prefix: str) -> SymbolTable[str]:
+    symbols: dict[int, str] = {}
+    line_of: dict[int | str, int] = {}
+    for number, line in enumerate(lines, 1):
+        fields, where = split_fields(line), f"{prefix}line {number}"
+        if not fields:
+            continue
+        if len(fields) == 1 and line.startswith(" "):
+            fields.insert(0, " ")
+        if len(fields) != 2:
+            raise ValueError(
+                f"{where}: expected a symbol and its id, with spaces or tabs between them, "
+                f"not {describe(line)}"
+            )
+        symbol, digits = fields
+        if not (digits.isascii() and digits.isdigit() and float(digits) <= MAX_LABEL):
+            raise ValueError(
+                f"{where}: the id of {symbol!r} must be an integer from 0 to {MAX_LABEL}, "
+                f"not {digits!r}"
+            )
+        for kind, key in (("symbol", symbol), ("id", int(digits))):
+            if line_of.setdefault(key, number) != number:
+                raise ValueError(f"{where}: the {kind} {key!r} is already on line {line_of[key]}")
+        symbols[int(digits)] = symbol
+    if 0 not in symbols and "<eps>" in line_of:
+        raise ValueError(
+            f"{prefix}line {line_of['<eps>']}: <eps> must have id 0, as no other symbol has"
+        )
+    return _from_pairs(symbols)
