@@ -17,6 +17,7 @@ from asrloss.graphs._ngram import NGram
 from asrloss.graphs._targets import PreparedTargets
 from asrloss.losses._asg import ASGLoss
 from asrloss.losses._ctc import CTCLoss, ctc_loss
+from asrloss.losses._graph import GraphLoss
 from asrloss.losses._lfmmi import LFMMILoss
 from asrloss.losses._stats import Stats, Totals
 
@@ -24,6 +25,7 @@ __all__ = [
     "ASGLoss",
     "CTCLoss",
     "Fsa",
+    "GraphLoss",
     "LFMMILoss",
     "LearnedBigram",
     "Lexicon",

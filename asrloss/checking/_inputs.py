@@ -20,7 +20,9 @@ def make_up_inputs(
     generator = torch.Generator().manual_seed(0)
     device = next((p.device for p in criterion.parameters()), torch.device("cpu"))
     # A multiple of two suits the chain topology too.
-    columns = criterion.num_outputs or 2 * (criterion.blank // 2 + 3)
+    columns = criterion.num_outputs or 2 * (getattr(criterion, "blank", 0) // 2 + 3)
+    if targets is None and hasattr(criterion, "_example_targets"):
+        targets = criterion._example_targets()
     batch = 2 if targets is None else len(targets if target_lengths is None else target_lengths)
 
     def draw(frames: int) -> Tensor:

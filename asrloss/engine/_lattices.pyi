@@ -1,1 +1,39 @@
 # Part of the stub of `_native`.
+from collections.abc import Sequence
+
+import numpy as np
+
+class Dag:
+    def __init__(
+        self, arcs: np.ndarray, splits: Sequence[int], num_states: Sequence[int], /
+    ) -> None: ...
+    def score_states(
+        self, scores: np.ndarray, backward: bool, tropical: bool, threads: int, /
+    ) -> np.ndarray: ...
+    def differentiate(
+        self,
+        scores: np.ndarray,
+        values: np.ndarray,
+        upstream: np.ndarray,
+        backward: bool,
+        tropical: bool,
+        threads: int,
+        /,
+    ) -> np.ndarray: ...
+    def find_paths(
+        self, scores: np.ndarray, count: int | None, threads: int, /
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]: ...
+
+def intersect_dense(
+    arcs: np.ndarray,
+    splits: Sequence[int],
+    num_states: Sequence[int],
+    scores: np.ndarray,
+    frames: np.ndarray,
+    segments: Sequence[tuple[int, int, int]],
+    beams: tuple[float, int, int, float, bool] | None,
+    max_states: int,
+    max_arcs: int,
+    threads: int,
+    /,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]: ...

@@ -1,4 +1,4 @@
-"""The scoring primitive, with the only backward pass in the package."""
+"""The scoring primitive, with the backward pass that every criterion uses."""
 
 from __future__ import annotations
 
@@ -149,7 +149,7 @@ class _Totals(torch.autograd.Function):
                 gradient = torch.empty_like(tensor)
                 ctx.job.write_parameter_gradient(*addresses, index - 1, gradient.data_ptr())
             if torch.is_grad_enabled():
-                gradient = _FirstDerivative.apply(gradient, upstream, *inputs)
+                gradient = FirstDerivative.apply(gradient, upstream, *inputs)
             gradients.append(gradient)
         return None, None, *gradients
 
@@ -162,7 +162,7 @@ def _empty_gradient(scores: torch.Tensor) -> torch.Tensor:
     return scores.new_empty((outer, inner, columns))
 
 
-class _FirstDerivative(torch.autograd.Function):
+class FirstDerivative(torch.autograd.Function):
     """Ties a gradient to all that it depends on, so that differentiating it is always an error.
 
     `once_differentiable` would not do: behind a `log_softmax` it lets a wrong result through.

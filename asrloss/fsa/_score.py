@@ -51,6 +51,13 @@ def graph_score(
     if count not in (1, len(frames.rows)):
         raise ValueError(f"graphs has {count} graphs for {len(frames.rows)} utterances")
 
+    term = Term(lay_out(graphs, label_offset), graphs.scores)
+    totals = score(frames, [term], tropical).totals[0]
+    return frames.deliver(totals if frames.batched else totals[0])
+
+
+def lay_out(graphs: Fsa, label_offset: int = 0) -> native.GraphBatch:
+    """The graphs as the kernels read them, made once. A lone graph serves every utterance."""
     cache, key = graphs._cache, ("layout", label_offset)
     if key not in cache:
         cache[key] = native.GraphBatch.from_fsas(
@@ -58,8 +65,7 @@ def graph_score(
             graphs._arc_splits.numpy(),
             graphs._num_states.tolist(),
             label_offset,
-            count == 1,
+            len(graphs._num_states) == 1,
             torch.get_num_threads(),
         )
-    totals = score(frames, [Term(cache[key], graphs.scores)], tropical).totals[0]
-    return frames.deliver(totals if frames.batched else totals[0])
+    return cache[key]

@@ -20,8 +20,8 @@ from asrloss.losses._stats import NO_PATH, Stats, Totals
 _REDUCTIONS = ("none", "sum", "mean", "frame")
 
 
-class Criterion(StoredModule, abc.ABC):
-    """A subclass gives its topology and its graphs. The loss is a sum of their log totals."""
+class BaseCriterion(StoredModule, abc.ABC):
+    """A subclass gives the graphs of a batch. The loss is a sum of their log totals."""
 
     def __init__(
         self, reduction: str, zero_infinity: bool, batch_first: bool, lexicon: Lexicon | None
@@ -34,56 +34,34 @@ class Criterion(StoredModule, abc.ABC):
         self.batch_first = batch_first
         self.lexicon = lexicon
 
-    @abc.abstractmethod
-    def _make_topology(self) -> Topology:
-        """The topology that the attributes describe; a ValueError if they contradict each other."""
-
-    def _terms(self, topology: Topology, targets: PreparedTargets) -> list[Term]:
-        """The numerator, and then the denominator if there is one."""
-        return [Term(topology.numerators(targets))]
-
-    def _combine(self, totals: torch.Tensor) -> torch.Tensor:
-        """The losses, from the terms' (terms, N) log totals."""
-        return -totals[0]
-
-    def _search_space(self, topology: Topology) -> Term:
-        """All that `decode` may return."""
-        return Term(topology.denominator())
-
-    def _to_tokens(self, topology: Topology, labels: list[int]) -> list[int]:
-        return labels
-
     @property
-    def _topology(self) -> Topology:
-        if "topology" not in self._derived:
-            self._derived["topology"] = self._make_topology()
-        return self._derived["topology"]
+    @abc.abstractmethod
+    def num_outputs(self) -> int | None:
+        """The number of columns that the model must give."""
+
+    @abc.abstractmethod
+    def _terms_for(self, columns: int, targets: PreparedTargets) -> list[Term]:
+        """The numerator, and then the denominator if there is one, for scores this wide."""
+
+    @abc.abstractmethod
+    def _best_tokens(self, frames: Frames) -> list[list[int]]:
+        """What `decode` returns for a batch."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name in ("blank", "topology", "lexicon", "lm", "num_tokens", "num_replabels", "garbage"):
             self._derived.clear()
 
-    def _topology_for(self, columns: int) -> Topology:
-        topology = self._topology
-        if columns < topology.num_outputs:
+    def _require_columns(self, columns: int, needed: int) -> None:
+        if columns < needed:
             raise ValueError(
                 f"scores has {columns} columns, but this {type(self).__name__} needs "
-                f"{topology.num_outputs}, its num_outputs"
+                f"{needed}, its num_outputs"
             )
-        return topology
 
-    @property
-    def num_outputs(self) -> int | None:
-        """The number of columns that the model must give."""
-        return self._topology.num_outputs
-
-    def prepare(self, targets: Targets, target_lengths: Integers | None = None) -> PreparedTargets:
-        """Do ahead of the call, in a `DataLoader` worker say, the work that needs no scores."""
-        prepared = prepare(targets, target_lengths, self.lexicon)
-        if prepared._weights is None and self.num_outputs is not None:
-            self._topology.numerators(prepared)  # to report a bad id where it arises
-        return prepared
+    def _combine(self, totals: torch.Tensor) -> torch.Tensor:
+        """The losses, from the terms' (terms, N) log totals."""
+        return -totals[0]
 
     def forward(
         self,
@@ -117,7 +95,7 @@ class Criterion(StoredModule, abc.ABC):
                     else f"input_lengths has {len(frames.rows)}"
                 )
             )
-        scored = score(frames, self._terms(self._topology_for(frames.columns), targets))
+        scored = score(frames, self._terms_for(frames.columns, targets))
 
         losses = self._combine(scored.totals)
         kept_frames = frames.lengths
@@ -166,10 +144,58 @@ class Criterion(StoredModule, abc.ABC):
         An utterance with no path gives no tokens. NaN or +inf in its scores is an error.
         """
         frames = Frames(scores, input_lengths, self.batch_first)
-        topology = self._topology_for(frames.columns)
-        paths = best_tokens(frames, self._search_space(topology))
-        decoded = [self._to_tokens(topology, labels) for labels in paths]
+        decoded = self._best_tokens(frames)
         return decoded if frames.batched else decoded[0]
 
     def extra_repr(self) -> str:
         return f"num_outputs={self.num_outputs}, reduction={self.reduction!r}"
+
+
+class Criterion(BaseCriterion):
+    """A subclass gives its topology, from which the engine builds the graphs."""
+
+    @abc.abstractmethod
+    def _make_topology(self) -> Topology:
+        """The topology that the attributes describe; a ValueError if they contradict each other."""
+
+    def _terms(self, topology: Topology, targets: PreparedTargets) -> list[Term]:
+        """The numerator, and then the denominator if there is one."""
+        return [Term(topology.numerators(targets))]
+
+    def _search_space(self, topology: Topology) -> Term:
+        """All that `decode` may return."""
+        return Term(topology.denominator())
+
+    def _to_tokens(self, topology: Topology, labels: list[int]) -> list[int]:
+        return labels
+
+    @property
+    def _topology(self) -> Topology:
+        if "topology" not in self._derived:
+            self._derived["topology"] = self._make_topology()
+        return self._derived["topology"]
+
+    def _topology_for(self, columns: int) -> Topology:
+        topology = self._topology
+        self._require_columns(columns, topology.num_outputs)
+        return topology
+
+    @property
+    def num_outputs(self) -> int | None:
+        """The number of columns that the model must give."""
+        return self._topology.num_outputs
+
+    def prepare(self, targets: Targets, target_lengths: Integers | None = None) -> PreparedTargets:
+        """Do ahead of the call, in a `DataLoader` worker say, the work that needs no scores."""
+        prepared = prepare(targets, target_lengths, self.lexicon)
+        if prepared._weights is None and self.num_outputs is not None:
+            self._topology.numerators(prepared)  # to report a bad id where it arises
+        return prepared
+
+    def _terms_for(self, columns: int, targets: PreparedTargets) -> list[Term]:
+        return self._terms(self._topology_for(columns), targets)
+
+    def _best_tokens(self, frames: Frames) -> list[list[int]]:
+        topology = self._topology_for(frames.columns)
+        paths = best_tokens(frames, self._search_space(topology))
+        return [self._to_tokens(topology, labels) for labels in paths]

@@ -1,7 +1,118 @@
+// Bindings for the scores and paths of acyclic graphs, and for dense intersection.
+#include <memory>
+#include <stdexcept>
+
+#include "lattices/dense.h"
+#include "lattices/paths.h"
+#include "lattices/sweep.h"
 #include "python/bindings.h"
 
 namespace asrloss::python {
+namespace {
 
-void bind_lattices(py::module_& /*module*/) {}
+using lattices::Dag;
+using Sizes = std::vector<int64_t>;
+using Ints = py::array_t<int32_t, py::array::c_style>;
+using Doubles = py::array_t<double, py::array::c_style>;
+
+template <class T>
+py::array_t<T> to_array(std::vector<T>& values) {
+  auto owned = std::make_unique<std::vector<T>>(std::move(values));
+  const py::capsule owner(owned.get(), [](void* p) { delete static_cast<std::vector<T>*>(p); });
+  const std::vector<T>* kept = owned.release();
+  return py::array_t<T>(static_cast<py::ssize_t>(kept->size()), kept->data(), owner);
+}
+
+const double* sized(const Doubles& values, int64_t size) {
+  if (values.size() != size) throw std::invalid_argument("an array does not match the graphs");
+  return values.data();
+}
+
+template <class Work>
+auto without_gil(const Work& work) {
+  const py::gil_scoped_release release;
+  return work();
+}
+
+lattices::Graphs view(const Ints& rows, const Sizes& splits, const Sizes& num_states) {
+  return {reinterpret_cast<const lattices::Row*>(rows.data()), rows.size() / 3, splits, num_states};
+}
+
+Doubles score_states(const Dag& dag, const Doubles& scores, bool backward, bool tropical,
+                     int threads) {
+  Doubles values(dag.num_states());
+  double* out = values.mutable_data();
+  without_gil([&] {
+    lattices::score_states(dag, {backward, tropical, threads}, sized(scores, dag.num_arcs()), out);
+  });
+  return values;
+}
+
+Doubles differentiate(const Dag& dag, const Doubles& scores, const Doubles& values,
+                      const Doubles& upstream, bool backward, bool tropical, int threads) {
+  Doubles gradient(dag.num_arcs());
+  double* out = gradient.mutable_data();
+  without_gil([&] {
+    lattices::differentiate_states(dag, {backward, tropical, threads},
+                                   sized(scores, dag.num_arcs()), sized(values, dag.num_states()),
+                                   sized(upstream, dag.num_states()), out);
+  });
+  return gradient;
+}
+
+// The best path of each graph if there is no count.
+py::tuple find_paths(const Dag& dag, const Doubles& scores, std::optional<int64_t> count,
+                     int threads) {
+  const double* data = sized(scores, dag.num_arcs());
+  lattices::Paths paths = without_gil([&] {
+    return count ? lattices::spread_paths(dag, data, *count, threads)
+                 : lattices::best_paths(dag, data, threads);
+  });
+  return py::make_tuple(to_array(paths.graph_splits), to_array(paths.path_splits),
+                        to_array(paths.arcs));
+}
+
+using Beams = std::tuple<double, int64_t, int64_t, double, bool>;
+
+py::tuple intersect_dense(const Ints& rows, const Sizes& splits, const Sizes& num_states,
+                          const Doubles& scores, const py::array& frames,
+                          const std::vector<lattices::Segment>& segments,
+                          const std::optional<Beams>& beams, int64_t max_states, int64_t max_arcs,
+                          int threads) {
+  const bool is_double = py::isinstance<py::array_t<double>>(frames);
+  if (frames.ndim() != 3 || !(is_double || py::isinstance<py::array_t<float>>(frames))) {
+    throw std::invalid_argument("the frames must be float32 or float64, and (N, T, C)");
+  }
+  const lattices::Emissions emissions{static_cast<const char*>(frames.data()),
+                                      is_double,
+                                      {frames.shape(0), frames.shape(1), frames.shape(2)},
+                                      {frames.strides(0), frames.strides(1), frames.strides(2)}};
+  lattices::DenseOptions options{std::nullopt, max_states, max_arcs, threads};
+  if (beams) {
+    const auto [search, least, most, output, partial] = *beams;
+    if (!(search >= 0 && output >= 0 && most > 0)) throw std::invalid_argument("bad beams");
+    options.pruning = lattices::Pruning{search, least, most, output, partial};
+  }
+  lattices::Lattices result = without_gil([&] {
+    return lattices::intersect_dense(view(rows, splits, num_states), sized(scores, rows.size() / 3),
+                                     emissions, segments, options);
+  });
+  return py::make_tuple(to_array(result.rows), to_array(result.arc_splits),
+                        to_array(result.num_states), to_array(result.arc_map),
+                        to_array(result.frames));
+}
+
+}  // namespace
+
+void bind_lattices(py::module_& module) {
+  py::class_<Dag>(module, "Dag")
+      .def(py::init([](const Ints& rows, const Sizes& splits, const Sizes& num_states) {
+        return without_gil([&] { return Dag(view(rows, splits, num_states)); });
+      }))
+      .def("score_states", score_states)
+      .def("differentiate", differentiate)
+      .def("find_paths", find_paths);
+  module.def("intersect_dense", intersect_dense);
+}
 
 }  // namespace asrloss::python

@@ -1,0 +1,126 @@
+"""The result of `intersect_dense`: scored by the fused kernel, and built only when looked at."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+
+from asrloss.engine._frames import Frames
+from asrloss.engine._score import Term, score
+from asrloss.fsa import _totals
+from asrloss.fsa._dense import DenseFsaVec
+from asrloss.fsa._dense_search import Search, build_lattice
+from asrloss.fsa._fsa import Fsa
+from asrloss.fsa._score import lay_out
+
+
+class _Inputs(NamedTuple):
+    """The arguments of the call, as they were then."""
+
+    graphs: Fsa
+    term: Term
+    dense: DenseFsaVec
+    search: Search
+
+
+class _Built(NamedTuple):
+    """What tells whether the caller has changed the scores since."""
+
+    given: torch.Tensor  # the tensor that became `scores`
+    version: int
+    original: torch.Tensor  # what it is a clone of
+
+
+class LazyLattice(Fsa):
+    """An `Fsa` whose state is missing until something reads or writes it."""
+
+    _inputs: _Inputs
+    _built: _Built | None
+
+    def __init__(self, graphs: Fsa, frames: Frames, search: Search) -> None:
+        recording = torch.is_grad_enabled()
+        if not recording:
+            frames = copy.copy(frames)
+            frames.scores = frames.scores.detach()
+        with torch.inference_mode(False), torch.set_grad_enabled(recording):
+            snapshot = graphs.clone()  # out of the reach of later assignments and writes
+        term = Term(lay_out(graphs), snapshot.scores)
+        vars(self).update(
+            _inputs=_Inputs(snapshot, term, DenseFsaVec._of(frames), search), _built=None
+        )
+
+    def _fill(self) -> None:
+        if self._built is not None:
+            return
+        graphs, _, dense, search = self._inputs
+        # The mode of the call decided what has a gradient; that of the first look must not.
+        with torch.inference_mode(False), torch.enable_grad():
+            lattice = build_lattice(graphs, dense._frames, search)
+            original = lattice.scores
+            lattice.scores = given = original.clone()
+        vars(self).update(vars(lattice), _built=_Built(given, given._version, original))
+
+    def __getattr__(self, name: str) -> Any:
+        if self._built is None and not name.startswith("__"):
+            self._fill()
+            return getattr(self, name)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._fill()
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._fill()
+        super().__delattr__(name)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """Copies and pickles are plain graphs."""
+        return Fsa, (torch.zeros(0, 4, dtype=torch.int32, device="cpu"),), self.__getstate__()
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return (self._inputs.dense.dim0(), None, None)
+
+    @property
+    def device(self) -> torch.device:
+        return self._inputs.dense.device if self._built is None else self.scores.device
+
+    @property
+    def requires_grad(self) -> bool:
+        if self._built is not None:
+            return self.scores.requires_grad
+        inputs = self._inputs
+        return inputs.graphs.requires_grad or inputs.dense._checked.scores.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.scores.requires_grad_(value)
+
+    def get_tot_scores(self, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
+        """The kernel's exact totals, unless the caller has changed `scores`."""
+        if self._is_edited():
+            return super().get_tot_scores(use_double_scores, log_semiring)
+        tropical = _totals.is_tropical(log_semiring)
+        totals = score(self._inputs.dense._frames, [self._inputs.term], tropical).totals[0]
+        if self._built is not None and self.requires_grad and torch.is_grad_enabled():
+            # The caller may want the gradient of `scores` itself. This term gives it that, while
+            # adding nothing to the totals, and to the inputs' gradients a difference that is zero.
+            original = self._built.original
+            extra = _totals.totals(self, original.detach() + (self.scores - original), tropical)
+            totals = totals + torch.where(extra.isfinite(), extra - extra.detach(), 0)
+        return _totals.deliver(totals, use_double_scores, self.device)
+
+    def _is_edited(self) -> bool:
+        if self._built is None:
+            return False
+        given, version, original = self._built
+        return (
+            self.scores is not given
+            or given._version != version
+            or given.requires_grad < original.requires_grad
+            # A write through `.data` or numpy leaves the version as it was.
+            or not torch.allclose(given, original, rtol=0, atol=0, equal_nan=True)
+        )

@@ -1,0 +1,199 @@
+"""A criterion from the user's own graphs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from asrloss._arguments import Integers, describe, integer
+from asrloss.engine._frames import Frames
+from asrloss.engine._score import Term
+from asrloss.fsa._dense_search import NO_LIMIT, Beams, Search, build_lattice, check_columns
+from asrloss.fsa._fsa import Fsa
+from asrloss.fsa._paths import shortest_path
+from asrloss.fsa._score import lay_out
+from asrloss.graphs._lexicon import Lexicon
+from asrloss.graphs._targets import PreparedTargets, Targets, prepare
+from asrloss.graphs._topology import lexicon_tokens
+from asrloss.losses._criterion import BaseCriterion
+
+_BEST_PATHS = Search(Beams(math.inf, 0, NO_LIMIT, 0.0))
+
+
+class GraphLoss(BaseCriterion):
+    """den_scale * log Z(denominator) - log Z(numerator(target)), or the second term alone.
+
+    In both graphs every arc but the final ones takes a frame, and label l reads column l. They are
+    made anew on each call, so their scores may be learned: the parameters of a module, or of a
+    module's method, given as either argument become the criterion's.
+
+    Args:
+        numerator: gives a target's graph. The target is a list of token ids; but a string for which
+            the lexicon has a choice or a weight comes as an `Fsa` of its token sequences.
+        denominator: a graph, or a module or function that gives one when called with no arguments.
+            `decode` returns the `aux_labels` above 0 along its best path.
+        num_tokens: V, to refuse target ids outside 1..V. A lexicon has its own ids.
+        num_outputs: the number of columns. By default, what the denominator reads, or else one more
+            than the highest token id.
+        den_scale: the weight of the denominator.
+        reduction, zero_infinity, batch_first, lexicon: as for `CTCLoss`.
+    """
+
+    def __init__(
+        self,
+        numerator: Callable[[Any], Fsa],
+        denominator: Fsa | Callable[[], Fsa] | None = None,
+        *,
+        num_tokens: int | None = None,
+        num_outputs: int | None = None,
+        den_scale: float = 1.0,
+        reduction: str = "mean",
+        zero_infinity: bool = False,
+        batch_first: bool = False,
+        lexicon: Lexicon | None = None,
+    ) -> None:
+        super().__init__(reduction, zero_infinity, batch_first, lexicon)
+        if not callable(numerator):
+            raise TypeError(f"numerator must be a function of a target, not {describe(numerator)}")
+        if not (isinstance(denominator, Fsa | None) or callable(denominator)):
+            raise TypeError(
+                f"denominator must be an Fsa, or a module or function that gives one, "
+                f"not {describe(denominator)}"
+            )
+        if not isinstance(den_scale, Real):
+            raise TypeError(f"den_scale must be a number, not {describe(den_scale)}")
+        if not 0 <= den_scale < math.inf:
+            raise ValueError(f"den_scale must be finite and not negative, not {den_scale}")
+        self.numerator, self.denominator, self.den_scale = numerator, denominator, float(den_scale)
+        for name, function in (("numerator", numerator), ("denominator", denominator)):
+            owner = getattr(function, "__self__", None)
+            if isinstance(owner, torch.nn.Module) and owner not in self.modules():
+                self.add_module(f"{name}_module", owner)
+        self.num_tokens = None if num_tokens is None else integer("num_tokens", num_tokens, least=1)
+        self._columns = None if num_outputs is None else integer("num_outputs", num_outputs, 1)
+        self._tokens()  # a contradiction fails here, not later
+        if isinstance(denominator, Fsa):
+            self._denominator()
+
+    @property
+    def num_outputs(self) -> int | None:
+        """The number of columns that the model must give; None if nothing tells."""
+        if self._columns is not None:
+            return self._columns
+        with torch.no_grad():
+            graph = self._denominator()
+        ids = self._tokens() if graph is None else graph._arcs.numpy()[:, 2]
+        return None if ids is None else int(ids.max(initial=0)) + 1
+
+    def prepare(self, targets: Targets, target_lengths: Integers | None = None) -> PreparedTargets:
+        """Check and spell the targets ahead of the call. Their graphs are made in the call."""
+        prepared = prepare(targets, target_lengths, self.lexicon)
+        self._check_ids(prepared)
+        return prepared
+
+    def _tokens(self) -> np.ndarray | None:
+        if "tokens" not in self._derived:
+            tokens = None if self.num_tokens is None else np.arange(1, self.num_tokens + 1)
+            if self.lexicon is not None:
+                unused = None if 0 in self.lexicon._used_ids else 0
+                tokens = np.array(lexicon_tokens(self.lexicon, self.num_tokens, unused), np.int64)
+            self._derived["tokens"] = tokens
+        return self._derived["tokens"]
+
+    def _check_ids(self, targets: PreparedTargets) -> None:
+        ids, tokens = targets._labels, self._tokens()
+        ends = np.zeros(len(ids), bool)
+        if targets._weights is not None:
+            ids, ends = ids[:, 2], ids[:, 2] == -1
+        known = (ids >= 0) & (ids < 2**31) if tokens is None else np.isin(ids, tokens)
+        if not (known | ends).all():
+            at = int((known | ends).argmin())
+            n = int(np.searchsorted(targets._splits, at, side="right")) - 1
+            raise ValueError(f"targets, utterance {n}: label {ids[at]} is not a token id")
+
+    def _denominator(self) -> Fsa | None:
+        graph = self.denominator
+        if graph is None:
+            return None
+        return _one_graph("denominator", graph if isinstance(graph, Fsa) else graph())
+
+    def _numerator(self, targets: PreparedTargets, n: int, columns: int) -> Fsa:
+        where = f"numerator, for the target of utterance {n}"
+        target = _target(targets, n)
+        try:
+            graph = self.numerator(target)
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{where}, {describe(target)}: {error}") from error
+        check_columns(where, _one_graph(where, graph), columns, "scores")
+        return graph
+
+    def _terms_for(self, columns: int, targets: PreparedTargets) -> list[Term]:
+        self._require_columns(columns, self._columns or 0)
+        self._check_ids(targets)
+        denominator = self._denominator()
+        if denominator is not None:
+            check_columns("denominator", denominator, columns, "scores")
+        graphs = [self._numerator(targets, n, columns) for n in range(len(targets))]
+        # Not create_fsa_vec: the graphs' attributes, which need not agree, play no part.
+        joined = Fsa._build(
+            np.concatenate([np.zeros((0, 3), np.int32), *(g._arcs.numpy() for g in graphs)]),
+            np.cumsum([0, *(g.num_arcs for g in graphs)]),
+            [int(g._num_states[0]) for g in graphs],
+            torch.cat([g.scores.cpu().double() for g in graphs] or [torch.zeros(0, device="cpu")]),
+            True,
+        )
+        return [Term(lay_out(g), g.scores) for g in (joined, denominator) if g is not None]
+
+    def _combine(self, totals: torch.Tensor) -> torch.Tensor:
+        losses = -totals[0] if len(totals) == 1 else self.den_scale * totals[1] - totals[0]
+        # A parameter that no graph of this batch uses still gets a gradient, or DDP would hang.
+        return losses + sum(p.flatten()[:0].sum().cpu() for p in self.parameters())
+
+    def _example_targets(self) -> list[list[int]] | None:
+        """For `gradcheck`: two targets, unless `decode` can find ones that are sure to do."""
+        if hasattr(self._denominator(), "aux_labels"):
+            return None
+        tokens = self._tokens()
+        first, last = (1, 2) if tokens is None else tokens[[0, -1]].tolist()
+        return [[first, last], [last]]
+
+    def _best_tokens(self, frames: Frames) -> list[list[int]]:
+        graph = self._denominator()
+        if graph is None or not hasattr(graph, "aux_labels"):
+            raise ValueError("decode needs a denominator with aux_labels, which name the tokens")
+        self._require_columns(frames.columns, self._columns or 0)
+        check_columns("denominator", graph, frames.columns, "scores")
+        paths = shortest_path(build_lattice(graph, frames, _BEST_PATHS), True)
+        labels, splits = paths.aux_labels, paths._arc_splits
+        if not isinstance(labels, torch.Tensor):
+            labels, splits = labels.values, labels.shape.row_splits(1).cpu()[splits]
+        return [row[row > 0].tolist() for row in labels.split(splits.diff().tolist())]
+
+    def extra_repr(self) -> str:
+        return f"reduction={self.reduction!r}"
+
+
+def _one_graph(what: str, graph: Any) -> Fsa:
+    if not isinstance(graph, Fsa):
+        raise TypeError(f"{what}: the result must be an Fsa, not {describe(graph)}")
+    if len(graph._num_states) != 1:
+        raise ValueError(f"{what}: one graph is needed, not a vector of {len(graph._num_states)}")
+    return graph
+
+
+def _target(targets: PreparedTargets, n: int) -> list[int] | Fsa:
+    span = slice(*targets._splits[n : n + 2])
+    if targets._weights is None:
+        return targets._labels[span].tolist()
+    arcs, weights = targets._labels[span].copy(), targets._weights[span].copy()
+    final = int(arcs[:, 0].max(initial=0)) + 1
+    arcs[arcs[:, 2] == -1, 1] = final
+    if len(arcs) == final and not weights.any():  # one arc leaves each state
+        return arcs[:-1, 2].tolist()
+    return Fsa._from_arrays(arcs, final + 1, weights)
