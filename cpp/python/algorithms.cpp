@@ -1,7 +1,214 @@
+// Bindings for the graph algorithms. Each takes vectors of graphs and returns one, as arrays.
+#include "algorithms/algorithms.h"
+
+#include <algorithm>
+#include <memory>
+#include <stdexcept>
+#include <tuple>
+#include <utility>
+
 #include "python/bindings.h"
 
 namespace asrloss::python {
+namespace {
 
-void bind_algorithms(py::module_& /*module*/) {}
+namespace alg = algorithms;
+using alg::Graph;
+using alg::Output;
+
+template <class T>
+using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
+
+// Arcs, arc splits, numbers of states, and whether it is a vector.
+using Structure = std::tuple<Array<int32_t>, Array<int64_t>, Array<int64_t>, bool>;
+
+void require(bool condition) {
+  if (!condition) throw std::invalid_argument("the arrays that describe the graphs do not agree");
+}
+
+void check_splits(const Array<int64_t>& splits, int64_t size) {
+  const int64_t* first = splits.data();
+  const int64_t* last = first + splits.size();
+  require(first != last && *first == 0 && *(last - 1) == size && std::is_sorted(first, last));
+  alg::narrow(size);
+}
+
+int32_t num_arcs(const Structure& structure) {
+  return alg::narrow(std::get<0>(structure).size() / 3);
+}
+
+std::vector<Graph> read(const Structure& structure) {
+  const auto& [arcs, splits, states, is_vector] = structure;
+  require(arcs.ndim() == 2 && arcs.shape(1) == 3 && splits.size() == states.size() + 1);
+  check_splits(splits, arcs.shape(0));
+  const int64_t count = states.size();
+  const py::gil_scoped_release release;
+  std::vector<Graph> graphs;
+  graphs.reserve(count);
+  for (int64_t n = 0; n < count; ++n) {
+    graphs.emplace_back(reinterpret_cast<const alg::Arc*>(arcs.data()),
+                        alg::narrow(splits.data()[n]), alg::narrow(splits.data()[n + 1]),
+                        alg::narrow(states.data()[n]), is_vector ? n : -1);
+  }
+  return graphs;
+}
+
+template <class T>
+const T* per_arc(const Array<T>& values, const Structure& structure) {
+  require(values.size() == num_arcs(structure));
+  return values.data();
+}
+
+// Hands the memory to numpy, as rows of `Scalar` if an item holds several.
+template <class Scalar, class T>
+py::array give(std::vector<T>& values) {
+  auto owner = std::make_unique<std::vector<T>>(std::move(values));
+  std::vector<py::ssize_t> shape{static_cast<py::ssize_t>(owner->size())};
+  if constexpr (!std::is_same_v<Scalar, T>) shape.push_back(sizeof(T) / sizeof(Scalar));
+  const py::capsule base(owner.get(), [](void* p) { delete static_cast<std::vector<T>*>(p); });
+  return py::array_t<Scalar>(shape, reinterpret_cast<Scalar*>(owner.release()->data()), base);
+}
+
+template <class Fill>
+py::tuple build(const Fill& fill) {
+  Output out;
+  {
+    const py::gil_scoped_release release;
+    fill(out);
+  }
+  return py::make_tuple(give<int32_t>(out.arcs), give<int64_t>(out.arc_splits),
+                        give<int64_t>(out.num_states), give<int32_t>(out.map),
+                        give<int64_t>(out.map_splits), give<int32_t>(out.extra));
+}
+
+template <class Algorithm>
+py::tuple for_each(const Structure& structure, const Algorithm& algorithm) {
+  const std::vector<Graph> graphs = read(structure);
+  return build([&](Output& out) {
+    for (const Graph& graph : graphs) algorithm(graph, out);
+  });
+}
+
+template <class Builder>
+py::tuple for_each_row(const Array<int64_t>& splits, const Array<int32_t>& labels,
+                       const Builder& builder) {
+  check_splits(splits, labels.size());
+  const int64_t count = splits.size() - 1;
+  const int64_t* first = splits.data();
+  return build([&](Output& out) {
+    for (int64_t n = 0; n < count; ++n) {
+      builder(labels.data() + first[n], alg::narrow(first[n + 1] - first[n]), out);
+    }
+  });
+}
+
+py::tuple linear_fsa(const Array<int64_t>& splits, const Array<int32_t>& labels) {
+  return for_each_row(splits, labels, alg::linear_fsa);
+}
+
+py::tuple ctc_graph(const Array<int64_t>& splits, const Array<int32_t>& tokens, bool modified) {
+  return for_each_row(splits, tokens, [&](const int32_t* row, int32_t count, Output& out) {
+    alg::ctc_graph(row, count, modified, out);
+  });
+}
+
+py::tuple ctc_topo(int32_t max_token, bool modified) {
+  return build([&](Output& out) { alg::ctc_topo(max_token, modified, out); });
+}
+
+py::tuple expand(const Structure& structure, const Array<int64_t>& splits,
+                 const Array<int32_t>& rows) {
+  check_splits(splits, rows.size());
+  require(splits.size() - 1 == num_arcs(structure));
+  return for_each(structure, [&](const Graph& graph, Output& out) {
+    alg::expand(graph, splits.data(), rows.data(), out);
+  });
+}
+
+py::tuple unite(const Structure& structure) {
+  const std::vector<Graph> graphs = read(structure);
+  return build([&](Output& out) { alg::unite(graphs, out); });
+}
+
+py::tuple concat(const Structure& structure, const std::vector<std::vector<size_t>>& rows) {
+  const std::vector<Graph> graphs = read(structure);
+  return build([&](Output& out) {
+    for (const auto& row : rows) {
+      std::vector<const Graph*> parts;
+      parts.reserve(row.size());
+      for (const size_t n : row) parts.push_back(&graphs.at(n));
+      alg::concat(parts, out);
+    }
+  });
+}
+
+py::tuple intersect(const Structure& a, const Structure& b,
+                    const std::vector<std::pair<size_t, size_t>>& pairs, bool epsilon_is_special) {
+  const std::vector<Graph> graphs_a = read(a);
+  const std::vector<Graph> graphs_b = read(b);
+  return build([&](Output& out) {
+    const std::vector<alg::Matcher> left(graphs_a.begin(), graphs_a.end());
+    const std::vector<alg::Matcher> right(graphs_b.begin(), graphs_b.end());
+    for (const auto& [i, j] : pairs) {
+      alg::intersect(left.at(i), right.at(j), epsilon_is_special, out);
+    }
+  });
+}
+
+py::tuple remove_epsilon(const Structure& structure, const Array<double>& scores) {
+  const double* data = per_arc(scores, structure);
+  return for_each(structure,
+                  [&](const Graph& graph, Output& out) { alg::remove_epsilon(graph, data, out); });
+}
+
+py::tuple remove_epsilon_log(const Structure& structure, const Array<int32_t>& marks) {
+  const int32_t* data = per_arc(marks, structure);
+  alg::EpsilonSums sums;
+  sums.num_input_arcs = num_arcs(structure);
+  const py::tuple result = for_each(structure, [&](const Graph& graph, Output& out) {
+    alg::remove_epsilon_log(graph, data, out, sums);
+  });
+  return py::make_tuple(
+      result, py::make_tuple(sums.num_nodes, give<int32_t>(sums.edges), give<int32_t>(sums.nodes),
+                             give<int32_t>(sums.cycle_sizes), give<int32_t>(sums.cycle_arcs),
+                             give<int32_t>(sums.inner_arcs), give<int32_t>(sums.inner_cells)));
+}
+
+py::tuple determinize(const Structure& structure, const Array<double>& scores,
+                      const Array<int32_t>& marks, double resolution, bool log_pushing,
+                      int64_t max_steps) {
+  const alg::DeterminizeOptions options{per_arc(scores, structure), per_arc(marks, structure),
+                                        resolution, log_pushing, max_steps};
+  std::vector<double> out_scores;
+  const py::tuple result = for_each(structure, [&](const Graph& graph, Output& out) {
+    alg::determinize(graph, options, out, out_scores);
+  });
+  return py::make_tuple(result, give<double>(out_scores));
+}
+
+}  // namespace
+
+void bind_algorithms(py::module_& module) {
+  const auto unary = [&](const char* name, void (*algorithm)(const Graph&, Output&)) {
+    module.def(name, [algorithm](const Structure& graphs) { return for_each(graphs, algorithm); });
+  };
+  unary("fsa_arc_sort", alg::arc_sort);
+  unary("fsa_top_sort", alg::top_sort);
+  unary("fsa_connect", alg::connect);
+  unary("fsa_closure", alg::closure);
+  unary("fsa_reverse", alg::reverse);
+  unary("fsa_add_epsilon_self_loops", alg::add_epsilon_self_loops);
+  unary("fsa_remove_epsilon_self_loops", alg::remove_epsilon_self_loops);
+  module.def("fsa_linear", &linear_fsa);
+  module.def("fsa_ctc_graph", &ctc_graph);
+  module.def("fsa_ctc_topo", &ctc_topo);
+  module.def("fsa_expand", &expand);
+  module.def("fsa_union", &unite);
+  module.def("fsa_concat", &concat);
+  module.def("fsa_intersect", &intersect);
+  module.def("fsa_remove_epsilon", &remove_epsilon);
+  module.def("fsa_remove_epsilon_log", &remove_epsilon_log);
+  module.def("fsa_determinize", &determinize);
+}
 
 }  // namespace asrloss::python

@@ -1,0 +1,26 @@
+// Accepts each path backwards. The start and the final state trade numbers, final arcs become
+// epsilons, and the old start gets an arc to a new final state. O(V + E).
+#include "algorithms/algorithms.h"
+
+namespace asrloss::algorithms {
+
+void reverse(const Graph& graph, Output& out) {
+  if (graph.empty()) {
+    out.finish(0);
+    return;
+  }
+  const int32_t last = graph.final_state();
+  const auto traded = [&](int32_t state) { return state == 0 ? last : state == last ? 0 : state; };
+  const Groups entering = entering_arcs(graph);
+  for (int32_t state = 0; state <= last; ++state) {
+    for (int32_t k = entering.first[traded(state)]; k < entering.first[traded(state) + 1]; ++k) {
+      const Arc& arc = graph[entering.items[k]];
+      out.add({state, traded(arc.source), state == 0 ? kEpsilonLabel : arc.label},
+              entering.items[k]);
+    }
+  }
+  out.add({last, last + 1, kFinalLabel}, kNoArc);
+  out.finish(int64_t{last} + 2);
+}
+
+}  // namespace asrloss::algorithms
