@@ -12,6 +12,8 @@ import asrloss.fsa as k2
 from asrloss.fsa import Fsa, RaggedTensor, fsa_properties
 from asrloss.fsa._arc_maps import derive, derive_binary, derive_ragged, gather
 
+CHAIN = [[0, 1, 3], [1, 2, 0], [2, 3, 0], [3, 4, -1]], [0, 4], [5]
+
 
 def plain():
     return Fsa.from_str("0 1 1 5 1\n0 2 2 0 2\n1 2 3 6 4\n2 3 -1 -1 8\n3")
@@ -34,6 +36,9 @@ def test_setting_and_deleting():
     fsa = decorated()
     assert [name for name, _ in fsa.named_non_tensor_attr()] == ["phones_filler", "labels_sym"]
     assert {"words", "labels_sym", "scores"} <= set(dir(fsa))
+    fsa._is_repeat_token_ = torch.tensor([True, False, False, False])
+    assert derive(fsa, *CHAIN, [1, 0, -1, 3])._is_repeat_token_.tolist() == [0, 1, 0, 0]
+    del fsa._is_repeat_token_
     fsa.words = "now a note"
     del fsa.aux_labels, fsa.labels_sym
     assert list(columns(fsa)) == ["scores", "lm_scores", "phones"]
@@ -258,9 +263,6 @@ def test_gradients_are_added_in_order_and_in_double_precision():
     gather(values, index).backward(torch.from_numpy(upstream))
     expected = [np.cumsum(upstream[index == i], dtype=np.float64)[-1] for i in range(3)]
     assert torch.equal(values.grad, torch.tensor(expected).float())
-
-
-CHAIN = [[0, 1, 3], [1, 2, 0], [2, 3, 0], [3, 4, -1]], [0, 4], [5]
 
 
 def test_following_one_arc():

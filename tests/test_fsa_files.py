@@ -156,6 +156,12 @@ def test_bad_symbol_files(text, message, tmp_path):
         SymbolTable.from_file(tmp_path / "words.txt")
 
 
+def test_an_empty_symbol_file_is_refused(tmp_path):
+    (tmp_path / "words.txt").write_text("\n")
+    with pytest.raises(ValueError, match=r"words\.txt: the file holds no symbols"):
+        SymbolTable.from_file(tmp_path / "words.txt")
+
+
 @pytest.mark.skipif(not SYMBOLS.is_dir(), reason="the sample files are absent")
 @pytest.mark.parametrize("name", ["kaldi_small_words.txt", "wenet_librispeech_bpe_units.txt"])
 def test_real_symbol_files(name):

@@ -163,7 +163,7 @@ class Fsa(Storage):
 
     def requires_grad_(self, requires_grad: bool = True) -> Fsa:
         """Set whether autograd records operations on `scores`, and return this graph."""
-        self.requires_grad = requires_grad
+        self.scores.requires_grad_(requires_grad)
         return self
 
     def _map(self, change: Callable[[Any], Any]) -> Fsa:

@@ -27,7 +27,7 @@ def extreme(
     best = plain.new_full((len(splits) - 1,), initial)
     best.scatter_reduce_(0, rows, plain, "amax" if largest else "amin")
     winners = ((plain == best[rows]) | plain.isnan()).nonzero()[:, 0]
-    positions = torch.full(best.shape, -1).scatter_reduce_(0, rows[winners], winners, "amax")
+    positions = rows.new_full(best.shape, -1).scatter_reduce_(0, rows[winners], winners, "amax")
     return positions.numpy(), initial
 
 

@@ -63,7 +63,8 @@ class RaggedTensor:
     @staticmethod
     def _from_splits(splits: Any, values: Any) -> RaggedTensor:
         """Two axes, from trusted row splits and a tensor or array."""
-        return RaggedTensor(RaggedShape._make([host(splits)]), torch.as_tensor(values))
+        tensor = values if torch.is_tensor(values) else torch.from_numpy(np.asarray(values))
+        return RaggedTensor(RaggedShape._make([host(splits)]), tensor)
 
     @property
     def values(self) -> torch.Tensor:
@@ -283,7 +284,7 @@ class RaggedTensor:
             if span.step == 1:
                 return self.arange(0, span.start, span.start + len(span))
             return self._rows(host(span))
-        if isinstance(key, list) or getattr(key, "ndim", 0):
+        if isinstance(key, list) or getattr(key, "ndim", 0) > 0:
             return self.index(key)[0]
         i = self._shape._row(key)
         row = self.arange(0, i, i + 1)

@@ -19,6 +19,7 @@ PerArc = torch.Tensor | RaggedTensor
 class Storage:
     """The base of `Fsa`. The structure is on the host, and all else on the device of the scores."""
 
+    aux_labels: Any  # one of the attributes, where the graph is a transducer
     _arc_splits: torch.Tensor  # int64 (num_graphs + 1,)
     _num_states: torch.Tensor  # int64 (num_graphs,)
     _is_vector: bool
@@ -36,14 +37,14 @@ class Storage:
     ) -> None:
         # Always a copy, or relabelling one graph could change another behind its cache.
         table = np.array(arcs.numpy() if torch.is_tensor(arcs) else arcs, np.int32, order="C")
-        if isinstance(scores, list):
-            scores = np.array(scores, np.float32)
+        if not isinstance(scores, torch.Tensor):
+            scores = torch.from_numpy(np.asarray(scores, getattr(scores, "dtype", np.float32)))
         self.__dict__.update(
             _arcs=torch.from_numpy(table.reshape(-1, 3)),
             _arc_splits=torch.from_numpy(host(arc_splits).copy()),
             _num_states=torch.from_numpy(host(num_states).copy()),
             _is_vector=is_vector,
-            _scores=torch.as_tensor(scores),
+            _scores=scores,
             _attributes={},
             _notes={},
             _mirror=None,
@@ -170,18 +171,16 @@ class Storage:
         return iter(list(self._notes.items()))
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_"):
-            if name in self._attributes:
-                return self._attributes[name]
-            if name in self._notes:
-                return self._notes[name]
+        for store in ("_attributes", "_notes"):
+            if name in self.__dict__.get(store, ()):
+                return self.__dict__[store][name]
         if name == "aux_labels":
             raise AttributeError("this Fsa is an acceptor: it has no aux_labels")
         raise AttributeError(f"this Fsa has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         member = getattr(type(self), name, None)
-        if name.startswith("_") or getattr(member, "fset", None):
+        if name in self.__dict__ or getattr(member, "fset", None):
             object.__setattr__(self, name, value)
         elif member is not None:
             raise AttributeError(f"{name} is a member of Fsa that cannot be set")
@@ -195,9 +194,7 @@ class Storage:
             self._attributes.pop(name, None)
 
     def __delattr__(self, name: str) -> None:
-        if name.startswith("_"):
-            object.__delattr__(self, name)
-        elif name in self._attributes:
+        if name in self._attributes:
             del self._attributes[name]
         elif name in self._notes:
             del self._notes[name]

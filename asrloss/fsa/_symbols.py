@@ -40,7 +40,10 @@ class SymbolTable(Generic[Symbol]):
     @staticmethod
     def from_file(filename: StrPath) -> SymbolTable[str]:
         """Read a file of such lines, as `words.txt` and `tokens.txt` are."""
-        return _parse(read_lines(filename), f"{os.fspath(filename)}, ")
+        lines = read_lines(filename)
+        if not any(map(split_fields, lines)):
+            raise ValueError(f"{os.fspath(filename)}: the file holds no symbols")
+        return _parse(lines, f"{os.fspath(filename)}, ")
 
     def to_str(self) -> str:
         """Text that `from_str` reads."""
