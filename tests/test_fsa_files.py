@@ -86,6 +86,7 @@ def test_text_with_several_attributes(openfst):
 def test_default_names_of_columns():
     assert Fsa.from_str("0 1 -1 4 5\n1", num_aux_labels=2).aux_labels2.tolist() == [5]
     assert Fsa.from_str("0 1 -1 [ 4 5 ] 1\n1").aux_labels.tolist() == [[4, 5]]
+    assert Fsa.from_str("0 1 -1 3 [ 4 ]\n1", ragged_label_names=["r"]).aux_labels.tolist() == [3]
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,10 @@ def test_default_names_of_columns():
     [
         ("0 1 -1 [ 4 ] [ 5 ]\n1", {}, "line 1: 2 lists"),
         ("0 1 -1 [ 4 ]\n1", {"acceptor": True}, "line 1.*ragged_label_names"),
-        ("0 1 -1 [ x ]\n1", {}, "line 1.*'x'"),
+        ("0 1 -1 [ -2 ]\n1", {}, "line 1.*'-2'"),
+        ("0 1 [noise]\n1", {}, "line 1.*replace symbols"),
+        ("0 1 -1 7 [ 4 ]\n1", {}, "name of its own"),
+        ("0 1 1 [ ]\n1 2 -1 7 [ 4 ]\n2", {}, "line 2: 3 fields must come before"),
         ("0 1 -1 [ 4 ]\n1 [ 4 ]", {}, "line 2.*follow the label"),
         ("0 1 -1 4\n1", {"aux_label_names": ["scores"]}, "name of its own"),
         ("0 1 -1 4\n1", {"aux_label_names": ["a"], "acceptor": True}, "contradicts"),

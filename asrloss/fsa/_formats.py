@@ -9,7 +9,7 @@ import numpy as np
 from asrloss._text import parse_number, split_fields
 from asrloss.fsa._validate import MAX_LABEL, check_arcs, state_limit
 
-_LIST = re.compile(r"\[([^][]*)\]")
+LIST = re.compile(r"\[([-0-9 \t]*)\]")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -30,6 +30,7 @@ class _Line(NamedTuple):
     number: int
     fields: list[str]
     lists: list[list[str]]
+    lists_at: int  # how many of the fields come before the first list
 
     def __str__(self) -> str:
         return f"{self.prefix}line {self.number}"
@@ -85,7 +86,7 @@ def parse(
     arc_rows = [row for row in rows if len(row.fields) > 2]
     final_rows = [row for row in rows if len(row.fields) <= 2]
     if num_aux is None:
-        num_aux = 0 if num_lists else _count_aux_labels(arc_rows, openfst)
+        num_aux = _count_aux_labels(arc_rows, openfst)
 
     table, lists = [], []
     for row in arc_rows:
@@ -99,6 +100,10 @@ def parse(
             raise ValueError(
                 f"{row}: {len(row.lists)} lists in brackets, not {num_lists}; "
                 "ragged_label_names must have a name for each"
+            )
+        if row.lists and row.lists_at != 3 + num_aux:
+            raise ValueError(
+                f"{row}: {3 + num_aux} fields must come before the lists, not {row.lists_at}"
             )
         states = row.state(0, limit), row.state(1, limit)
         table.append((*states, *(row.label(f, openfst) for f in row.fields[2 : 3 + num_aux])))
@@ -152,11 +157,10 @@ def write(graph: Graph, openfst: bool) -> str:
 
 
 def _split(prefix: str, number: int, text: str) -> _Line:
-    if "[" not in text:
-        return _Line(prefix, number, split_fields(text), [])
-    lists = [split_fields(inside) for inside in _LIST.findall(text)]
-    line = _Line(prefix, number, split_fields(_LIST.sub(" ", text)), lists)
-    if len(split_fields(text.partition("[")[0])) < 3:
+    parts = [split_fields(part) for part in LIST.split(text)]
+    fields = [field for part in parts[::2] for field in part]
+    line = _Line(prefix, number, fields, parts[1::2], len(parts[0]))
+    if line.lists and line.lists_at < 3:
         raise ValueError(f"{line}: a list in brackets can only follow the label of an arc")
     return line
 
@@ -166,6 +170,8 @@ def _is_natural(field: str) -> bool:
 
 
 def _count_aux_labels(rows: list[_Line], openfst: bool) -> int:
+    if rows and rows[0].lists:
+        return rows[0].lists_at - 3
     widths = {len(row.fields) for row in rows}
     if widths != {4}:
         return int(max(widths, default=3) > 4)

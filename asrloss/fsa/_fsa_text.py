@@ -47,13 +47,16 @@ def read(
         raise TypeError(f"s must be text or a pathlib.Path, not {type(s).__name__}")
 
     num_aux = next(iter(counts.values()), None)
-    if num_aux is None and not ragged and any("[" in line for line in lines):
-        num_aux, ragged = 0, ["aux_labels"]
+    if num_aux is None and not ragged and any(map(_formats.LIST.search, lines)):
+        ragged = ["aux_labels"]
     graph = _formats.parse(lines, prefix, num_aux, len(ragged), openfst)
     if plain is None:
         plain = [f"aux_labels{i + 1 if i else ''}" for i in range(graph.aux_labels.shape[1])]
     if len({"labels", "scores", *plain, *ragged}) != 2 + len(plain) + len(ragged):
-        raise ValueError(f"each column needs a name of its own, but they are {plain + ragged}")
+        raise ValueError(
+            f"each column needs a name of its own, but they are {plain + ragged}; "
+            "see aux_label_names and ragged_label_names"
+        )
     with torch.inference_mode(False):
         values: list[Any] = [torch.from_numpy(column.copy()) for column in graph.aux_labels.T]
         for rows in graph.lists:
