@@ -235,6 +235,57 @@ class Asg(Case):
         return asrloss.ASGLoss(num_replabels=self.replabels, garbage=self.garbage, **options)
 
 
+class BigramGraphs(torch.nn.Module):
+    """The graphs of LF-MMI with a learned bigram, written with the toolkit."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.scores = torch.nn.Parameter(torch.zeros(size + 1, size + 1))
+        self.bigram = to_fsa(Mmi(size).lm_graph(), self.scores.detach().flatten())
+        self.topology = asrloss.fsa.ctc_topo(size)
+
+    def language_model(self):
+        lm, scores = self.bigram.clone(), self.scores.double()
+        lm.scores = (scores - scores.logsumexp(1, keepdim=True)).flatten()
+        return lm
+
+    def numerator(self, target):
+        if isinstance(target, list):
+            target = asrloss.fsa.linear_fsa(target)
+        return asrloss.fsa.compose(
+            self.topology, asrloss.fsa.intersect(self.language_model(), target)
+        )
+
+    def forward(self):
+        return asrloss.fsa.compose(self.topology, self.language_model())
+
+
+@dataclass(frozen=True)
+class Graphs(Case):
+    """`GraphLoss`, given graphs that make it `Mmi`."""
+
+    den_scale = 1.0
+    learned = True
+
+    @property
+    def tokens(self):
+        return Mmi(self.size).tokens
+
+    @property
+    def definition(self):
+        return Mmi(self.size).definition
+
+    def values(self):
+        return Mmi(self.size, self.seed).values()
+
+    def weights(self, values):
+        return Mmi(self.size).weights(values)
+
+    def construct(self, **options):
+        graphs = BigramGraphs(self.size)
+        return asrloss.GraphLoss(graphs.numerator, graphs, **options)
+
+
 CASES = {
     "ctc": Ctc(),
     "ctc-modified": Ctc(topology="modified"),
@@ -247,4 +298,5 @@ CASES = {
     "asg": Asg(),
     "asg-replabels": Asg(replabels=2),
     "asg-garbage": Asg(replabels=1, garbage=True),
+    "graphs": Graphs(),
 }

@@ -240,6 +240,7 @@ def test_later_changes_to_the_graph_do_not_reach_the_lattice():
     assert lattice.words.tolist() == wanted.words.tolist()
     assert (lattice.name, hasattr(lattice, "extra")) == ("first", False)
     assert lattice.lm_scores.requires_grad
+    assert str(exact(graph, dense)) == str(wide(graph, dense)) != str(wanted)
 
 
 def test_a_later_change_to_log_probs_is_never_silent():
@@ -253,6 +254,9 @@ def test_a_later_change_to_log_probs_is_never_silent():
         frames += 1
         assert inferred.num_arcs
         assert torch.equal(inferred.get_tot_scores(True, True), wanted)
+        unread = exact(graph, dense)
+    assert torch.equal(unread.get_tot_scores(True, True), wanted)
+    assert not unread.scores.requires_grad
     log_probs.detach().add_(1)
     for call in (lambda: watched.get_tot_scores(True, True), lambda: lattice.scores):
         with pytest.raises(ValueError, match="changed in place"):
@@ -266,7 +270,18 @@ def test_copies_are_plain_graphs(clone):
     graph, _, dense = problem()
     found = clone(exact(graph, dense))
     assert type(found) is k2.Fsa
-    assert str(found) == str(wide(graph, dense))
+    assert str(found) == str(wide(graph, clone(dense)))
+
+
+def test_masks_that_add_up_to_minus_infinity_give_no_nan_after_a_look():
+    lowest = torch.finfo(torch.float32).min
+    graph = k2.Fsa.from_str("0 1 0\n0 1 1\n1 2 -1\n2")
+    graph.scores = torch.tensor([lowest, 0, 0])
+    log_probs = torch.tensor([[[lowest, 0]]], requires_grad=True)
+    lattice = exact(graph, k2.DenseFsaVec(log_probs, torch.tensor([[0, 0, 1]])))
+    assert lattice.scores.tolist() == [-math.inf, 0, 0]
+    lattice.get_tot_scores(True, True).backward()
+    assert log_probs.grad.tolist() == [[[0, 1]]]
 
 
 def test_a_to_b_map_and_the_frame_attributes():

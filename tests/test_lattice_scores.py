@@ -221,3 +221,7 @@ def test_bad_arguments():
         k2.prune_on_arc_post(fsas, 1.5, True)
     with pytest.raises(TypeError, match="fsa must be an Fsa"):
         k2.shortest_path([fsas], True)
+    chain = k2.Fsa.from_str("0 1 1\n1 2 -1\n2")
+    chain.scores = torch.full((2,), 1e308, dtype=torch.float64)
+    with pytest.raises(ValueError, match="overflows"):
+        k2.random_paths(chain, True, 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,18 +41,17 @@ class DenseFsaVec:
                 "supervision_segments must have rows of (sequence, start, length), "
                 f"not the shape {tuple(table.shape)}"
             )
-        if not torch.is_grad_enabled():
+        if log_probs.requires_grad and not torch.is_grad_enabled():
             log_probs = log_probs.detach()
-        if log_probs.is_inference():  # nothing would tell of a later write into it
-            with torch.inference_mode(False):
-                log_probs = log_probs.clone()
         try:
             segments = Segments(*table.T.tolist(), allow_truncate=allow_truncate)
-            with torch.inference_mode(False):
-                self._checked = Frames(log_probs, segments, batch_first=True)
+            self._checked = Frames(log_probs, segments, batch_first=True)
         except (TypeError, ValueError) as error:
             cause = str(error).removeprefix("input_lengths: ")
             raise type(error)(f"supervision_segments: {cause}") from None
+        if self._checked.scores.is_inference():  # nothing would tell of a later write into it
+            with torch.inference_mode(False):
+                self._checked.scores = self._checked.scores.clone()
         self._version = self._checked.scores._version
 
     @classmethod
@@ -86,14 +86,8 @@ class DenseFsaVec:
         """
         frames = self._frames
         sequences, length, columns = frames.scores.shape
-        rows = np.array(
-            [
-                row
-                for sequence, start, size in frames.rows
-                for row in (*range(sequence * length + start, sequence * length + start + size), -1)
-            ],
-            np.int64,
-        )
+        spans = [np.r_[np.arange(size) + n * length + start, -1] for n, start, size in frames.rows]
+        rows = np.concatenate([np.zeros(0, np.int64), *spans])
         last = torch.from_numpy(rows < 0)[:, None]
         values = gather(frames.scores.reshape(sequences * length, columns), rows)
         ends = values.new_zeros(len(rows), 1).masked_fill(~last, -math.inf)
@@ -115,6 +109,12 @@ class DenseFsaVec:
         frames = copy.copy(self._frames)
         frames.device = torch.empty(0, device=device).device
         return self if frames.device == self.device else self._of(frames)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a call of the constructor, so that a pickle holds nothing private."""
+        frames = self._frames
+        rows = torch.tensor(frames.rows, dtype=torch.int64, device="cpu").reshape(-1, 3)
+        return DenseFsaVec, (frames.scores.to(self.device), rows)
 
     def __repr__(self) -> str:
         return f"DenseFsaVec({self.dim0()} segments, {self._checked.columns} columns)"

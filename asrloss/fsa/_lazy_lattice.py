@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from asrloss.engine._frames import Frames
@@ -19,8 +20,10 @@ from asrloss.fsa._score import lay_out
 class _Inputs(NamedTuple):
     """The arguments of the call, as they were then."""
 
-    graphs: Fsa
-    term: Term
+    structure: tuple[np.ndarray, ...]  # the graphs' arcs, arc splits and numbers of states
+    term: Term  # their layout and scores
+    attributes: dict[str, Any]
+    notes: dict[str, Any]
     dense: DenseFsaVec
     search: Search
 
@@ -40,23 +43,32 @@ class LazyLattice(Fsa):
     _built: _Built | None
 
     def __init__(self, graphs: Fsa, frames: Frames, search: Search) -> None:
-        recording = torch.is_grad_enabled()
-        if not recording:
+        if frames.scores.requires_grad and not torch.is_grad_enabled():
             frames = copy.copy(frames)
             frames.scores = frames.scores.detach()
-        with torch.inference_mode(False), torch.set_grad_enabled(recording):
-            snapshot = graphs.clone()  # out of the reach of later assignments and writes
-        term = Term(lay_out(graphs), snapshot.scores)
-        vars(self).update(
-            _inputs=_Inputs(snapshot, term, DenseFsaVec._of(frames), search), _built=None
+        # Copies, which no later assignment or write reaches. Relabelling empties the cache.
+        cache = graphs._cache
+        if "structure" not in cache:
+            parts = graphs._arcs, graphs._arc_splits, graphs._num_states
+            cache["structure"] = tuple(part.numpy().copy() for part in parts)
+        inputs = _Inputs(
+            cache["structure"],
+            Term(lay_out(graphs), graphs.scores.clone()),
+            {name: value.clone() for name, value in graphs._attributes.items()},
+            dict(graphs._notes),
+            DenseFsaVec._of(frames),
+            search,
         )
+        vars(self).update(_inputs=inputs, _built=None)
 
     def _fill(self) -> None:
         if self._built is not None:
             return
-        graphs, _, dense, search = self._inputs
+        (arcs, splits, num_states), term, attributes, notes, dense, search = self._inputs
         # The mode of the call decided what has a gradient; that of the first look must not.
         with torch.inference_mode(False), torch.enable_grad():
+            graphs = Fsa._build(arcs, splits, num_states, term.parameters, True)
+            graphs._attributes, graphs._notes = attributes, notes
             lattice = build_lattice(graphs, dense._frames, search)
             original = lattice.scores
             lattice.scores = given = original.clone()
@@ -92,8 +104,8 @@ class LazyLattice(Fsa):
     def requires_grad(self) -> bool:
         if self._built is not None:
             return self.scores.requires_grad
-        inputs = self._inputs
-        return inputs.graphs.requires_grad or inputs.dense._checked.scores.requires_grad
+        tensors = self._inputs.term.parameters, self._inputs.dense._checked.scores
+        return any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
@@ -109,7 +121,8 @@ class LazyLattice(Fsa):
             # The caller may want the gradient of `scores` itself. This term gives it that, while
             # adding nothing to the totals, and to the inputs' gradients a difference that is zero.
             original = self._built.original
-            extra = _totals.totals(self, original.detach() + (self.scores - original), tropical)
+            zeros = torch.where(original.isfinite(), self.scores - original, 0)
+            extra = _totals.totals(self, original.detach() + zeros, tropical)
             totals = totals + torch.where(extra.isfinite(), extra - extra.detach(), 0)
         return _totals.deliver(totals, use_double_scores, self.device)
 

@@ -44,6 +44,12 @@ class GraphLoss(BaseCriterion):
         reduction, zero_infinity, batch_first, lexicon: as for `CTCLoss`.
     """
 
+    numerator: Callable[[Any], Fsa]
+    denominator: Fsa | Callable[[], Fsa] | None
+    num_tokens: int | None
+    den_scale: float
+    _columns: int | None
+
     def __init__(
         self,
         numerator: Callable[[Any], Fsa],
@@ -170,7 +176,8 @@ class GraphLoss(BaseCriterion):
         self._require_columns(frames.columns, self._columns or 0)
         check_columns("denominator", graph, frames.columns, "scores")
         paths = shortest_path(build_lattice(graph, frames, _BEST_PATHS), True)
-        labels, splits = paths.aux_labels, paths._arc_splits
+        labels: Any = paths.aux_labels
+        splits = paths._arc_splits
         if not isinstance(labels, torch.Tensor):
             labels, splits = labels.values, labels.shape.row_splits(1).cpu()[splits]
         return [row[row > 0].tolist() for row in labels.split(splits.diff().tolist())]

@@ -25,6 +25,9 @@ std::vector<double> checked_values(const Dag& dag, const Sweep& sweep, const dou
   }
   std::vector<double> values(dag.num_states());
   score_states(dag, sweep, scores, values.data());
+  if (!std::all_of(values.begin(), values.end(), [](double value) { return value < -kNoPath; })) {
+    throw std::invalid_argument("the score of a path overflows float64");
+  }
   return values;
 }
 

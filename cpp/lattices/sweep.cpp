@@ -20,7 +20,7 @@ class Terms {
         scores_(scores),
         values_(values) {
     for (const Link& link : *this) {
-      if (term(link) <= largest_) continue;
+      if (!(term(link) > largest_)) continue;
       largest_ = term(link);
       best_ = &link;
     }
