@@ -8,13 +8,15 @@ import click
 import torch
 
 import asrloss
-from benchmarks import _report
+from benchmarks import _report, _toolkit
 from benchmarks._measure import WrongResult, measure
-from benchmarks._workloads import KINDS, THREADS, WSJ_GRAPH, workloads
+from benchmarks._workloads import KINDS, THREADS, WSJ_GRAPH, Workload, workloads
+
+TOOLKIT = ("hlg", "dense")
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("names", nargs=-1, type=click.Choice(list(workloads())))
+@click.argument("names", nargs=-1, type=click.Choice([*workloads(), *TOOLKIT]))
 @click.option("--scores", "kinds", multiple=True, type=click.Choice(KINDS), default=KINDS)
 @click.option("--repeats", type=click.IntRange(1), default=7, help="Timed calls per contender.")
 @click.option(
@@ -30,6 +32,13 @@ from benchmarks._workloads import KINDS, THREADS, WSJ_GRAPH, workloads
     show_default="../shared/data/formats/fst/wsj_lfmmi_den.txt.gz",
     help="The graph of den-wsj: the WSJ denominator of MarkovModels.jl as gzipped OpenFst text.",
 )
+@click.option(
+    "--text-folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=_toolkit.TEXT_FOLDER,
+    show_default="../shared/data/text",
+    help="For hlg: holds cmudict-0.7b.gz, and train-clean-100.txt.gz with lines of `id TEXT`.",
+)
 def main(
     names: tuple[str, ...],
     kinds: tuple[str, ...],
@@ -37,15 +46,18 @@ def main(
     memory: bool,
     float64: bool,
     wsj_graph: Path,
+    text_folder: Path,
 ) -> None:
     """Time forward plus backward in float32 on the named workloads, or on all.
 
+    hlg builds a decoding graph instead, and dense compares intersect_dense with graph_score.
     The exit status is 1 if a result is wrong; a missed bar is only reported.
     """
     torch.set_num_threads(THREADS)
     table = workloads(wsj_graph)
     chosen = []
-    for name in names or table:
+    names = names or (*table, *TOOLKIT)
+    for name in (name for name in names if name in table):
         graph = table[name].shape.graph
         if graph is None or graph.is_file():
             chosen.append(table[name])
@@ -57,8 +69,29 @@ def main(
         f"asrloss {build['version']}, {build['instruction_set']}, {build['threads']} threads, "
         f"torch {torch.__version__}, medians of {repeats}\n"
     )
+    wrong = []
+    if chosen:
+        wrong += _run_workloads(chosen, table["ctc-bpe"], kinds, repeats, memory, float64)
+    for name in (name for name in TOOLKIT if name in names):
+        try:
+            _run_toolkit(name, text_folder, repeats, memory)
+        except WrongResult as error:
+            wrong.append(f"{name} is not reported: {error}")
+    if wrong:
+        raise click.ClickException("\n".join(wrong))
+
+
+def _run_workloads(
+    chosen: list[Workload],
+    unit: Workload,
+    kinds: tuple[str, ...],
+    repeats: int,
+    memory: bool,
+    float64: bool,
+) -> list[str]:
+    """Prints the table, and returns what was wrong."""
     click.echo(_report.header())
-    yardstick = table["ctc-bpe"].build("random")
+    yardstick = unit.build("random")
     wrong = []
     for workload, kind in product(chosen, kinds):
         try:
@@ -69,9 +102,18 @@ def main(
             wrong.append(f"{workload.name} on {kind} scores was not timed: {error}")
         else:
             click.echo(_report.row(workload, kind, result))
-    click.echo("\n" + _report.notes(chosen))
-    if wrong:
-        raise click.ClickException("\n".join(wrong))
+    click.echo("\n" + _report.notes(chosen) + "\n")
+    return wrong
+
+
+def _run_toolkit(name: str, text_folder: Path, repeats: int, memory: bool) -> None:
+    missing = [file for file in _toolkit.TEXT_FILES if not (text_folder / file).is_file()]
+    if name == "dense":
+        click.echo("\n".join(_toolkit.dense(repeats)))
+    elif missing:
+        click.echo(f"Skipped hlg: there is no {missing[0]} in {text_folder} (see --text-folder).")
+    else:
+        click.echo("\n".join(_toolkit.hlg(text_folder, memory)))
 
 
 if __name__ == "__main__":

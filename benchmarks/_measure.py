@@ -95,7 +95,7 @@ def _median_seconds(
     return {name: statistics.median(each) for name, each in times.items()}
 
 
-def _status_megabytes(key: str) -> float:
+def status_megabytes(key: str) -> float:
     kibibytes = re.findall(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[0]
     return int(kibibytes) * 1024 / 1e6
 
@@ -109,9 +109,9 @@ def _first_call_megabytes(workload: Workload, kind: str) -> float:
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present size.
-    before = _status_megabytes("VmRSS")
+    before = status_megabytes("VmRSS")
     _step(problem.loss, problem.scores)
-    return _status_megabytes("VmHWM") - before
+    return status_megabytes("VmHWM") - before
 
 
 def peak_megabytes(workload: Workload, kind: str) -> float:

@@ -12,9 +12,9 @@ from click.testing import CliRunner
 
 # Appended, so that the checkout cannot shadow an installed asrloss.
 sys.path.append(str(Path(__file__).parents[1]))
-command, measuring, problems, workloads = (
+command, measuring, problems, toolkit, workloads = (
     importlib.import_module(f"benchmarks.{name}")
-    for name in ("__main__", "_measure", "_problems", "_workloads")
+    for name in ("__main__", "_measure", "_problems", "_toolkit", "_workloads")
 )
 
 GRAPH = "0 1 1 1 0.5\n0 2 2 2 1.0\n1 1 3 3 0.3\n1 2 2 2 1.2\n2 2 4 4 0.1\n2 1 1 1 2.0\n2 0.7\n"
@@ -31,10 +31,13 @@ def small(tmp_path):
 
 
 @pytest.fixture
-def run(monkeypatch, small):
+def run(monkeypatch, small, tmp_path):
+    shapes = dict.fromkeys(toolkit.DENSE_SHAPES, problems.Shape(2, 40, 7, (2, 2)))
+    monkeypatch.setattr(toolkit, "DENSE_SHAPES", shapes)
     monkeypatch.setattr(command, "workloads", lambda graph: small)
     threads = torch.get_num_threads()
-    yield lambda *names: CliRunner().invoke(command.main, [*names, "--repeats=1", "--no-memory"])
+    options = ["--repeats=1", "--no-memory", f"--text-folder={tmp_path}"]
+    yield lambda *names: CliRunner().invoke(command.main, [*names, *options])
     torch.set_num_threads(threads)
 
 
@@ -44,6 +47,18 @@ def test_every_workload_gets_a_row_for_each_kind_of_scores(run, small):
     rows = [line.replace("|", " ").split() for line in result.output.splitlines() if "|" in line]
     assert [row[:2] for row in rows[2:]] == [[n, k] for n in small for k in ("random", "peaky")]
     assert "Stated baselines, not run here" in result.output
+    assert "Skipped hlg: there is no cmudict-0.7b.gz" in result.output
+    assert "dense, ctc_graph: " in result.output and "dense, ctc_topo: " in result.output
+
+
+def test_the_decoding_graph_is_built_and_checked(run, tmp_path):
+    dictionary = b";;; note\r\nA  AH0\r\nA(1)  EY1\r\nD\xc9J\xc0  D EY1\r\nTAT  T AH0 T\r\n"
+    for name, text in zip(toolkit.TEXT_FILES, [dictionary, b"1 A TAT TAT B\n2 A\n"], strict=True):
+        (tmp_path / name).write_bytes(gzip.compress(text))
+    result = run("hlg")
+    assert result.exit_code == 0, result.output
+    assert "L, the lexicon        10 states          14 arcs" in result.output
+    assert "\n  HLG " in result.output
 
 
 def test_a_missing_graph_is_skipped_with_a_reason(run, small):
