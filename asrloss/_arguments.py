@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Collection, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,15 @@ def integer(name: str, value: Any, least: int = 0) -> int:
     if not least <= number <= _LARGEST_ID:
         raise ValueError(f"{name} must be between {least} and {_LARGEST_ID}, not {number}")
     return number
+
+
+def scale(name: str, value: Any) -> float:
+    """`value` as a finite float that is not negative."""
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {describe(value)}")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, not {value}")
+    return float(value)
 
 
 def counts(name: str, values: Integers, row: str = "utterance") -> list[int]:

@@ -53,7 +53,15 @@ def graph_score(
     if count not in (1, len(frames.rows)):
         raise ValueError(f"graphs has {count} graphs for {len(frames.rows)} utterances")
 
-    shared = count == 1 and not (graphs._is_vector and len(frames.rows) == 1)
+    term = Term(lay_out(graphs, len(frames.rows), label_offset), graphs.scores)
+    totals = score(frames, [term], tropical).totals[0]
+    return frames.deliver(totals if frames.batched else totals[0])
+
+
+def lay_out(graphs: Fsa, utterances: int, label_offset: int = 0) -> native.GraphBatch:
+    """The graphs as the kernels read them, made once. A lone graph serves every utterance."""
+    # A vector of one for a batch of one is a transcript, which the shared kernel suits ill.
+    shared = len(graphs._num_states) == 1 and not (graphs._is_vector and utterances == 1)
     cache, key = graphs._cache, ("layout", label_offset, shared)
     if key not in cache:
         cache[key] = native.GraphBatch.from_fsas(
@@ -64,5 +72,4 @@ def graph_score(
             shared,
             torch.get_num_threads(),
         )
-    totals = score(frames, [Term(cache[key], graphs.scores)], tropical).totals[0]
-    return frames.deliver(totals if frames.batched else totals[0])
+    return cache[key]

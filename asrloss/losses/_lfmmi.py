@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from numbers import Real
 
 import torch
 
-from asrloss._arguments import choice, describe, integer
+from asrloss._arguments import choice, describe, integer, scale
 from asrloss.engine._score import Term
 from asrloss.fsa import Fsa
 from asrloss.graphs._bigram import LearnedBigram, bigram_graph
@@ -60,11 +58,7 @@ class LFMMILoss(Criterion):
             raise TypeError(f"lm must be an NGram, a LearnedBigram or an Fsa, not {describe(lm)}")
         if isinstance(lm, Fsa) and len(lm._num_states) != 1:
             raise ValueError(f"lm must be one graph, not a vector of {len(lm._num_states)}")
-        if not isinstance(den_scale, Real):
-            raise TypeError(f"den_scale must be a number, not {describe(den_scale)}")
-        if not 0 <= den_scale < math.inf:
-            raise ValueError(f"den_scale must be finite and not negative, not {den_scale}")
-        self.den_scale = float(den_scale)
+        self.den_scale = scale("den_scale", den_scale)
         self.blank = integer("blank", blank)
         self.topology = choice("topology", topology, TOPOLOGIES)
         self.num_tokens = None if num_tokens is None else integer("num_tokens", num_tokens, least=1)
