@@ -13,6 +13,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from asrloss._arguments import check_format
 from asrloss._text import StrPath, normalize, split_fields
 from asrloss.graphs._lexicon_file import Entries, read_entries
 from asrloss.graphs._spellers import Characters, Dictionary, Pieces, Slot, load_sentencepiece
@@ -300,11 +301,7 @@ class Lexicon:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("version") != _STATE_VERSION:
-            raise ValueError(
-                f"this Lexicon was saved in format {state.get('version')}; "
-                "upgrade asrloss to read it"
-            )
+        check_format("Lexicon", state, _STATE_VERSION)
         speller = _SPELLERS[state["kind"]](**state["speller"])
         self._assemble(
             speller, state["tokens"], state["silence"], state["silence_prob"], state["oov"]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from asrloss._arguments import check_format
 from asrloss._text import StrPath, normalize, split_fields
 from asrloss.fsa._fsa import Fsa
 from asrloss.fsa._validate import MAX_LABEL
@@ -180,10 +181,7 @@ class NGram:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("version") != _STATE_VERSION:
-            raise ValueError(
-                f"this NGram was saved in format {state.get('version')}; upgrade asrloss to read it"
-            )
+        check_format("NGram", state, _STATE_VERSION)
         vocabulary = state["vocabulary"]
         arrays = (np.array(state[name]) for name in ("keys", "log_prob", "backoff"))
         self._assemble(vocabulary, _trie.Trie(state["order"], len(vocabulary) + 2, *arrays))

@@ -1,0 +1,52 @@
+"""What earlier releases stored still opens, whole. Add samples; never write these again."""
+
+import pickletools
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from asrloss import Fsa
+from asrloss.training._recogniser import Recogniser
+
+STORED = Path(__file__).parent / "data" / "stored"
+
+
+@pytest.fixture(scope="module")
+def objects():
+    return torch.load(STORED / "objects-1.pt", weights_only=False)
+
+
+@pytest.mark.parametrize("name", ["ctc", "asg", "bigram", "ngram", "fsa"])
+def test_criteria_with_their_lexicons_segments_and_prepared_targets(objects, name):
+    for targets in (objects["texts"], objects["prepared"][name]):
+        loss = objects["criteria"][name](objects["scores"], targets, objects["segments"])
+        assert loss.item() == pytest.approx(objects["losses"][name], rel=1e-5)
+
+
+def test_graphs(objects):
+    for graph in (objects["graph"], Fsa.from_dict(objects["graph_dict"])):
+        assert graph.to_str() == objects["graph_text"]
+        assert graph.labels_sym[2] == "y"
+    loss = objects["graph_loss"](objects["scores"][:3], [[1, 2, 2]])
+    assert loss.item() == pytest.approx(objects["graph_loss_value"], rel=1e-5)
+
+
+def test_a_checkpoint():
+    recogniser = Recogniser.load(STORED / "checkpoint-1.pt")
+    supervisions = {"sequence_idx": [0], "start_frame": [0], "num_frames": torch.tensor([40])}
+    inputs = torch.linspace(-1, 1, 400).reshape(1, 40, 10)
+    scores, segments = recogniser({"inputs": inputs, "supervisions": supervisions})
+    loss = recogniser.objective.criterion(scores, ["a bee"], segments)
+    assert loss.item() == pytest.approx(0.398719, rel=1e-4)
+
+
+def test_pickles_name_no_private_module(objects, tmp_path):
+    torch.save(objects, tmp_path / "again.pt")
+    with zipfile.ZipFile(tmp_path / "again.pt") as archive:
+        opcodes = list(pickletools.genops(archive.read("again/data.pkl")))
+    modules = {name.split()[0] for opcode, name, _ in opcodes if opcode.name == "GLOBAL"}
+    ours = {module for module in modules if module.startswith("asrloss")}
+    assert "asrloss" in ours
+    assert ours <= {"asrloss", "asrloss.fsa", "asrloss.fsa.ragged"}
