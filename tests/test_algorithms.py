@@ -109,6 +109,41 @@ def test_attributes_after_removing_epsilons(log):
     assert kept.aux_labels.tolist() == [[], [5, 0, 6], [], [7, -1]]
 
 
+def test_the_older_names_of_symbol_tables_follow_their_labels():
+    a, b = k2.linear_fst([1], [2]), k2.linear_fst([2], [3])
+    a.symbols, a.aux_symbols, b.symbols, b.aux_symbols = "in", "mid", "mid", "out"
+    for result, expected in [
+        (k2.invert(a), {"symbols": "mid", "aux_symbols": "in"}),
+        (k2.compose(a, b), {"symbols": "in", "aux_symbols": "out"}),
+        (k2.project(b, "output"), {"symbols": "out"}),
+    ]:
+        assert dict(result.named_non_tensor_attr()) == expected
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+@pytest.mark.parametrize("arc", [0, 1, 2])
+def test_log_removal_keeps_nan_in_its_own_graph(poison, arc):
+    vector = k2.create_fsa_vec([graph("0 1 0 -0.5, 1 2 3 -0.25, 2 3 -1 0.0, 3")] * 2)
+    vector.scores[arc] = poison
+    totals = k2.remove_epsilon(vector.requires_grad_(), log_semiring=True).get_tot_scores(
+        True, True
+    )
+    totals.sum().backward()
+    assert totals[0].isnan() and vector.grad[arc].isnan()
+    assert (totals[1].item(), vector.grad[3:].tolist()) == (-0.75, [1, 1, 1])
+
+
+def test_linear_graphs_with_self_loops():
+    vector = k2.linear_fsa_with_self_loops(k2.linear_fsa([[0, 2, 0, 0, 5], [0]]))
+    assert vector.arcs.values()[:, :3].tolist() == [
+        *([0, 0, 0], [0, 1, 2], [1, 1, 0], [1, 2, 5], [2, 2, 0], [2, 3, -1]),
+        *([0, 0, 0], [0, 1, -1]),
+    ]
+    assert str(k2.linear_fsa_with_self_loops(k2.linear_fst([2, 5], [1, 1]))) == str(vector[0])
+    with pytest.raises(ValueError, match=r"arc 1, from state 0, is not a step of a linear graph"):
+        k2.linear_fsa_with_self_loops(graph("0 1 1, 0 1 2, 1 2 -1, 2"))
+
+
 def test_one_graph_is_shared_with_a_vector():
     vector, one = k2.linear_fsa([[1], [2], [1]]), k2.linear_fsa([1])
     for result in (k2.intersect(vector, one), k2.intersect(k2.create_fsa_vec([one]), vector)):

@@ -324,6 +324,36 @@ def test_nan_is_seen_and_padding_is_not():
         wide(graph, dense)
 
 
+@pytest.mark.parametrize("make", [exact, wide])
+def test_a_loss_under_torch_compile(make):
+    def loss(log_probs, weights):
+        tokens = k2.linear_fsa([1, 2])
+        tokens.scores = weights * 2
+        graph = k2.compose(k2.ctc_topo(2), tokens)
+        dense = k2.DenseFsaVec(log_probs.log_softmax(2), torch.tensor(ROWS[:3]))
+        return -make(graph, dense).get_tot_scores(True, True)
+
+    leaves = draw(0).requires_grad_(), torch.ones(3, dtype=torch.float64, requires_grad=True)
+    found, wanted = torch.compile(loss, backend="eager")(*leaves), loss(*leaves)
+    assert torch.equal(found, wanted)
+    torch.testing.assert_close(*(gradients(x, *leaves) for x in (found, wanted)))
+
+
+def test_output_beam_is_optional():
+    graph, _, dense = problem()
+    found, wanted = k2.intersect_dense(graph, dense), wide(graph, dense)
+    torch.testing.assert_close(*(each.get_tot_scores(True, True) for each in (found, wanted)))
+
+
+def test_max_states_counts_the_whole_batch():
+    graph, _, dense = problem()
+    states = wide(graph, dense).arcs.tot_size(1)
+    assert exact(graph, dense, max_states=states).arcs.tot_size(1) == states
+    for limit in (states - 1, 1):
+        with pytest.raises(ValueError, match=f"max_states is {limit};"):
+            exact(graph, dense, max_states=limit).clone()
+
+
 def test_allow_partial():
     graph = k2.Fsa.from_str("0 1 1 5 0.5\n1 2 2 6 0.25\n2 3 -1 -1 9\n3", acceptor=False)
     dense = k2.DenseFsaVec(torch.zeros(1, 2, 3), torch.tensor([[0, 0, 1], [0, 0, 2]]))

@@ -56,6 +56,18 @@ def test_ways_to_make_one():
     assert RaggedTensor([[1]]).to(torch.float64).dtype == torch.float64
 
 
+def test_ragged_float_reads_whole_numbers_as_floats():
+    for data in ("[ [1 1] [] [3] ]", [[1, 1], [], [3]]):
+        rows = ragged.RaggedFloat(data).requires_grad_(True)
+        normalized = ragged.normalize_scores(rows).values
+        normalized[0].backward()
+        assert normalized.exp().tolist() == pytest.approx([0.5, 0.5, 1])
+        assert rows.grad.tolist() == pytest.approx([0.5, -0.5, 0])
+    file = io.BytesIO()
+    torch.save(rows, file)
+    assert torch.load(io.BytesIO(file.getvalue()), weights_only=True) == rows
+
+
 def test_values_are_the_tensor_given():
     weights = torch.ones(3, requires_grad=True)
     values, shape = weights * 2, RaggedShape("[[x x] [x]]")

@@ -1,46 +1,36 @@
 """Weighted finite-state graphs, with the names and conventions of k2."""
 
+import inspect as _inspect
+
 import torch as _torch
 
+from asrloss.engine._eager import eager as _eager
 from asrloss.fsa import fsa_properties, ragged
-from asrloss.fsa._algorithms import (
-    DeterminizeWeightPushingType,
-    add_epsilon_self_loops,
-    arc_sort,
-    closure,
-    compose,
-    concat,
-    connect,
+from asrloss.fsa._builders import (
     ctc_graph,
     ctc_topo,
-    determinize,
-    intersect,
-    intersect_device,
-    invert,
     linear_fsa,
+    linear_fsa_with_self_loops,
     linear_fst,
-    project,
+)
+from asrloss.fsa._combine import closure, concat, union
+from asrloss.fsa._compose import compose, intersect, intersect_device
+from asrloss.fsa._ctc_loss import CtcLoss, ctc_loss
+from asrloss.fsa._dense import DenseFsaVec
+from asrloss.fsa._determinize import DeterminizeWeightPushingType, determinize
+from asrloss.fsa._epsilons import (
+    add_epsilon_self_loops,
     remove_epsilon,
     remove_epsilon_and_add_self_loops,
     remove_epsilon_self_loops,
-    reverse,
-    top_sort,
-    union,
 )
 from asrloss.fsa._fsa import Fsa
 from asrloss.fsa._functions import to_dot, to_str, to_str_simple, to_tensor
-from asrloss.fsa._lattices import (
-    CtcLoss,
-    DenseFsaVec,
-    ctc_loss,
-    get_tot_scores,
-    intersect_dense,
-    intersect_dense_pruned,
-    prune_on_arc_post,
-    random_paths,
-    shortest_path,
-)
+from asrloss.fsa._intersect_dense import intersect_dense, intersect_dense_pruned
+from asrloss.fsa._paths import get_tot_scores, prune_on_arc_post, random_paths, shortest_path
+from asrloss.fsa._reorder import arc_sort, connect, reverse, top_sort
 from asrloss.fsa._select import cat, create_fsa_vec, index, index_fsa, index_select
+from asrloss.fsa._sides import invert, project
 from asrloss.fsa._symbols import SymbolTable
 from asrloss.fsa.ragged import RaggedShape, RaggedTensor
 
@@ -75,6 +65,7 @@ __all__ = [
     "intersect_device",
     "invert",
     "linear_fsa",
+    "linear_fsa_with_self_loops",
     "linear_fst",
     "project",
     "prune_on_arc_post",
@@ -96,8 +87,10 @@ __all__ = [
 # Pickles must name each class and function by its public path, so that the private modules are
 # free to move.
 for _name in __all__:
+    if _inspect.isfunction(globals()[_name]):  # torch.compile cannot follow arcs into the engine
+        globals()[_name] = _eager(globals()[_name])
     if callable(globals()[_name]):
         globals()[_name].__module__ = __name__
 
 # `Fsa.as_dict` can hold these, and `torch.load` by default reads only classes that it was told of.
-_torch.serialization.add_safe_globals([RaggedShape, RaggedTensor, SymbolTable])
+_torch.serialization.add_safe_globals([RaggedShape, RaggedTensor, ragged.RaggedFloat, SymbolTable])

@@ -13,6 +13,9 @@ from asrloss.fsa._gather import take
 from asrloss.fsa._ragged_tensor import RaggedTensor
 from asrloss.fsa._storage import PerArc, Storage
 
+# What older releases of k2 call `labels_sym` and `aux_labels_sym`.
+OLDER_TABLES = {"labels": "symbols", "aux_labels": "aux_symbols"}
+
 
 def gather(values: Any, index: np.ndarray, filler: float = 0) -> Any:
     """Rows of a tensor or ragged tensor; at -1, `filler` or an empty row."""
@@ -71,9 +74,16 @@ def rename_notes(notes: dict[str, Any], names: dict[str, str]) -> dict[str, Any]
     """`notes` with those that belong to a renamed attribute, as `labels_sym` does, renamed too."""
     kept, moved = {}, {}
     for note, value in notes.items():
-        old = next((name for name in names if note.startswith(f"{name}_")), None)
-        if old is not None:
+        old = next((name for name in names if _belongs(note, name)), None)
+        if old is None:
+            if not any(_belongs(note, name) for name in names.values()):
+                kept[note] = value
+        elif note in OLDER_TABLES.values():
+            moved[OLDER_TABLES.get(names[old], f"{names[old]}_sym")] = value
+        else:
             moved[names[old] + note.removeprefix(old)] = value
-        elif not note.startswith(tuple(f"{name}_" for name in names.values())):
-            kept[note] = value
     return kept | moved
+
+
+def _belongs(note: str, attribute: str) -> bool:
+    return note.startswith(f"{attribute}_") or note == OLDER_TABLES.get(attribute)

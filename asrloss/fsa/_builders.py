@@ -10,11 +10,12 @@ import torch
 
 from asrloss._arguments import describe, integer
 from asrloss.engine._runtime import native
+from asrloss.fsa._epsilons import add_epsilon_self_loops
 from asrloss.fsa._fsa import Fsa
-from asrloss.fsa._gather import splits_of
+from asrloss.fsa._gather import rows_of, splits_of
 from asrloss.fsa._ragged_shape import Device
 from asrloss.fsa._ragged_tensor import RaggedTensor
-from asrloss.fsa._structure import Output
+from asrloss.fsa._structure import Output, name_arc, structure
 from asrloss.fsa._validate import MAX_LABEL
 
 Labels = Sequence[int] | Sequence[Sequence[int]] | torch.Tensor | RaggedTensor
@@ -24,6 +25,19 @@ def linear_fsa(labels: Labels, device: Device | None = None) -> Fsa:
     """The acceptor of one sequence; for a list of them or a ragged tensor, a vector."""
     splits, values, is_vector = _rows("labels", labels, 0)
     return _graph(Output(*native.fsa_linear(splits, values)), is_vector, device, labels)
+
+
+def linear_fsa_with_self_loops(fsas: Fsa) -> Fsa:
+    """The acceptor of each linear graph's labels but 0, with an epsilon loop on each state."""
+    arcs, splits, _, is_vector = structure(fsas, "fsas")
+    place = np.arange(len(arcs)) - splits[rows_of(splits)]
+    strays = (arcs[:, 0] != place) | (arcs[:, 1] != place + 1)
+    if strays.any():
+        arc = name_arc(fsas, int(strays.argmax()))
+        raise ValueError(f"fsas: {arc} is not a step of a linear graph: arc i must go to i + 1")
+    kept = arcs[:, 2] > 0
+    output = Output(*native.fsa_linear(splits_of(kept)[splits], arcs[kept, 2]))
+    return add_epsilon_self_loops(_graph(output, is_vector, fsas.device, None))
 
 
 def linear_fst(labels: Labels, aux_labels: Labels) -> Fsa:

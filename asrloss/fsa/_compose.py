@@ -10,6 +10,7 @@ import torch
 from asrloss._arguments import describe
 from asrloss.engine._runtime import native
 from asrloss.fsa._arc_maps import derive_binary, gather
+from asrloss.fsa._attributes import OLDER_TABLES
 from asrloss.fsa._fsa import Fsa
 from asrloss.fsa._gather import checked_index
 from asrloss.fsa._sides import with_plain_outputs
@@ -104,21 +105,24 @@ def compose(
 
     matched = torch.from_numpy(output.arcs[:, 2].copy())
     output.arcs[:, 2] = np.append(a.arcs[:, 2], np.int32(0))[output.arc_map]  # -1 takes the 0
-    skip = ["aux_labels", "labels_sym", "aux_labels_sym", *([inner_labels] if inner_labels else [])]
+    b_side = "aux_labels" if "aux_labels" in b_fsa._attributes else "labels"
+    tables = {
+        "labels_sym": a_fsa._notes.get("labels_sym"),
+        "aux_labels_sym": b_fsa._notes.get(f"{b_side}_sym"),
+        OLDER_TABLES["labels"]: a_fsa._notes.get(OLDER_TABLES["labels"]),
+        OLDER_TABLES["aux_labels"]: b_fsa._notes.get(OLDER_TABLES[b_side]),
+    }
+    skip = ["aux_labels", *tables, *([inner_labels] if inner_labels else [])]
     is_vector = a.is_vector or b.is_vector
     result = derive_binary(
         a_fsa, b_fsa, *output[:3], output.arc_map, output.extra, is_vector=is_vector, skip=skip
     )
-    b_side = "aux_labels" if "aux_labels" in b_fsa._attributes else "labels"
     result.aux_labels = gather(getattr(b_fsa, b_side), output.extra)
-    tables = {
-        "labels": a_fsa._notes.get("labels_sym"),
-        "aux_labels": b_fsa._notes.get(f"{b_side}_sym"),
-    }
     if inner_labels is not None:
         setattr(result, inner_labels, matched)
-        tables[inner_labels] = a_fsa._notes.get("aux_labels_sym", b_fsa._notes.get("labels_sym"))
-    result._notes.update({f"{k}_sym": table for k, table in tables.items() if table is not None})
+        inner = a_fsa._notes.get("aux_labels_sym", b_fsa._notes.get("labels_sym"))
+        tables[f"{inner_labels}_sym"] = inner
+    result._notes.update({name: table for name, table in tables.items() if table is not None})
     return result
 
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
-from numbers import Real
-
 import numpy as np
 import torch
 
-from asrloss._arguments import Integers, choice, counts, describe
+from asrloss._arguments import Integers, choice, counts, scale
 from asrloss._module import StoredModule
+from asrloss.engine._eager import eager
 from asrloss.fsa._dense import DenseFsaVec
 from asrloss.fsa._fsa import Fsa
 from asrloss.fsa._intersect_dense import intersect_dense
@@ -39,10 +37,7 @@ def ctc_loss(
         float64 for float64 `log_probs`, and otherwise float32.
     """
     choice("reduction", reduction, _REDUCTIONS)
-    if not isinstance(delay_penalty, Real):
-        raise TypeError(f"delay_penalty must be a number, not {describe(delay_penalty)}")
-    if not 0 <= delay_penalty < math.inf:
-        raise ValueError(f"delay_penalty must be finite and not negative, not {delay_penalty}")
+    delay_penalty = scale("delay_penalty", delay_penalty)
     name = "delayed_frame" if delay_penalty else None
     lattice = intersect_dense(decoding_graph, dense_fsa_vec, output_beam, frame_idx_name=name)
     dtype = dense_fsa_vec._frames.scores.dtype
@@ -86,6 +81,7 @@ class CtcLoss(StoredModule):
         self.reduction = choice("reduction", reduction, _REDUCTIONS)
         self.use_double_scores = use_double_scores
 
+    @eager
     def forward(
         self,
         decoding_graph: Fsa,

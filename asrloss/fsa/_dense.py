@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from asrloss._arguments import describe
+from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames
 from asrloss.engine._segments import Segments
 from asrloss.fsa._arc_maps import gather
@@ -26,6 +27,7 @@ class DenseFsaVec:
         allow_truncate: by how many frames a segment may pass T. Such a segment is clipped.
     """
 
+    @eager
     def __init__(
         self, log_probs: torch.Tensor, supervision_segments: torch.Tensor, allow_truncate: int = 0
     ) -> None:

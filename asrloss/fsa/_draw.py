@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from asrloss._text import StrPath
+from asrloss.fsa._attributes import OLDER_TABLES
 from asrloss.fsa._storage import Storage
 
 if TYPE_CHECKING:
@@ -35,9 +36,9 @@ def draw(fsa: Storage, filename: StrPath | None, title: str | None) -> graphviz.
         shape = "doublecircle" if state == last else None
         drawing.node(str(state), shape=shape, style="bold" if state == 0 else None)
     outputs = fsa.aux_labels.tolist() if hasattr(fsa, "aux_labels") else [None] * len(arcs)
-    # The second of each pair is the name in older releases of k2.
-    symbols = fsa._notes.get("labels_sym", fsa._notes.get("symbols"))
-    aux_symbols = fsa._notes.get("aux_labels_sym", fsa._notes.get("aux_symbols"))
+    symbols, aux_symbols = (
+        fsa._notes.get(f"{side}_sym", fsa._notes.get(older)) for side, older in OLDER_TABLES.items()
+    )
     for arc, output, score in zip(arcs, outputs, fsa.scores.tolist(), strict=True):
         text = _spell(arc[2], symbols)
         if output is not None:

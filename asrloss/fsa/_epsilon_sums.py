@@ -10,7 +10,7 @@ import torch
 
 from asrloss.fsa._arc_maps import gather
 from asrloss.fsa._fsa import Fsa
-from asrloss.fsa._gather import splits_of
+from asrloss.fsa._gather import add_up, rows_of, splits_of
 from asrloss.fsa._ragged_tensor import RaggedTensor
 from asrloss.fsa._structure import name_arc
 
@@ -26,9 +26,22 @@ class EpsilonSums(NamedTuple):
     inner_arcs: np.ndarray
     inner_cells: np.ndarray
 
-    def evaluate(self, fsa: Fsa) -> torch.Tensor:
-        """float64: for each new arc, the sum over the epsilons that it takes the place of."""
+    def evaluate(self, fsa: Fsa, arc_splits: np.ndarray) -> torch.Tensor:
+        """float64: for each new arc, the sum over the epsilons that it takes the place of.
+
+        `arc_splits` divides the new arcs into graphs.
+        """
         scores = fsa.scores.double()
+        spoiled = ~(scores < math.inf)
+        if not spoiled.any():
+            return self._sum(fsa, scores)
+        # One plan serves all the graphs, so NaN or +inf must go round it to stay in its own.
+        owners = rows_of(fsa._arc_splits.numpy())
+        poison = add_up(scores.masked_fill(~spoiled, 0), owners, len(arc_splits) - 1)
+        sums = self._sum(fsa, scores.masked_fill(spoiled, -math.inf))
+        return sums + gather(poison, rows_of(arc_splits))
+
+    def _sum(self, fsa: Fsa, scores: torch.Tensor) -> torch.Tensor:
         weights = torch.cat([scores, self._sum_cycles(fsa, scores)])
         edges = self.edges[np.argsort(self.edges[:, 0], kind="stable")]
         arcs = np.c_[edges[:, :2], np.zeros(len(edges), np.int32)]

@@ -73,6 +73,6 @@ def _remove(fsa: Fsa, log_semiring: bool) -> Fsa:
     arrays, sums = native.fsa_remove_epsilon_log(graphs, find_marks(fsa))
     output = Output(*arrays)
     result = output.summing(fsa)
-    scores = EpsilonSums(*sums).evaluate(fsa) + gather(fsa.scores, output.extra)
+    scores = EpsilonSums(*sums).evaluate(fsa, output.arc_splits) + gather(fsa.scores, output.extra)
     result.scores = scores.to(fsa.scores.dtype)
     return result

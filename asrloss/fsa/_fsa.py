@@ -11,6 +11,7 @@ import torch
 
 from asrloss._arguments import check_format, describe
 from asrloss._text import StrPath
+from asrloss.engine._eager import eager
 from asrloss.fsa import _arc_table, _attributes, _draw, _fsa_text, fsa_properties
 from asrloss.fsa._find_properties import find_properties
 from asrloss.fsa._gather import splits_of
@@ -241,6 +242,7 @@ class Fsa(Storage):
         self._attributes[name] = ragged.remove_values_eq(0) if remove_eps else ragged
         return self
 
+    @eager
     def set_scores_stochastic_(self, scores: torch.Tensor) -> None:
         """Set the scores to `scores`, shifted so that each state's arcs have probability one.
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from asrloss._arguments import describe
 from asrloss.fsa._fsa import Fsa
+from asrloss.fsa._structure import checked
 
 if TYPE_CHECKING:
     import graphviz
@@ -15,25 +15,19 @@ if TYPE_CHECKING:
 
 def to_str(fsa: Fsa, openfst: bool = False) -> str:
     """The same as `fsa.to_str(openfst)`."""
-    return _graph(fsa).to_str(openfst)
+    return checked("fsa", fsa).to_str(openfst)
 
 
 def to_str_simple(fsa: Fsa, openfst: bool = False) -> str:
     """The same as `fsa.to_str_simple(openfst)`."""
-    return _graph(fsa).to_str_simple(openfst)
+    return checked("fsa", fsa).to_str_simple(openfst)
 
 
 def to_tensor(fsa: Fsa) -> torch.Tensor:
     """The same as `fsa.arcs_as_tensor()`."""
-    return _graph(fsa).arcs_as_tensor()
+    return checked("fsa", fsa).arcs_as_tensor()
 
 
 def to_dot(fsa: Fsa, title: str | None = None) -> graphviz.Digraph:
     """The same as `fsa.draw(title=title)`."""
-    return _graph(fsa).draw(title=title)
-
-
-def _graph(fsa: Fsa) -> Fsa:
-    if not isinstance(fsa, Fsa):
-        raise TypeError(f"fsa must be an Fsa, not {describe(fsa)}")
-    return fsa
+    return checked("fsa", fsa).draw(title=title)

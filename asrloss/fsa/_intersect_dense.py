@@ -15,14 +15,14 @@ from asrloss.fsa._dense import DenseFsaVec
 from asrloss.fsa._dense_search import NO_LIMIT, Beams, Search, build_lattice, check_columns
 from asrloss.fsa._fsa import Fsa
 from asrloss.fsa._lazy_lattice import LazyLattice
-from asrloss.fsa._paths import require_fsa
+from asrloss.fsa._structure import checked
 from asrloss.fsa._totals import flag
 
 
 def intersect_dense(
     a_fsas: Fsa,
     b_fsas: DenseFsaVec,
-    output_beam: float,
+    output_beam: float | None = None,
     max_states: int = 15_000_000,
     max_arcs: int = 2**30,
     a_to_b_map: torch.Tensor | None = None,
@@ -42,10 +42,11 @@ def intersect_dense(
         seqframe_idx_name: names an attribute for each arc's row in `b_fsas.scores`.
         frame_idx_name: names an attribute for each arc's frame within its segment.
     """
-    search = _checked(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)._replace(
+    search = _search(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)._replace(
         max_states=_limit("max_states", max_states, 1), max_arcs=_limit("max_arcs", max_arcs, 1)
     )
-    _beam("output_beam", output_beam)
+    if output_beam is not None:
+        _beam("output_beam", output_beam)
     frames = b_fsas._frames
     if a_to_b_map is None:
         _check_count(a_fsas, b_fsas)
@@ -88,7 +89,7 @@ def intersect_dense_pruned(
         allow_partial: if no state after the last frame has a final arc, give each one.
         a_fsas, seqframe_idx_name, frame_idx_name: as for `intersect_dense`.
     """
-    search = _checked(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)
+    search = _search(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)
     _check_count(a_fsas, b_fsas)
     beams = Beams(
         _beam("search_beam", search_beam),
@@ -102,10 +103,10 @@ def intersect_dense_pruned(
     return build_lattice(a_fsas, b_fsas._frames, search._replace(beams=beams))
 
 
-def _checked(
+def _search(
     a_fsas: Fsa, b_fsas: DenseFsaVec, seqframe_idx_name: str | None, frame_idx_name: str | None
 ) -> Search:
-    require_fsa("a_fsas", a_fsas)
+    checked("a_fsas", a_fsas)
     if not isinstance(b_fsas, DenseFsaVec):
         raise TypeError(f"b_fsas must be a DenseFsaVec, not {describe(b_fsas)}")
     check_columns("a_fsas", a_fsas, b_fsas._frames.columns, "log_probs")

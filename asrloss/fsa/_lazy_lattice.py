@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames
 from asrloss.engine._score import Term, score
 from asrloss.fsa import _totals
@@ -61,6 +62,7 @@ class LazyLattice(Fsa):
         )
         vars(self).update(_inputs=inputs, _built=None)
 
+    @eager
     def _fill(self) -> None:
         if self._built is not None:
             return
@@ -111,6 +113,7 @@ class LazyLattice(Fsa):
     def requires_grad(self, value: bool) -> None:
         self.scores.requires_grad_(value)
 
+    @eager
     def get_tot_scores(self, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
         """The kernel's exact totals, unless the caller has changed `scores`."""
         if self._is_edited():

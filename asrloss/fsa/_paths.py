@@ -12,6 +12,7 @@ from asrloss._arguments import describe, integer
 from asrloss.fsa import _totals
 from asrloss.fsa._arc_maps import derive
 from asrloss.fsa._fsa import Fsa
+from asrloss.fsa._structure import checked
 from asrloss.fsa.ragged import RaggedTensor, create_ragged_shape2
 
 
@@ -23,7 +24,7 @@ def get_tot_scores(
     use_double_scores: bool | None = None,
 ) -> torch.Tensor:
     """`Fsa.get_tot_scores` in k2's older form, where either argument gives the precision."""
-    require_fsa("fsas", fsas)
+    checked("fsas", fsas)
     if use_float_scores is not None:
         double = not _totals.flag("use_float_scores", use_float_scores)
         if use_double_scores not in (None, double):
@@ -39,7 +40,7 @@ def shortest_path(fsa: Fsa, use_double_scores: bool) -> Fsa:
 
     Scores and attributes follow the arcs. Paths are compared in float64 either way.
     """
-    require_fsa("fsa", fsa)
+    checked("fsa", fsa)
     _totals.flag("use_double_scores", use_double_scores)
     graph_splits, path_splits, arc_map = _find_paths(fsa, None)
     splits = path_splits[graph_splits]
@@ -55,7 +56,7 @@ def random_paths(fsas: Fsa, use_double_scores: bool, num_paths: int) -> RaggedTe
     They are evenly spaced in probability and need no seed: every call gives the same. A graph whose
     total is -inf gives no paths, and any other gives `num_paths`.
     """
-    require_fsa("fsas", fsas)
+    checked("fsas", fsas)
     _totals.flag("use_double_scores", use_double_scores)
     found = _find_paths(fsas, integer("num_paths", num_paths, least=1))
     graphs, paths, arcs = (torch.from_numpy(each).to(fsas.device, torch.int32) for each in found)
@@ -64,7 +65,7 @@ def random_paths(fsas: Fsa, use_double_scores: bool, num_paths: int) -> RaggedTe
 
 def prune_on_arc_post(fsas: Fsa, threshold_prob: float, use_double_scores: bool) -> Fsa:
     """The graphs without the arcs whose posterior is below `threshold_prob`. All states stay."""
-    require_fsa("fsas", fsas)
+    checked("fsas", fsas)
     if not isinstance(threshold_prob, Real):
         raise TypeError(f"threshold_prob must be a number, not {describe(threshold_prob)}")
     if not 0 < threshold_prob < 1:
@@ -75,11 +76,6 @@ def prune_on_arc_post(fsas: Fsa, threshold_prob: float, use_double_scores: bool)
     kept = np.flatnonzero(~(posteriors < math.log(threshold_prob)))
     splits = np.searchsorted(kept, fsas._arc_splits.numpy())
     return derive(fsas, fsas._arcs.numpy()[kept], splits, fsas._num_states.numpy(), kept)
-
-
-def require_fsa(name: str, value: object) -> None:
-    if not isinstance(value, Fsa):
-        raise TypeError(f"{name} must be an Fsa, not {describe(value)}")
 
 
 def _find_paths(fsa: Fsa, count: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -14,6 +14,7 @@ from asrloss.fsa._arc_maps import derive
 from asrloss.fsa._fsa import Fsa, graphs_of
 from asrloss.fsa._gather import checked_index, select_rows, take
 from asrloss.fsa._ragged_tensor import RaggedTensor
+from asrloss.fsa._structure import checked
 
 
 def create_fsa_vec(fsas: Iterable[Fsa]) -> Fsa:
@@ -36,9 +37,7 @@ def cat(srcs: Iterable[Fsa]) -> Fsa:
 
 def index_fsa(src: Fsa, indexes: torch.Tensor) -> Fsa:
     """The vector of the graphs of `src` that `indexes` names; -1 names an empty graph."""
-    if not isinstance(src, Fsa):
-        raise TypeError(f"src must be an Fsa, not {describe(src)}")
-    if not src._is_vector:
+    if not checked("src", src)._is_vector:
         raise ValueError("src is a single graph; create_fsa_vec([src]) makes a vector of it")
     chosen = checked_index("indexes", indexes, src.shape[0])
     arc_splits, arc_map = select_rows(src._arc_splits.numpy(), chosen)

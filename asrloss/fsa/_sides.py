@@ -9,6 +9,7 @@ import torch
 
 from asrloss._arguments import choice
 from asrloss.engine._runtime import native
+from asrloss.fsa._attributes import OLDER_TABLES
 from asrloss.fsa._fsa import Fsa
 from asrloss.fsa._gather import host, rows_of, splits_of
 from asrloss.fsa._ragged_tensor import RaggedTensor
@@ -64,5 +65,6 @@ def project(fsa: Fsa, side: str = "input") -> Fsa:
     is_transducer = "aux_labels" in checked("fsa", fsa)._attributes
     result = invert(fsa) if is_output and is_transducer else fsa.clone()
     result._attributes.pop("aux_labels", None)
-    result._notes.pop("aux_labels_sym", None)
+    for table in ("aux_labels_sym", OLDER_TABLES["aux_labels"]):
+        result._notes.pop(table, None)
     return result

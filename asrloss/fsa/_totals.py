@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from asrloss._arguments import describe
+from asrloss.engine._eager import eager
 from asrloss.engine._runtime import native
 from asrloss.engine._states import state_scores
 from asrloss.fsa._gather import take
@@ -17,24 +18,28 @@ if TYPE_CHECKING:
     from asrloss.fsa._fsa import Fsa
 
 
+@eager
 def get_tot_scores(fsa: Fsa, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
     """For each graph, the total over its paths; -inf, with a zero gradient, if it has none."""
     found = totals(fsa, fsa.scores, is_tropical(log_semiring))
     return deliver(found, use_double_scores, fsa.scores.device)
 
 
+@eager
 def get_forward_scores(fsa: Fsa, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
     """For each state, the total over the paths from the start to it."""
     found = state_scores(dag(fsa), fsa.scores, False, is_tropical(log_semiring))
     return deliver(found, use_double_scores, fsa.scores.device)
 
 
+@eager
 def get_backward_scores(fsa: Fsa, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
     """For each state, the total over the paths from it to the end."""
     found = state_scores(dag(fsa), fsa.scores, True, is_tropical(log_semiring))
     return deliver(found, use_double_scores, fsa.scores.device)
 
 
+@eager
 def get_arc_post(fsa: Fsa, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
     """For each arc, the total over the paths through it, less its graph's total."""
     tropical, scores = is_tropical(log_semiring), fsa.scores.cpu().double()

@@ -24,9 +24,19 @@ __all__ = [
     "regular_ragged_shape",
 ]
 
-RaggedFloat = RaggedTensor
 cat = RaggedTensor.cat
 regular_ragged_shape = RaggedShape.regular_ragged_shape
+
+
+class RaggedFloat(RaggedTensor):
+    """k2's older name: from a shape and the tensor to keep as `values`, or from lists or text.
+
+    Whole numbers in lists or text become float32.
+    """
+
+    def __init__(self, ragged: Any, values: torch.Tensor | None = None) -> None:
+        is_written = values is None and isinstance(ragged, str | list | tuple)
+        super().__init__(ragged, torch.float32 if is_written else values)
 
 
 def create_ragged_tensor(

@@ -5,6 +5,7 @@
 #include "lattices/dense.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <stdexcept>
 #include <string>
@@ -91,6 +92,7 @@ class Search {
       layer.erase(std::remove_if(layer.begin(), layer.end(),
                                  [](const Token& token) { return token.slack == kNever; }),
                   layer.end());
+      layer.shrink_to_fit();
       for (size_t i = 0; i < layer.size(); ++i) layer[i].number = static_cast<int32_t>(i);
       num_states_ += static_cast<int64_t>(layer.size());
     }
@@ -228,8 +230,8 @@ void check(const Graphs& graphs, const Emissions& emissions, const std::vector<S
 void check_size(int64_t size, int64_t limit, const std::string& what) {
   limit = std::min<int64_t>(limit, std::numeric_limits<int32_t>::max() - 1);
   if (size <= limit) return;
-  throw std::invalid_argument("the lattice has " + std::to_string(size) + " " + what +
-                              ", but max_" + what + " is " + std::to_string(limit) +
+  throw std::invalid_argument("the lattice has too many " + what + ": max_" + what + " is " +
+                              std::to_string(limit) +
                               "; intersect_dense_pruned with narrow beams makes a smaller one");
 }
 
@@ -244,12 +246,16 @@ Lattices intersect_dense(const Graphs& graphs, const double* scores, const Emiss
   for (int64_t n = 0; n < count; ++n) {
     searches.emplace_back(graphs, scores, emissions, segments[n], n, options.pruning);
   }
-  cpu::parallel_for(count, options.threads, [&](int64_t n) { searches[n].run(); });
+  // Each search keeps its states, so going on past the limit could take all the memory.
+  std::atomic<int64_t> num_states{0};
+  cpu::parallel_for(count, options.threads, [&](int64_t n) {
+    if (num_states > options.max_states) return;
+    searches[n].run();
+    num_states += searches[n].num_states();
+  });
 
   Lattices result;
-  int64_t num_states = 0;
   for (const Search& search : searches) {
-    num_states += search.num_states();
     result.num_states.push_back(search.num_states());
     result.arc_splits.push_back(result.arc_splits.back() + search.num_arcs());
   }

@@ -2,11 +2,11 @@
 #include "algorithms/algorithms.h"
 
 #include <algorithm>
-#include <memory>
 #include <stdexcept>
 #include <tuple>
 #include <utility>
 
+#include "python/arrays.h"
 #include "python/bindings.h"
 
 namespace asrloss::python {
@@ -57,16 +57,6 @@ template <class T>
 const T* per_arc(const Array<T>& values, const Structure& structure) {
   require(values.size() == num_arcs(structure));
   return values.data();
-}
-
-// Hands the memory to numpy, as rows of `Scalar` if an item holds several.
-template <class Scalar, class T>
-py::array give(std::vector<T>& values) {
-  auto owner = std::make_unique<std::vector<T>>(std::move(values));
-  std::vector<py::ssize_t> shape{static_cast<py::ssize_t>(owner->size())};
-  if constexpr (!std::is_same_v<Scalar, T>) shape.push_back(sizeof(T) / sizeof(Scalar));
-  const py::capsule base(owner.get(), [](void* p) { delete static_cast<std::vector<T>*>(p); });
-  return py::array_t<Scalar>(shape, reinterpret_cast<Scalar*>(owner.release()->data()), base);
 }
 
 template <class Fill>

@@ -1,10 +1,10 @@
 // Bindings for the scores and paths of acyclic graphs, and for dense intersection.
-#include <memory>
 #include <stdexcept>
 
 #include "lattices/dense.h"
 #include "lattices/paths.h"
 #include "lattices/sweep.h"
+#include "python/arrays.h"
 #include "python/bindings.h"
 
 namespace asrloss::python {
@@ -14,14 +14,6 @@ using lattices::Dag;
 using Sizes = std::vector<int64_t>;
 using Ints = py::array_t<int32_t, py::array::c_style>;
 using Doubles = py::array_t<double, py::array::c_style>;
-
-template <class T>
-py::array_t<T> to_array(std::vector<T>& values) {
-  auto owned = std::make_unique<std::vector<T>>(std::move(values));
-  const py::capsule owner(owned.get(), [](void* p) { delete static_cast<std::vector<T>*>(p); });
-  const std::vector<T>* kept = owned.release();
-  return py::array_t<T>(static_cast<py::ssize_t>(kept->size()), kept->data(), owner);
-}
 
 const double* sized(const Doubles& values, int64_t size) {
   if (values.size() != size) throw std::invalid_argument("an array does not match the graphs");
@@ -68,8 +60,8 @@ py::tuple find_paths(const Dag& dag, const Doubles& scores, std::optional<int64_
     return count ? lattices::spread_paths(dag, data, *count, threads)
                  : lattices::best_paths(dag, data, threads);
   });
-  return py::make_tuple(to_array(paths.graph_splits), to_array(paths.path_splits),
-                        to_array(paths.arcs));
+  return py::make_tuple(give<int64_t>(paths.graph_splits), give<int64_t>(paths.path_splits),
+                        give<int32_t>(paths.arcs));
 }
 
 using Beams = std::tuple<double, int64_t, int64_t, double, bool>;
@@ -97,9 +89,9 @@ py::tuple intersect_dense(const Ints& rows, const Sizes& splits, const Sizes& nu
     return lattices::intersect_dense(view(rows, splits, num_states), sized(scores, rows.size() / 3),
                                      emissions, segments, options);
   });
-  return py::make_tuple(to_array(result.rows), to_array(result.arc_splits),
-                        to_array(result.num_states), to_array(result.arc_map),
-                        to_array(result.frames));
+  return py::make_tuple(give<int32_t>(result.rows), give<int64_t>(result.arc_splits),
+                        give<int64_t>(result.num_states), give<int32_t>(result.arc_map),
+                        give<int32_t>(result.frames));
 }
 
 }  // namespace
