@@ -32,15 +32,20 @@ template <class Vector, class Scalar>
   const int32_t* source = matrix.sources.data() + tile.first_source;
   const Scalar* weight = weights + tile.first_weight;
   TileOf<Vector> sums{};
-  int32_t dense = tile.dense;
-  for (; dense > kRun; dense -= kRun) {
+  if (tile.dense + tile.sparse <= kRun) {
+    add_columns<true>(tile.dense, source, weight, values, sums);
+    add_columns<false>(tile.sparse, source, weight, values, sums);
+    return sums;
+  }
+  for (int32_t first = 0; first < tile.dense + tile.sparse; first += kRun) {
+    const int32_t columns = std::min(kRun, tile.dense + tile.sparse - first);
+    const int32_t dense = std::clamp(tile.dense - first, 0, columns);
     TileOf<Vector> run{};
-    add_columns<true>(kRun, source, weight, values, run);
+    add_columns<true>(dense, source, weight, values, run);
+    add_columns<false>(columns - dense, source, weight, values, run);
 #pragma GCC unroll 8
     for (int i = 0; i < kTileRows; ++i) sums.rows[i] += run.rows[i];
   }
-  add_columns<true>(dense, source, weight, values, sums);
-  add_columns<false>(tile.sparse, source, weight, values, sums);
   return sums;
 }
 
@@ -49,7 +54,8 @@ inline int32_t most_roundings(const TiledMatrix& matrix, int32_t stage) {
   int32_t most = 0;
   for (int32_t index = matrix.stages[stage]; index < matrix.stages[stage + 1]; ++index) {
     const Tile& tile = matrix.tiles[index];
-    most = std::max(most, std::min(tile.dense, 2 * kRun) + tile.dense / kRun + tile.sparse + 2);
+    const int32_t columns = tile.dense + tile.sparse;
+    most = std::max(most, std::min(columns, kRun) + columns / kRun + 3);
   }
   return most;
 }
