@@ -64,6 +64,8 @@ def test_a_loss_too_large_for_float32_counts_as_no_path(scores):
     loss, stats = criterion(scores.requires_grad_(), [[1, 2], [3]], return_stats=True)
     loss.sum().backward()
     assert stats.status == [asrloss.Status.NOT_ALLOWED, asrloss.Status.OK]
+    kept = torch.autograd.grad(asrloss.ctc_loss(scores, [[1, 2], [3]], reduction="sum"), scores)
+    assert kept[0][:, 0].sum() == pytest.approx(-6)  # Without zero_infinity the gradient stays.
     assert loss[0] == 0 and not scores.grad[:, 0].any() and scores.grad[:, 1].any()
 
 

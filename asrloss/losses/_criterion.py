@@ -102,7 +102,8 @@ class BaseCriterion(StoredModule, abc.ABC):
         losses = self._combine(scored.totals)
         kept_frames = frames.lengths
         statuses = scored.statuses
-        if scored.fallbacks:  # only then can masks make a loss too large for the type of the scores
+        # Masks can make a loss too large for the type of the scores, but only after a fallback.
+        if self.zero_infinity and scored.fallbacks:
             overflows = losses.detach().to(frames.scores.dtype).isposinf().tolist()
             statuses = [
                 Status.NOT_ALLOWED if overflow and status is Status.OK else status
