@@ -15,8 +15,9 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def backend(request):
     """Runs the test once on each instruction set of this machine."""
-    from asrloss.engine._runtime import use_instruction_set
     from harness import Backend
+
+    from asrloss.engine._runtime import use_instruction_set
 
     with use_instruction_set(request.param):
         yield Backend("cpu", "cpu")
