@@ -8,7 +8,17 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from asrloss import ASGLoss, CTCLoss, Fsa, LearnedBigram, LFMMILoss, NGram, graph_score
+from asrloss import (
+    ASGLoss,
+    CTCLoss,
+    Fsa,
+    GraphLoss,
+    LearnedBigram,
+    LFMMILoss,
+    NGram,
+    fsa,
+    graph_score,
+)
 from asrloss.checking import _batches
 from asrloss.checking._batches import NUM_TOKENS
 from asrloss.checking._gradcheck import gradcheck
@@ -47,6 +57,12 @@ CRITERIA: Mapping[str, Callable[[], nn.Module]] = {
     "LF-MMI, chain": partial(_lfmmi, topology="chain"),
     "LF-MMI, generative bigram": lambda: _lfmmi(LearnedBigram(NUM_TOKENS, discriminative=False)),
     "LF-MMI, trigram": lambda: _lfmmi(_trigram()),
+    "GraphLoss": lambda: GraphLoss(
+        lambda target: fsa.ctc_graph([target]),
+        fsa.ctc_topo(NUM_TOKENS),
+        num_tokens=NUM_TOKENS,
+        reduction="none",
+    ),
 }
 
 
