@@ -1,22 +1,44 @@
 """The command line of the benchmark."""
 
 import sys
-from itertools import product
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 import torch
 
 import asrloss
-from benchmarks import _decoding, _report, _toolkit
-from benchmarks._measure import WrongResult, measure
-from benchmarks._workloads import KINDS, THREADS, WORD_PIECES, WSJ_GRAPH, Workload, workloads
+from benchmarks import _alignment, _dense, _growth, _hlg, _memory, _search, _small, _speed
+from benchmarks._options import (
+    DATA,
+    KINDS,
+    THREADS,
+    WORD_PIECES,
+    WSJ_GRAPH,
+    Options,
+    Skipped,
+    WrongResult,
+)
+from benchmarks._workloads import workloads
 
-OTHERS = ("hlg", "dense", "search", "align-hour")
+Report = Callable[[Options], Iterable[str]]
+
+OTHERS: dict[str, Report] = {
+    "ctc-small": _small.report,
+    "growth": _growth.report,
+    "hlg": _hlg.report,
+    "dense": _dense.report,
+    "search": _search.report,
+    "align-hour": _alignment.report,
+}
+QUICK = (*workloads(), "ctc-small")
+ALL = (*workloads(), *_memory.WORKLOADS, *OTHERS)
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("names", nargs=-1, type=click.Choice([*workloads(), *OTHERS]))
+@click.argument("names", nargs=-1, type=click.Choice([*ALL, "all"]), metavar="[NAME]...")
 @click.option("--scores", "kinds", multiple=True, type=click.Choice(KINDS), default=KINDS)
 @click.option("--repeats", type=click.IntRange(1), default=7, help="Timed calls per contender.")
 @click.option(
@@ -42,7 +64,7 @@ OTHERS = ("hlg", "dense", "search", "align-hour")
 @click.option(
     "--text-folder",
     type=click.Path(file_okay=False, path_type=Path),
-    default=_toolkit.TEXT_FOLDER,
+    default=DATA / "text",
     show_default="../shared/data/text",
     help="For hlg and search: holds cmudict-0.7b.gz, and train-clean-100.txt.gz with lines of "
     "`id TEXT`.",
@@ -50,7 +72,7 @@ OTHERS = ("hlg", "dense", "search", "align-hour")
 @click.option(
     "--speech-folder",
     type=click.Path(file_okay=False, path_type=Path),
-    default=_decoding.SPEECH_FOLDER,
+    default=DATA / "LibriSpeech/test-other",
     show_default="../shared/data/LibriSpeech/test-other",
     help="For search: audio and transcripts in the layout of LibriSpeech.",
 )
@@ -59,92 +81,46 @@ OTHERS = ("hlg", "dense", "search", "align-hour")
     type=click.Path(dir_okay=False, path_type=Path),
     help="For search: a file that keeps the model's scores, which is read if it exists.",
 )
-def main(
-    names: tuple[str, ...],
-    kinds: tuple[str, ...],
-    repeats: int,
-    memory: bool,
-    float64: bool,
-    wsj_graph: Path,
-    word_pieces: Path,
-    text_folder: Path,
-    speech_folder: Path,
-    model_outputs: Path | None,
-) -> None:
-    """Time forward plus backward in float32 on the named workloads, or on all.
+def main(names: tuple[str, ...], **flags: Any) -> None:
+    """Measure what is named, or else the workloads and ctc-small.
 
-    hlg builds a decoding graph instead, and dense compares intersect_dense with graph_score.
-    search decodes a pretrained model's scores, and align-hour aligns an hour of frames.
     The exit status is 1 if a result is wrong; a missed bar is only reported.
     """
+    options = Options(**flags)
     torch.set_num_threads(THREADS)
-    table = workloads(wsj_graph, word_pieces)
-    chosen = []
-    names = names or (*table, *OTHERS)
-    for name in (name for name in names if name in table):
-        graph = table[name].shape.graph
-        if graph is None or graph.is_file():
-            chosen.append(table[name])
-        else:
-            click.echo(f"Skipped {name}: there is no file at {graph} (see --help).")
-
     build = asrloss.build_info()
     click.echo(
         f"asrloss {build['version']}, {build['instruction_set']}, {build['threads']} threads, "
-        f"torch {torch.__version__}, medians of {repeats}\n"
+        f"torch {torch.__version__}, medians of {options.repeats}"
     )
     wrong = []
-    if chosen:
-        wrong += _run_workloads(chosen, table["ctc-bpe"], kinds, repeats, memory, float64)
-    for name in (name for name in OTHERS if name in names):
+    for title, report in _reports(ALL if "all" in names else names or QUICK, options):
+        click.echo(f"\n## {title}\n")
         try:
-            if name == "search":
-                lines = _decoding.search(speech_folder, text_folder, model_outputs, repeats)
-                click.echo("\n".join(lines))
-            elif name == "align-hour":
-                for kind in kinds:
-                    click.echo(_decoding.align_hour(kind, memory))
-            else:
-                _run_toolkit(name, text_folder, repeats, memory)
+            for line in report(options):
+                click.echo(line)
+        except Skipped as reason:
+            click.echo(f"Skipped {title}: {reason}.")
         except WrongResult as error:
-            wrong.append(f"{name} is not reported: {error}")
+            wrong.append(f"{title} is not reported in full: {error}")
     if wrong:
         raise click.ClickException("\n".join(wrong))
 
 
-def _run_workloads(
-    chosen: list[Workload],
-    unit: Workload,
-    kinds: tuple[str, ...],
-    repeats: int,
-    memory: bool,
-    float64: bool,
-) -> list[str]:
-    """Prints the table, and returns what was wrong."""
-    click.echo(_report.header())
-    yardstick = unit.build("random")
-    wrong = []
-    for workload, kind in product(chosen, kinds):
-        try:
-            result = measure(
-                workload, kind, yardstick, repeats=repeats, memory=memory, float64=float64
-            )
-        except WrongResult as error:
-            wrong.append(f"{workload.name} on {kind} scores was not timed: {error}")
+def _reports(names: Sequence[str], options: Options) -> Iterator[tuple[str, Report]]:
+    table = workloads(options.wsj_graph, options.word_pieces)
+    chosen = []
+    for workload in (table[name] for name in names if name in table):
+        graph = workload.shape.graph
+        if graph is None or graph.is_file():
+            chosen.append(workload)
         else:
-            click.echo(_report.row(workload, kind, result))
-    click.echo("\n" + _report.notes(chosen) + "\n")
-    return wrong
-
-
-def _run_toolkit(name: str, text_folder: Path, repeats: int, memory: bool) -> None:
-    missing = [file for file in _toolkit.TEXT_FILES if not (text_folder / file).is_file()]
-    if name == "dense":
-        click.echo("\n".join(_toolkit.dense(repeats)))
-    elif missing:
-        click.echo(f"Skipped hlg: there is no {missing[0]} in {text_folder} (see --text-folder).")
-    else:
-        click.echo("\n".join(_toolkit.hlg(text_folder, memory)))
+            click.echo(f"Skipped {workload.name}: there is no file at {graph} (see --help).")
+    if chosen:
+        yield "speed", partial(_speed.report, chosen, table["ctc-bpe"], results=[])
+    if large := [name for name in names if name in _memory.WORKLOADS]:
+        yield "memory", partial(_memory.report, large)
+    yield from ((name, report) for name, report in OTHERS.items() if name in names)
 
 
 if __name__ == "__main__":

@@ -12,16 +12,19 @@ import torch
 from torch import Tensor, nn
 
 import asrloss
+from benchmarks import _denominators
 from benchmarks._peers import asg_all_sequences, asg_transcripts
 
 PEAK = 10.0
+SENTENCES_PER_PIECE = 4
 
 
 @dataclass(frozen=True)
 class Shape:
     """The size of a batch. `units` bounds a transcript's tokens, or its words with a lexicon.
 
-    `graph` is the file that a workload reads its graph or its word pieces from.
+    `graph` is the file that a workload reads its graph or its word pieces from. Without one, a
+    denominator of `states` and `arcs` is generated. Unless `ragged`, all lengths are `frames`.
     """
 
     batch: int
@@ -29,6 +32,9 @@ class Shape:
     columns: int
     units: tuple[int, int] = (0, 0)
     graph: Path | None = None
+    states: int = 0
+    arcs: int = 0
+    ragged: bool = True
 
 
 @dataclass
@@ -79,7 +85,7 @@ class _Draws:
     def __init__(self, shape: Shape, peaky: bool) -> None:
         self.shape, self.peaky = shape, peaky
         self.rng = np.random.default_rng(0)
-        shortest = -(-6 * shape.frames // 10)
+        shortest = -(-6 * shape.frames // 10) if shape.ragged else shape.frames
         self.lengths = torch.tensor(self.rng.integers(shortest, shape.frames + 1, shape.batch))
 
     def normal(self, *size: int) -> Tensor:
@@ -225,6 +231,23 @@ def mmi_learned(shape: Shape, peaky: bool) -> Problem:
     )
 
 
+def mmi_pieces(shape: Shape, peaky: bool) -> Problem:
+    """A back-off bigram, estimated from other sentences that Zipf's law draws in the same way."""
+    draws = _Draws(shape, peaky)
+    pieces = np.arange(1, shape.columns)
+    count = shape.batch + SENTENCES_PER_PIECE * len(pieces)
+    ends = np.cumsum([draws.num_units() for _ in range(count)])
+    text = draws.rng.choice(pieces, ends[-1], p=1 / pieces / (1 / pieces).sum())
+    sentences = [each.tolist() for each in np.split(text, ends[:-1])]
+    transcripts = sentences[: shape.batch]
+    lm = asrloss.NGram.estimate(sentences[shape.batch :], 2, vocabulary=pieces.tolist())
+    return Problem(
+        asrloss.LFMMILoss(lm, reduction="sum"),
+        draws.scores(draws.ctc_alignments(transcripts)),
+        (transcripts, draws.lengths),
+    )
+
+
 def word_pieces(shape: Shape, peaky: bool) -> Problem:
     """Texts of `units` letters, joined from pieces that Zipf's law draws in the file's order."""
     if shape.graph is None:
@@ -256,37 +279,12 @@ def conv_transduce(shape: Shape, peaky: bool) -> Problem:
     return Problem(LayerTotal(asrloss.ConvTransduce1d(entries, 7, 4, blank=0)), scores, ())
 
 
-def _walks(text: str, draws: _Draws) -> list[np.ndarray]:
-    """The labels of one random accepted path per utterance through a weighted OpenFst text."""
-    rows = [line.split() for line in text.splitlines() if line.strip()]
-    arcs = np.array([row for row in rows if len(row) > 2], dtype=np.float64)
-    source, destination, label = arcs[:, :3].astype(np.int64).T
-    probability = np.exp(-arcs[:, -1])
-    num_states = max(source.max(), destination.max()) + 1
-
-    # can_end[k, s]: a final state lies exactly k arcs after s.
-    can_end = np.zeros((draws.shape.frames, num_states), dtype=bool)
-    can_end[0, [int(row[0]) for row in rows if len(row) <= 2]] = True
-    for k in range(1, len(can_end)):
-        can_end[k, source[can_end[k - 1, destination]]] = True
-
-    walks = []
-    for frames in draws.lengths.tolist():
-        state, labels = source[0], []
-        for left in reversed(range(frames)):
-            leaving = np.flatnonzero(source == state)
-            weights = probability[leaving] * can_end[left, destination[leaving]]
-            arc = draws.rng.choice(leaving, p=weights / weights.sum())
-            state = destination[arc]
-            labels.append(label[arc])
-        walks.append(np.array(labels))
-    return walks
-
-
 def denominator(shape: Shape, peaky: bool) -> Problem:
-    if shape.graph is None:
-        raise ValueError("a denominator workload needs the path of its graph")
     draws = _Draws(shape, peaky)
-    text = gzip.decompress(shape.graph.read_bytes()).decode()
+    if shape.graph is None:
+        text = _denominators.generate(shape.states, shape.arcs, shape.columns)
+    else:
+        text = gzip.decompress(shape.graph.read_bytes()).decode()
     module = GraphTotal(asrloss.Fsa.from_openfst(text, acceptor=False))
-    return Problem(module, draws.scores(_walks(text, draws)), (draws.lengths,))
+    scores = draws.scores(_denominators.walks(text, draws.lengths.tolist(), draws.rng))
+    return Problem(module, scores, (draws.lengths,))

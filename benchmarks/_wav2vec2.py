@@ -1,9 +1,12 @@
 """The outputs of a pretrained character CTC model on a folder of LibriSpeech."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+
+from benchmarks._options import Skipped
 
 MODEL = "facebook/wav2vec2-base-960h"
 FRAME_SECONDS = 0.02
@@ -17,14 +20,31 @@ class Utterance(NamedTuple):
 
 
 def model_outputs(folder: Path, cache: Path | None) -> tuple[dict[str, int], list[Utterance]]:
-    """The model's token ids, and its outputs. ImportError or OSError if it cannot be had."""
+    """The model's token ids, and its outputs."""
     if cache is not None and cache.is_file():
         tokens, rows = torch.load(cache, weights_only=True)
+    elif not any(folder.rglob("*.flac")):
+        raise Skipped(f"there is no LibriSpeech audio in {folder} (see --speech-folder)")
     else:
-        tokens, rows = _run_model(folder)
+        try:
+            tokens, rows = _run_model(folder)
+        except (ImportError, OSError) as error:
+            raise Skipped(f"it needs transformers, soundfile and {MODEL}: {error}") from None
         if cache is not None:
             torch.save((tokens, rows), cache)
+    if not rows:
+        raise Skipped(f"no audio in {folder} has a transcript")
     return tokens, [Utterance(*row) for row in rows]
+
+
+def letters(tokens: dict[str, int]) -> set[str]:
+    return {token for token in tokens if len(token) == 1} - {"|"}
+
+
+def batch(utterances: Sequence[Utterance]) -> tuple[torch.Tensor, list[int]]:
+    """Padded scores (N, T, C) and their lengths."""
+    rows = [each.scores for each in utterances]
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True), [len(row) for row in rows]
 
 
 @torch.no_grad()

@@ -1,16 +1,12 @@
-"""The workloads, and the bars that each is held to."""
+"""The workloads that are held to a speed, and their bars."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import _problems
+from benchmarks._options import WORD_PIECES, WSJ_GRAPH
 from benchmarks._problems import Problem, Shape
-
-KINDS = ("random", "peaky")
-THREADS = 2
-WSJ_GRAPH = Path(__file__).parents[2] / "shared/data/formats/fst/wsj_lfmmi_den.txt.gz"
-WORD_PIECES = WSJ_GRAPH.parents[1] / "symbols/gtn_word_pieces_tokens_1000.txt"
 
 
 @dataclass(frozen=True)

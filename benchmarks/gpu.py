@@ -12,9 +12,12 @@ import torch
 from torch import Tensor
 
 from asrloss.engine._devices import find_gpu
-from benchmarks._measure import WrongResult, evaluate, gradient_error, median_seconds, step
+from benchmarks._accuracy import evaluate, gradient_error
+from benchmarks._measure import median_seconds, step
+from benchmarks._options import KINDS, WSJ_GRAPH, WrongResult
 from benchmarks._problems import Problem
-from benchmarks._workloads import KINDS, WSJ_GRAPH, Workload, workloads
+from benchmarks._table import figure, verdict
+from benchmarks._workloads import Workload, workloads
 
 # Our time may be at most so many times that of torch's CTC on the same workload, of torch's CTC on
 # ctc-bpe (Y), or of a millisecond.
@@ -45,8 +48,8 @@ def measure(
     """A row of the table. The result is first checked against float64 on the CPU."""
     on_host = workload.build(kind)
     problem, unit = _moved(on_host, device), _moved(unit, device)
-    loss, _, fallbacks, gradients = evaluate(problem)
-    error = gradient_error(on_host, loss, {name: each.cpu() for name, each in gradients.items()})
+    found = evaluate(problem)
+    error = gradient_error(on_host, found)
 
     calls: dict[str, Callable[[], Tensor]] = {
         "asrloss": partial(_finished, problem.loss, problem.scores),
@@ -57,13 +60,12 @@ def measure(
     median_seconds(calls, [problem, unit], 2)  # to load code and fill the allocators
     seconds = {**median_seconds(calls, [problem, unit], repeats), "ms": 1e-3}
     factor, peer = GOALS[workload.name]
-    verdict = "met" if seconds["asrloss"] <= factor * seconds[peer] else "MISSED"
+    met = seconds["asrloss"] <= factor * seconds[peer]
     times = (
         f"{1e3 * seconds[key]:.2f}" if key in seconds else "-" for key in ("asrloss", "torch", "Y")
     )
-    counted = "-" if fallbacks is None else fallbacks
-    goal = f"{factor:g} {peer}: {verdict}"
-    return _ROW(workload.name, kind, *times, f"{error:.1e}", counted, goal)
+    goal = f"{factor:g} {peer}: {verdict(met)}"
+    return _ROW(workload.name, kind, *times, f"{error:.1e}", figure(found.fallbacks, "d"), goal)
 
 
 @click.command(context_settings={"show_default": True})

@@ -1,6 +1,7 @@
 """The benchmark still builds, checks and reports its workloads. Nothing here judges a time."""
 
 import dataclasses
+import functools
 import gzip
 import importlib
 import sys
@@ -12,10 +13,11 @@ from click.testing import CliRunner
 
 # Appended, so that the checkout cannot shadow an installed asrloss.
 sys.path.append(str(Path(__file__).parents[1]))
-command, decoding, measuring, problems, toolkit, workloads = (
-    importlib.import_module(f"benchmarks.{name}")
-    for name in ("__main__", "_decoding", "_measure", "_problems", "_toolkit", "_workloads")
-)
+command = importlib.import_module("benchmarks.__main__")
+benchmarks = sys.modules["benchmarks"]
+problems, workloads = benchmarks._problems, benchmarks._workloads
+TEXT_FILES = (benchmarks._text.DICTIONARY, benchmarks._text.TRANSCRIPTS)
+KINDS = ("random", "peaky")
 
 GRAPH = "0 1 1 1 0.5\n0 2 2 2 1.0\n1 1 3 3 0.3\n1 2 2 2 1.2\n2 2 4 4 0.1\n2 1 1 1 2.0\n2 0.7\n"
 
@@ -34,10 +36,15 @@ def small(tmp_path):
 
 @pytest.fixture
 def run(monkeypatch, small, tmp_path):
-    shapes = dict.fromkeys(toolkit.DENSE_SHAPES, problems.Shape(2, 40, 7, (2, 2)))
-    monkeypatch.setattr(toolkit, "DENSE_SHAPES", shapes)
-    monkeypatch.setattr(decoding, "HOUR_FRAMES", 180)
-    monkeypatch.setattr(decoding, "HOUR_TOKENS", 50)
+    tiny = problems.Shape(3, 50, 7, (2, 2), states=8, arcs=20, ragged=False)
+    for name in benchmarks._dense.SHAPES:
+        monkeypatch.setitem(benchmarks._dense.SHAPES, name, tiny)
+    for table in (benchmarks._memory.WORKLOADS, benchmarks._growth.BASES):
+        for name, (builder, _, *rest) in table.items():
+            monkeypatch.setitem(table, name, (builder, tiny, *rest))
+    monkeypatch.setattr(benchmarks._small, "CALLS_IN_A_REPEAT", 1)
+    monkeypatch.setattr(benchmarks._alignment, "FRAMES", 180)
+    monkeypatch.setattr(benchmarks._alignment, "TOKENS", 50)
     monkeypatch.setattr(command, "workloads", lambda *files: small)
     threads = torch.get_num_threads()
     options = ["--repeats=1", "--no-memory", f"--text-folder={tmp_path}"]
@@ -45,21 +52,33 @@ def run(monkeypatch, small, tmp_path):
     torch.set_num_threads(threads)
 
 
-def test_every_workload_gets_a_row_for_each_kind_of_scores(run, small):
-    result = run()
+def rows(result, title):
+    """The cells of one table of the output, without its header."""
+    section = result.output.split(f"## {title}\n")[1].split("\n## ")[0]
+    lines = [line for line in section.splitlines() if line.startswith("|")]
+    return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines[2:]]
+
+
+def test_every_measurement_gets_its_rows(run, small):
+    result = run("all")
     assert result.exit_code == 0, result.output
-    rows = [line.replace("|", " ").split() for line in result.output.splitlines() if "|" in line]
-    assert [row[:2] for row in rows[2:]] == [[n, k] for n in small for k in ("random", "peaky")]
+    for title, names in [
+        ("speed", small),
+        ("memory", ["den-large", "mmi-pieces"]),
+        ("growth", ["CTC", "Denominator"]),
+    ]:
+        assert [row[:2] for row in rows(result, title)] == [[n, k] for n in names for k in KINDS]
     assert "Stated baselines, not run here" in result.output
+    assert [row[0] for row in rows(result, "ctc-small")] == 2 * ["CTCLoss"] + 2 * ["ctc_loss"]
+    assert [row[0] for row in rows(result, "dense")] == ["ctc_graph", "ctc_topo"]
+    assert [row[0] for row in rows(result, "align-hour")] == list(KINDS)
     assert "Skipped hlg: there is no cmudict-0.7b.gz" in result.output
-    assert "dense, ctc_graph: " in result.output and "dense, ctc_topo: " in result.output
-    assert "Skipped search: there is no " in result.output
-    assert "align-hour, random: " in result.output and "align-hour, peaky: " in result.output
+    assert "Skipped search: " in result.output
 
 
 def test_the_search_is_checked_against_the_models_own_decoder(run, tmp_path):
     pytest.importorskip("kaldialign")
-    for name, text in zip(toolkit.TEXT_FILES, [b"AT  AE1 T\n", b"1 A TAT\n2 A\n"], strict=True):
+    for name, text in zip(TEXT_FILES, [b"AT  AE1 T\n", b"1 A TAT\n2 A\n"], strict=True):
         (tmp_path / name).write_bytes(gzip.compress(text))
     tokens = {"<pad>": 0, "|": 1, "A": 2, "T": 3}
     scores = (9 * torch.eye(4)[[2, 1, 3, 0, 3, 1]] + 5 * torch.eye(4)[2]).log_softmax(1)
@@ -70,19 +89,19 @@ def test_the_search_is_checked_against_the_models_own_decoder(run, tmp_path):
             "search", f"--speech-folder={tmp_path}", f"--model-outputs={tmp_path}/outputs.pt"
         )
 
-    output = search("A TT").output
-    assert "greedy      WER 50.00%" in output and "trigram     WER  0.00%" in output
-    assert "search is not reported: the best path reads" in search("A T").output
+    greedy, trigram, *_ = rows(search("A TT"), "search")
+    assert (greedy[1], trigram[1]) == ("50.00% (1 of 2)", "0.00% (0 of 2)")
+    assert "search is not reported in full: the best path reads" in search("A T").output
 
 
 def test_the_decoding_graph_is_built_and_checked(run, tmp_path):
     dictionary = b";;; note\r\nA  AH0\r\nA(1)  EY1\r\nD\xc9J\xc0  D EY1\r\nTAT  T AH0 T\r\n"
-    for name, text in zip(toolkit.TEXT_FILES, [dictionary, b"1 A TAT TAT B\n2 A\n"], strict=True):
+    for name, text in zip(TEXT_FILES, [dictionary, b"1 A TAT TAT B\n2 A\n"], strict=True):
         (tmp_path / name).write_bytes(gzip.compress(text))
     result = run("hlg")
     assert result.exit_code == 0, result.output
-    assert "L, the lexicon        10 states          14 arcs" in result.output
-    assert "\n  HLG " in result.output
+    lexicon, *_, whole = rows(result, "hlg")
+    assert lexicon[:3] == ["L, the lexicon", "10", "14"] and whole[0] == "HLG"
 
 
 def test_a_missing_graph_is_skipped_with_a_reason(run, small):
@@ -130,7 +149,8 @@ def test_a_bar_needs_both_time_and_memory():
 def test_memory_counts_the_gradient(small):
     workload = dataclasses.replace(small["ctc-large"], shape=problems.Shape(4, 250, 5000, (2, 2)))
     gradient_megabytes = 4 * 250 * 5000 * 4 / 1e6
-    assert measuring.peak_megabytes(workload, "peaky") > 0.5 * gradient_megabytes
+    build = functools.partial(workload.build, "peaky")
+    assert benchmarks._measure.first_call_megabytes(build) > 0.5 * gradient_megabytes
 
 
 @pytest.mark.backends("emulated", "cuda")
