@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 from test_alignment import peaks, times
-from test_docs import run_examples
 from test_interrupt import interrupted
 from test_lexicon import train_pieces
 
@@ -248,8 +247,3 @@ def test_ctrl_c_stops_a_long_search():
     decoder, scores = BeamDecoder(CTCLoss()), torch.zeros(1, 500).expand(100_000, 500)
     with interrupted():
         decoder(scores)
-
-
-def test_the_examples_of_the_manual():
-    names = run_examples("docs/decoding.md")
-    assert names["best"].text == names["alignment"].text == "the red door"

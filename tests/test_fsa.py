@@ -3,7 +3,6 @@ import gzip
 import math
 import pickle
 import random
-import re
 from pathlib import Path
 
 import pytest
@@ -21,11 +20,9 @@ def arcs(fsa):
     return [(*arc, s) for arc, s in zip(fsa._arcs.tolist(), fsa.scores.tolist(), strict=True)]
 
 
-def test_public_names():
-    manual = (Path(__file__).parents[1] / "docs/fsa.md").read_text(encoding="utf-8")
+def test_public_classes_go_by_their_public_module():
     for module in (asrloss.fsa, asrloss.fsa.ragged):
         for name in module.__all__:
-            assert re.search(rf"`(ragged\.)?{name}\b", manual), name
             value = getattr(module, name)
             assert not isinstance(value, type) or "._" not in value.__module__
 

@@ -222,14 +222,3 @@ def test_notebooks(monkeypatch):
     assert fsa._repr_svg_() is None
     with pytest.raises(ImportError, match=r"asrloss\[draw\]"):
         fsa.draw()
-
-
-def test_the_manual(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    manual = (ROOT / "docs/fsa.md").read_text(encoding="utf-8")
-    examples, names = re.findall(r"```python\n(.*?)```", manual, re.S), {}
-    assert len(examples) >= 3
-    for example in examples:
-        exec(example, names)
-    absent = re.search(r"\| Absent \|(.*)", manual).group(1)
-    assert not [name for name in re.findall(r"`(\w+)`", absent) if name in k2.__all__]

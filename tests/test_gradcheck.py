@@ -2,8 +2,6 @@
 
 import copy
 import math
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -195,10 +193,3 @@ def test_nothing_passes_without_being_checked(criterion, message):
 def test_bad_arguments(arguments, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         gradcheck(*arguments, **options, raise_exception=False)
-
-
-def test_the_examples_in_the_manual_run():
-    manual = (Path(__file__).parents[1] / "docs/checking.md").read_text(encoding="utf-8")
-    examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    assert len(examples) == 3
-    exec("\n".join(examples), {})

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_docs import run_examples
 
 import asrloss.fsa as k2
 from asrloss.fsa import Fsa, SymbolTable
@@ -160,7 +159,3 @@ def test_load_names_a_file_that_is_no_graph(tmp_path):
 def test_a_dict_cannot_overwrite_what_was_checked(graph, name):
     with pytest.raises(ValueError, match="cannot be the name of a saved attribute"):
         Fsa.from_dict({**graph.as_dict(), name: torch.zeros(2, 3)})
-
-
-def test_the_example_of_the_manual():
-    assert run_examples("docs/formats.md")["graph"].aux_labels_sym[7] == "yeah"

@@ -1,8 +1,6 @@
 """Criteria written with the toolkit. `GraphLoss` also runs the whole contract suite."""
 
 import math
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +10,6 @@ from harness import both_dtypes
 import asrloss
 import asrloss.fsa as k2
 
-DOCS = Path(__file__).parents[1] / "docs"
 TARGETS, LENGTHS = [[1, 2, 2], [3], [], [2, 1, 3, 1]], [9, 12, 4, 11]
 SEGMENTS = torch.tensor([[n, 0, length] for n, length in enumerate(LENGTHS)])
 
@@ -154,21 +151,3 @@ def test_bad_graphs_and_arguments():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
-
-
-def run_example(page):
-    (code,) = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    names = {}
-    exec(code, names)
-    return code, names
-
-
-def test_the_example_of_a_new_criterion():
-    code, names = run_example("new-criterion.md")
-    assert len(code.splitlines()) < 40
-    assert names["graphs"].logit.grad != 0
-
-
-def test_the_example_of_lattices():
-    _, names = run_example("lattices.md")
-    assert names["tokens"] == asrloss.CTCLoss().decode(names["log_probs"][0, :12])

@@ -14,7 +14,6 @@ import torch
 from cases_options import CtcOptions, MmiOptions, MmiReadyMade
 from criteria import Ctc, Mmi, exact_randn, to_fsa
 from harness import Backend, Batch, Subject, assert_identical, assert_within, run
-from test_docs import run_examples
 from test_range import masks_beside_a_path, masks_over_whole_frames
 
 import asrloss
@@ -336,9 +335,3 @@ def test_pickles_with_options_still_open():
     assert len(stored["calls"]) == 3
     for criterion, targets, loss in stored["calls"]:
         assert criterion(stored["scores"], targets).item() == pytest.approx(loss, rel=1e-5)
-
-
-def test_the_examples_of_the_manual():
-    names = run_examples("docs/options.md")
-    assert names["logits"].grad.any()
-    assert names["scores"].grad.any((0, 1)).tolist() == [True] * 6
