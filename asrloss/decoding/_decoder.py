@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from asrloss._arguments import check_format, choice, describe, integer, limit, scale
-from asrloss.decoding._word_tree import Words, is_over_strings, lexicon_tree, piece_tree, token_tree
+from asrloss.decoding._word_tree import Words, lexicon_tree, piece_tree, token_tree
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.engine._runtime import native
@@ -96,11 +96,11 @@ class BeamDecoder:
     ) -> None:
         if unit is None:
             has_words = lexicon is not None and isinstance(lexicon._speller, Dictionary)
-            unit = "word" if (has_words if lm is None else is_over_strings(lm)) else "token"
+            unit = "word" if (has_words if lm is None else lm._is_over_strings) else "token"
         self._criterion, self._lexicon, self._lm = criterion, lexicon, lm
         self._unit = choice("unit", unit, ("word", "token"))
         pieces = criterion._pieces()
-        if lm is not None and is_over_strings(lm) and lexicon is None and pieces is None:
+        if lm is not None and lm._is_over_strings and lexicon is None and pieces is None:
             raise ValueError("lm is over strings, so BeamDecoder needs a lexicon")
 
         if criterion.lexicon is not None:
@@ -112,7 +112,7 @@ class BeamDecoder:
         if unit == "token":
             own = criterion.lexicon or lexicon
             self._texts = TokenTexts.of_pieces(*pieces) if pieces else TokenTexts.of_lexicon(own)
-        elif lm is not None and not is_over_strings(lm):
+        elif lm is not None and not lm._is_over_strings:
             raise ValueError('lm is over token ids, so unit must be "token"')
         elif lexicon is not None:
             self._words = lexicon_tree(lexicon, self._match_tokens(lexicon), lm)

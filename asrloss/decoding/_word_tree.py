@@ -9,7 +9,7 @@ from typing import NamedTuple
 from asrloss.engine._runtime import native
 from asrloss.graphs._arpa import BEGIN, END
 from asrloss.graphs._lexicon import Lexicon
-from asrloss.graphs._ngram import _UNKNOWN, NGram, Symbol
+from asrloss.graphs._ngram import UNKNOWN, NGram, Symbol
 from asrloss.graphs._spellers import Dictionary, Pieces
 
 _ANYWHERE, _FIRST, _LATER = range(3)  # where in a sentence a spelling may stand
@@ -27,7 +27,7 @@ class Words(NamedTuple):
 
 def token_tree(tokens: Sequence[int], names: Mapping[int, str], lm: NGram | None) -> Words:
     """Each token is a word. `names` are for an lm over strings."""
-    by_name = lm is not None and is_over_strings(lm)
+    by_name = lm is not None and lm._is_over_strings
     labels: list[Symbol] = [names.get(token, token) if by_name else token for token in tokens]
     rows = [([tokens[n]], n, symbol, 0.0, _ANYWHERE) for n, symbol in _in_lm(labels, lm, "tokens")]
     return Words(native.WordTree(rows, {}, _NONE, 0.0, _NONE, _native(lm)), (), frozenset())
@@ -57,7 +57,7 @@ def lexicon_tree(lexicon: Lexicon, ids: Mapping[int, int], lm: NGram | None) -> 
         names = [word for word in speller.words if word not in (BEGIN, END, "<eps>")]
     else:
         names = _lm_words(lm)
-    silence = _NONE if lexicon.silence is None else ids[lexicon.tokens[lexicon.silence]]
+    silence = _NONE if lexicon._silence_id is None else ids[lexicon._silence_id]
     separator = ids.get(getattr(speller, "separator", _NONE), _NONE)
     rows = list(_spellings(names, spell, lm))
     tree = native.WordTree(rows, {}, silence, lexicon.silence_prob, separator, _native(lm))
@@ -83,16 +83,12 @@ def piece_tree(pieces: Mapping[int, str], separator: str, lm: NGram | None) -> W
     return Words(native.WordTree(rows, texts, _NONE, 0.0, _NONE, _native(lm)), names, frozenset())
 
 
-def is_over_strings(lm: NGram) -> bool:
-    return any(isinstance(symbol, str) for symbol in lm.vocabulary[:1])
-
-
 def _lm_words(lm: NGram | None) -> list[str]:
     if lm is None:
         raise ValueError(
             'unit="word" needs a list of words: a lexicon that is a dictionary, or an lm over words'
         )
-    return [str(word) for word in lm.vocabulary if word not in _UNKNOWN]
+    return [str(word) for word in lm.vocabulary if word not in UNKNOWN]
 
 
 def _spellings(
@@ -111,9 +107,8 @@ def _in_lm(labels: Sequence[Symbol], lm: NGram | None, what: str) -> list[tuple[
     """The place and the lm's symbol of each label that the lm can score."""
     if lm is None:
         return [(n, 0) for n in range(len(labels))]
-    index = lm._index
+    index, unknown = lm._index, lm._unknown
     missing = [label for label in labels if label not in index]
-    unknown = next((index[word] for word in _UNKNOWN if word in index), None)
     if unknown is None or len(missing) == len(labels):
         _report(missing, len(labels), "lm lacks", what, "; see vocabulary= of NGram.estimate")
     else:
@@ -126,7 +121,7 @@ def _check_case(missing: Sequence[Symbol], num_found: int, lm: NGram, what: str)
     """An lm that has `<unk>` takes any words, so nothing else would show that it scores none."""
     if len(missing) <= num_found:
         return
-    folded = {str(word).casefold() for word in lm.vocabulary if word not in _UNKNOWN}
+    folded = {str(word).casefold() for word in lm.vocabulary if word not in UNKNOWN}
     recased = [label for label in missing if str(label).casefold() in folded]
     if len(recased) > num_found:
         warnings.warn(

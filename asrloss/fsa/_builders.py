@@ -10,12 +10,13 @@ import torch
 
 from asrloss._arguments import describe, integer
 from asrloss.engine._runtime import native
+from asrloss.fsa._checks import name_arc
 from asrloss.fsa._epsilons import add_epsilon_self_loops
 from asrloss.fsa._fsa import Fsa
 from asrloss.fsa._gather import rows_of, splits_of
 from asrloss.fsa._ragged_shape import Device
 from asrloss.fsa._ragged_tensor import RaggedTensor
-from asrloss.fsa._structure import Output, name_arc, structure
+from asrloss.fsa._structure import Output, structure
 from asrloss.fsa._validate import MAX_LABEL
 
 Labels = Sequence[int] | Sequence[Sequence[int]] | torch.Tensor | RaggedTensor

@@ -9,9 +9,10 @@ import numpy as np
 from asrloss._arguments import describe
 from asrloss.engine._runtime import native
 from asrloss.fsa._attributes import agreed_notes
+from asrloss.fsa._checks import checked
 from asrloss.fsa._fsa import Fsa
 from asrloss.fsa._gather import splits_of
-from asrloss.fsa._structure import Output, checked, paired, structure
+from asrloss.fsa._structure import Output, paired, structure
 
 
 def union(fsas: Fsa | Iterable[Fsa]) -> Fsa:

@@ -34,23 +34,6 @@ class Search(NamedTuple):
     first_rows: np.ndarray | None = None  # each utterance's first row in `DenseFsaVec.scores`
 
 
-def highest_label(graphs: Fsa) -> int:
-    if "highest label" not in graphs._cache:
-        graphs._cache["highest label"] = int(graphs._arcs.numpy()[:, 2].max(initial=-1))
-    return graphs._cache["highest label"]
-
-
-def check_columns(name: str, graphs: Fsa, columns: int, scores_name: str) -> None:
-    if (highest := highest_label(graphs)) >= columns:
-        splits = graphs._arc_splits.numpy()
-        arc = int(graphs._arcs.numpy()[:, 2].argmax())
-        graph = int(np.searchsorted(splits, arc, side="right")) - 1
-        raise ValueError(
-            f"{name}: arc {arc - splits[graph]} of graph {graph} has label {highest}, "
-            f"but {scores_name} has only {columns} columns"
-        )
-
-
 def build_lattice(graphs: Fsa, frames: Frames, search: Search) -> Fsa:
     """A vector with a lattice for each utterance, differentiable in both arguments."""
     frames = frames.on_host()

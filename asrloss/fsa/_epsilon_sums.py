@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from asrloss.fsa._arc_maps import gather
+from asrloss.fsa._checks import name_arc
 from asrloss.fsa._fsa import Fsa
 from asrloss.fsa._gather import add_up, rows_of, splits_of
 from asrloss.fsa._ragged_tensor import RaggedTensor
-from asrloss.fsa._structure import name_arc
 
 
 class EpsilonSums(NamedTuple):

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from asrloss.fsa._checks import checked
 from asrloss.fsa._fsa import Fsa
-from asrloss.fsa._structure import checked
 
 if TYPE_CHECKING:
     import graphviz

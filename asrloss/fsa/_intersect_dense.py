@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from asrloss._arguments import counts, describe
+from asrloss.fsa._checks import check_columns, checked
 from asrloss.fsa._dense import DenseFsaVec
-from asrloss.fsa._dense_search import NO_LIMIT, Beams, Search, build_lattice, check_columns
+from asrloss.fsa._dense_search import NO_LIMIT, Beams, Search, build_lattice
 from asrloss.fsa._fsa import Fsa
 from asrloss.fsa._lazy_lattice import LazyLattice
-from asrloss.fsa._structure import checked
 from asrloss.fsa._totals import flag
 
 

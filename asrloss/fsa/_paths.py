@@ -11,8 +11,8 @@ import torch
 from asrloss._arguments import describe, integer
 from asrloss.fsa import _totals
 from asrloss.fsa._arc_maps import derive
+from asrloss.fsa._checks import checked
 from asrloss.fsa._fsa import Fsa
-from asrloss.fsa._structure import checked
 from asrloss.fsa.ragged import RaggedTensor, create_ragged_shape2
 
 

@@ -11,10 +11,10 @@ import torch
 from asrloss._arguments import describe
 from asrloss.fsa import ragged
 from asrloss.fsa._arc_maps import derive
+from asrloss.fsa._checks import checked
 from asrloss.fsa._fsa import Fsa, graphs_of
 from asrloss.fsa._gather import checked_index, select_rows, take
 from asrloss.fsa._ragged_tensor import RaggedTensor
-from asrloss.fsa._structure import checked
 
 
 def create_fsa_vec(fsas: Iterable[Fsa]) -> Fsa:

@@ -10,10 +10,11 @@ import torch
 from asrloss._arguments import choice
 from asrloss.engine._runtime import native
 from asrloss.fsa._attributes import OLDER_TABLES
+from asrloss.fsa._checks import checked, name_arc
 from asrloss.fsa._fsa import Fsa
 from asrloss.fsa._gather import host, rows_of, splits_of
 from asrloss.fsa._ragged_tensor import RaggedTensor
-from asrloss.fsa._structure import Output, checked, map_tensor, name_arc, structure
+from asrloss.fsa._structure import Output, map_tensor, structure
 
 
 def with_plain_outputs(name: str, fsa: Fsa) -> tuple[Fsa, np.ndarray, np.ndarray]:

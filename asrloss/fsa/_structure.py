@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from asrloss._arguments import describe, limit
+from asrloss._arguments import limit
 from asrloss.fsa._arc_maps import derive, derive_ragged
+from asrloss.fsa._checks import checked
 from asrloss.fsa._fsa import Fsa
 
 _ARCS_PER_INPUT_ARC = 20
@@ -46,12 +47,6 @@ class Output(NamedTuple):
         return derive_ragged(source, *self[:3], self.map_splits, self.arc_map)
 
 
-def checked(name: str, fsa: Any) -> Fsa:
-    if not isinstance(fsa, Fsa):
-        raise TypeError(f"{name} must be an Fsa, not {describe(fsa)}")
-    return fsa
-
-
 def structure(fsa: Any, name: str = "fsa") -> Structure:
     arcs = checked(name, fsa)._arcs.numpy()
     return Structure(arcs, fsa._arc_splits.numpy(), fsa._num_states.numpy(), fsa._is_vector)
@@ -72,14 +67,6 @@ def host_scores(fsa: Fsa) -> np.ndarray:
 def map_tensor(arc_map: np.ndarray, fsa: Fsa) -> torch.Tensor:
     """An arc map as callers get it."""
     return torch.from_numpy(arc_map).to(fsa.device, torch.int32)
-
-
-def name_arc(fsa: Fsa, arc: int) -> str:
-    """An arc for an error message, numbered within its graph."""
-    splits = fsa._arc_splits.numpy()
-    graph = int(np.searchsorted(splits, arc, "right")) - 1
-    prefix = f"graph {graph}: " if fsa._is_vector else ""
-    return f"{prefix}arc {arc - splits[graph]}, from state {int(fsa._arcs[arc, 0])},"
 
 
 def paired(counts: dict[str, int]) -> np.ndarray:

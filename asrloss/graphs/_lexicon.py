@@ -52,7 +52,7 @@ class Lexicon:
     _names: dict[int, str]
     _blank: int | None
     _used_ids: frozenset[int]
-    _silence: str | None
+    _silence_id: int | None
     _silence_prob: float
     _oov: str | None
     _tally: tuple[int, int]  # the words, and the unknown ones, that are yet to be judged
@@ -232,12 +232,12 @@ class Lexicon:
         self._blank = ids.blank if isinstance(ids, FixedIds) else None
         self._names = {i: token for token, i in ids.items()}
         used = speller.used_ids()
+        self._silence_id = None
         if silence is not None:
-            silence_id = _id(by_normal_form(ids), silence, "silence")
-            silence = self._names[silence_id]
-            used.add(silence_id)
+            self._silence_id = _id(by_normal_form(ids), silence, "silence")
+            used.add(self._silence_id)
         self._used_ids = frozenset(used)
-        self._silence, self._silence_prob, self._oov = silence, float(silence_prob), oov
+        self._silence_prob, self._oov = float(silence_prob), oov
         return self
 
     @property
@@ -253,7 +253,7 @@ class Lexicon:
     @property
     def silence(self) -> str | None:
         """The token of optional silence."""
-        return self._silence
+        return None if self._silence_id is None else self._names[self._silence_id]
 
     @property
     def silence_prob(self) -> float:
@@ -327,7 +327,7 @@ class Lexicon:
             "speller": {f.name: getattr(speller, f.name) for f in dataclasses.fields(speller)},
             "tokens": self._ids,
             "blank": self._blank,
-            "silence": self._silence,
+            "silence": self.silence,
             "silence_prob": self._silence_prob,
             "oov": self._oov,
         }

@@ -20,8 +20,9 @@ from asrloss.graphs._ngram_fsa import NO_LABEL, epsilon_fsa, exact_fsa
 
 Symbol = int | str
 
+UNKNOWN = ("<unk>", "<UNK>")
+
 _STATE_VERSION = 1
-_UNKNOWN = ("<unk>", "<UNK>")
 _MAX_IMPLIED_ID = 10_000_000
 
 
@@ -86,6 +87,8 @@ class NGram:
     def _assemble(self, vocabulary: tuple[Symbol, ...], trie: _trie.Trie) -> NGram:
         self._vocabulary, self._trie = vocabulary, trie
         self._index = {word: i for i, word in enumerate(vocabulary)}
+        self._unknown = next((self._index[word] for word in UNKNOWN if word in self._index), None)
+        self._is_over_strings = any(isinstance(word, str) for word in vocabulary[:1])
         return self
 
     @property
@@ -104,10 +107,9 @@ class NGram:
         A string outside the vocabulary counts as `<unk>` or `<UNK>` if the model has one, and is
         an error otherwise.
         """
-        unknown = next((self._index[word] for word in _UNKNOWN if word in self._index), None)
         words = []
         for symbol in _symbols(sequence, "sequence"):
-            word = self._index.get(symbol, unknown if isinstance(symbol, str) else None)
+            word = self._index.get(symbol, self._unknown if isinstance(symbol, str) else None)
             if word is None:
                 raise ValueError(f"sequence: {symbol!r} is not in the vocabulary")
             words.append(word)
@@ -138,7 +140,7 @@ class NGram:
     def _labels(self, symbols: Mapping[Any, int] | None) -> list[int]:
         table: dict[Any, Any]
         if symbols is None:
-            if any(isinstance(word, str) for word in self._vocabulary):
+            if self._is_over_strings:
                 raise ValueError(
                     "this model is over strings; pass symbols=, a mapping from string to label"
                 )
@@ -158,13 +160,13 @@ class NGram:
                     raise ValueError(
                         f"symbols: {owners[int(label)]!r} and {word!r} both have label {label}"
                     )
-        missing = [w for w in self._vocabulary if w not in table and w not in _UNKNOWN]
+        missing = [w for w in self._vocabulary if w not in table and w not in UNKNOWN]
         if missing:
             message = (
                 f"symbols lacks {len(missing)} of the model's {len(self._vocabulary)} symbols, "
                 f"such as {missing[0]!r}"
             )
-            if all(word in _UNKNOWN for word in owners.values()):
+            if all(word in UNKNOWN for word in owners.values()):
                 raise ValueError(message)
             warnings.warn(f"{message}; the graph leaves them out", stacklevel=3)
         return [int(table.get(word, NO_LABEL)) for word in self._vocabulary]

@@ -39,7 +39,7 @@ class TokenTexts:
             return cls({})
         speller = lexicon._speller
         texts = {i: lexicon._names[i].encode() for i in speller.used_ids()}
-        spaces = [lexicon.tokens.get(lexicon.silence or "")]
+        spaces = [lexicon._silence_id]
         if isinstance(speller, Characters):
             spaces.append(speller.separator)
         else:
@@ -81,9 +81,9 @@ def read_transcript(lexicon: Lexicon, text: str, tokens: Sequence[int], merged: 
         texts = TokenTexts.of_lexicon(lexicon)
         names = ["".join(word.text for word in texts.words(slot[0][0])) for slot in slots]
     pause: Slot = (((), 0.0),)
-    if lexicon.silence is not None:
+    if lexicon._silence_id is not None:
         p = lexicon.silence_prob
-        options = (((), 1 - p), ((lexicon.tokens[lexicon.silence],), p))
+        options = (((), 1 - p), ((lexicon._silence_id,), p))
         pause = tuple((ids, math.log(chance)) for ids, chance in options if chance > 0)
     stages = [pause, *(stage for slot in slots for stage in (slot, pause))]
     choices = _parse(stages, tokens, merged)

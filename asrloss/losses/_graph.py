@@ -14,7 +14,8 @@ from asrloss.engine._devices import upload
 from asrloss.engine._frames import Frames
 from asrloss.engine._score import Term, widen
 from asrloss.engine._search import SearchGraph
-from asrloss.fsa._dense_search import NO_LIMIT, Beams, Search, build_lattice, check_columns
+from asrloss.fsa._checks import check_columns
+from asrloss.fsa._dense_search import NO_LIMIT, Beams, Search, build_lattice
 from asrloss.fsa._fsa import Fsa
 from asrloss.fsa._paths import shortest_path
 from asrloss.fsa._score import lay_out

@@ -14,7 +14,7 @@ from asrloss.engine._frames import Frames
 from asrloss.engine._score import Scored, Term, posteriors, score, widen
 from asrloss.engine._search import SearchGraph
 from asrloss.fsa import Fsa
-from asrloss.fsa._dense_search import highest_label
+from asrloss.fsa._checks import check_one_graph, highest_label
 from asrloss.fsa._score import lay_out
 from asrloss.graphs._back_off import BackOffBigram
 from asrloss.graphs._bigram import LearnedBigram, bigram_graph
@@ -96,9 +96,9 @@ class LFMMILoss(Criterion):
         if not isinstance(lm, TokenModel | None):
             raise TypeError(f"lm must be an NGram, a LearnedBigram or an Fsa, not {describe(lm)}")
         if isinstance(lm, Fsa):
-            _token_model.check_one_graph("lm", lm)
+            check_one_graph("lm", lm)
         if denominator is not None:
-            _token_model.check_one_graph("denominator", denominator)
+            check_one_graph("denominator", denominator)
         self.den_scale = scale("den_scale", den_scale)
         self.blank = integer("blank", blank)
         self.topology = choice("topology", topology, TOPOLOGIES)

@@ -95,8 +95,8 @@ class Risks:
 
             targets = prepare([number(words) for words in vars(targets)["_words"]], None, None)
             heard = [[number(words) for words in its] for its in heard]
-        elif lexicon is not None and lexicon.silence is not None:
-            silence = lexicon.tokens[lexicon.silence]
+        elif lexicon is not None and lexicon._silence_id is not None:
+            silence = lexicon._silence_id
         rows = native.edit_distances(
             native_lattices(targets), heard, silence, torch.get_num_threads()
         )

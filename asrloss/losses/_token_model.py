@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from asrloss._arguments import describe, integer
+from asrloss._arguments import integer
 from asrloss.fsa import Fsa
 from asrloss.graphs._back_off import BackOffBigram
 from asrloss.graphs._bigram import LearnedBigram
@@ -16,13 +16,6 @@ from asrloss.graphs._ngram import NGram
 from asrloss.graphs._topology import TokenGraph, Topology
 
 TokenModel = NGram | LearnedBigram | Fsa
-
-
-def check_one_graph(name: str, graph: Any) -> None:
-    if not isinstance(graph, Fsa):
-        raise TypeError(f"{name} must be an Fsa, not {describe(graph)}")
-    if len(graph._num_states) != 1:
-        raise ValueError(f"{name} must be one graph, not a vector of {len(graph._num_states)}")
 
 
 def count_tokens(lm: TokenModel, blank: int) -> int:
@@ -43,7 +36,7 @@ def ngram_graph(lm: NGram, topology: Topology, lexicon: Lexicon | None) -> Token
 def _symbols(lm: NGram, topology: Topology, lexicon: Lexicon | None) -> dict[Any, int]:
     """Checked first, or a token 0 that the criterion lacks would pass for epsilon."""
     tokens = set(topology.tokens)
-    if lexicon is not None and any(isinstance(word, str) for word in lm.vocabulary):
+    if lexicon is not None and lm._is_over_strings:
         symbols = {name: i for name, i in lexicon.tokens.items() if i in tokens}
         if not any(word in symbols for word in lm.vocabulary):
             raise ValueError(

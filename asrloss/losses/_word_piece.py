@@ -13,7 +13,7 @@ from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
 from asrloss.engine._score import Term, best_tokens, widen
 from asrloss.engine._search import SearchGraph
-from asrloss.fsa._dense_search import highest_label
+from asrloss.fsa._checks import check_one_graph, highest_label
 from asrloss.fsa._fsa import Fsa
 from asrloss.fsa._score import lay_out
 from asrloss.graphs._lattices import native_lattices
@@ -110,10 +110,7 @@ class WordPieceLoss(BaseCriterion):
     def _checked(self, graph: Fsa) -> Fsa:
         if self._ngram:
             raise ValueError("give ngram or transitions, not both")
-        if not isinstance(graph, Fsa):
-            raise TypeError(f"transitions must be an Fsa, not {describe(graph)}")
-        if len(graph._num_states) != 1:
-            raise ValueError(f"transitions must be one graph, not {len(graph._num_states)}")
+        check_one_graph("transitions", graph)
         if (highest := highest_label(graph)) > self.num_outputs:
             raise ValueError(
                 f"transitions has label {highest}, but the {self.num_outputs} columns are labels "

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from asrloss import Segments, Stats, Status
+from asrloss import Lexicon, Segments, Stats, Status
 from asrloss.decoding._error_rate import Errors, token_errors
 from asrloss.decoding._result import Result
 from asrloss.training._batches import Batch
 from asrloss.training._recogniser import Recogniser
-from asrloss.training._units import pronunciations, silence_id
 
 
 def loss_result(batch: Batch, stats: Stats) -> Result:
@@ -52,11 +51,16 @@ def token_result(
     criterion, lexicon = recogniser.objective.criterion, recogniser.lexicon
     texts = batch["supervisions"]["text"]
     errors = [
-        token_errors(pronunciations(lexicon, text), heard, silence_id(lexicon))
+        token_errors(_pronunciations(lexicon, text), heard, lexicon._silence_id)
         for text, heard in zip(texts, criterion.decode(scores, segments), strict=True)
     ]
     stats = criterion(scores, texts, segments, return_stats=True)[1]
     return loss_result(batch, stats).with_outputs(token_errors=errors)
+
+
+def _pronunciations(lexicon: Lexicon, text: str) -> list[list[tuple[int, ...]]]:
+    """For each word, the token ids of the ways to say it."""
+    return [[ids for ids, _ in slot] for slot in lexicon._spell(text)[0]]
 
 
 def token_summary(result: Result) -> dict[str, Any]:

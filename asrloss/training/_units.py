@@ -1,4 +1,4 @@
-"""The lexicon of a run, and what follows from it for the transcripts."""
+"""The lexicon of a run."""
 
 import io
 from collections.abc import Iterable, Mapping
@@ -89,13 +89,3 @@ def _train_sentencepiece(config: Config, texts: Iterable[str]) -> bytes:
             f"from the training transcripts: {cause}"
         ) from None
     return model.getvalue()
-
-
-def silence_id(lexicon: Lexicon) -> int | None:
-    return None if lexicon.silence is None else lexicon.tokens[lexicon.silence]
-
-
-def pronunciations(lexicon: Lexicon, text: str) -> list[list[tuple[int, ...]]]:
-    """For each word, the token ids of the ways to say it."""
-    slots, _ = lexicon._spell(text)
-    return [[ids for ids, _ in slot] for slot in slots]

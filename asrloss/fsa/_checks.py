@@ -1,0 +1,50 @@
+"""Checks of a caller's graphs, and how their errors name an arc."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from asrloss._arguments import describe
+from asrloss.fsa._fsa import Fsa
+
+
+def checked(name: str, fsa: Any) -> Fsa:
+    if not isinstance(fsa, Fsa):
+        raise TypeError(f"{name} must be an Fsa, not {describe(fsa)}")
+    return fsa
+
+
+def check_one_graph(name: str, graph: Any) -> None:
+    if len(checked(name, graph)._num_states) != 1:
+        raise ValueError(f"{name} must be one graph, not a vector of {len(graph._num_states)}")
+
+
+def highest_label(graphs: Fsa) -> int:
+    if "highest label" not in graphs._cache:
+        graphs._cache["highest label"] = int(graphs._arcs.numpy()[:, 2].max(initial=-1))
+    return graphs._cache["highest label"]
+
+
+def check_columns(name: str, graphs: Fsa, columns: int, scores_name: str) -> None:
+    if (highest := highest_label(graphs)) >= columns:
+        graph, arc = _locate(graphs, int(graphs._arcs.numpy()[:, 2].argmax()))
+        raise ValueError(
+            f"{name}: arc {arc} of graph {graph} has label {highest}, "
+            f"but {scores_name} has only {columns} columns"
+        )
+
+
+def name_arc(fsa: Fsa, arc: int) -> str:
+    """An arc for an error message, numbered within its graph."""
+    graph, number = _locate(fsa, arc)
+    prefix = f"graph {graph}: " if fsa._is_vector else ""
+    return f"{prefix}arc {number}, from state {int(fsa._arcs[arc, 0])},"
+
+
+def _locate(fsa: Fsa, arc: int) -> tuple[int, int]:
+    """The graph that an arc of a vector is in, and its number there."""
+    splits = fsa._arc_splits.numpy()
+    graph = int(np.searchsorted(splits, arc, "right")) - 1
+    return graph, arc - int(splits[graph])
