@@ -35,6 +35,8 @@ def normalize(text: str) -> str:
 
 def split_fields(text: str) -> list[str]:
     """The normalised fields of a line or words of a transcript."""
+    if text.isascii() and text.isprintable():  # The usual transcript, at a third of the cost.
+        return text.split()
     return _FIELD.findall(normalize(text))
 
 

@@ -20,6 +20,10 @@ SMALL = [
     *("corpus=corpus", "epochs=2", "model.channels=16", "model.layers=1", "log.tensorboard=false"),
     *("decode.lm_weights=1", "decode.word_penalties=0", "decode.max_active=50"),
 ]
+SLOW_IMPORTS = [
+    *("pytest", "torch._dynamo", "torch.distributed.run", "asrloss.cli._main"),
+    *("asrloss.training._several", "asrloss.training.inference._align"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +87,7 @@ def add_words(key, words):
 def start(function, *arguments):
     """Call a function in a new process, forked from one that has done the slow imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["asrloss.training._run", "torch._dynamo", "pytest"])
+    context.set_forkserver_preload(SLOW_IMPORTS)
     process = context.Process(target=_call, args=(function, *arguments))
     process.start()
     return process

@@ -8,6 +8,7 @@ import kaldialign
 import numpy as np
 
 REPLICATIONS = 10_000
+_DRAWS_AT_ONCE = 2**16
 
 Symbol = TypeVar("Symbol", bound=int | str)
 Pronunciations = Sequence[Sequence[int]]
@@ -67,6 +68,7 @@ def _closest_reference(words: Sequence[Pronunciations], hypothesis: Sequence[int
     Levenshtein's row passes through each pronunciation of a word in turn and the results merge by
     their minimum, so the time is the hypothesis's length times the length of all pronunciations.
     One pass from the end gives the cost of what follows each word; one from the start then chooses.
+    The engine's `edit_distances` would give only the distance, where a rate needs the reference.
     """
     if all(len(word) == 1 for word in words):
         return [token for word in words for token in word[0]]
@@ -102,10 +104,11 @@ def bootstrap_rates(errors: Sequence[int], lengths: Sequence[int]) -> np.ndarray
     """
     counts = np.array([errors, lengths], dtype=np.int64)
     size, rng = len(errors), np.random.default_rng(0)
-    sums = np.array(
-        [counts.take(rng.integers(size, size=size), 1).sum(1) for _ in range(REPLICATIONS)]
-    )
-    return 100 * sums[:, 0] / np.maximum(1, sums[:, 1])
+    step = max(1, _DRAWS_AT_ONCE // max(1, size))
+    shapes = [(min(step, REPLICATIONS - done), size) for done in range(0, REPLICATIONS, step)]
+    sums = [counts.take(rng.integers(size, size=shape), 1).sum(2) for shape in shapes]
+    wrong, said = np.concatenate(sums, axis=1)
+    return 100 * wrong / np.maximum(1, said)
 
 
 def interval(errors: Sequence[int], lengths: Sequence[int]) -> tuple[float, float]:

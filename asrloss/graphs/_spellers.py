@@ -56,7 +56,7 @@ class Characters:
                 stand_in = [] if self.oov is None else [self.oov]
                 ids = tuple(i for part in parts for i in part or stand_in)
             # The separator joins the next word, so that silence has one place between two words.
-            slots.append((((*separator, *ids) if slots else ids, 0.0),))
+            slots.append(((separator + ids if slots else ids, 0.0),))
         return slots, unknown
 
     def used_ids(self) -> set[int]:
@@ -103,7 +103,7 @@ class Pieces:
         return "cannot be spelled with the pieces of the lexicon"
 
     def _knows(self, pieces: list[int]) -> bool:
-        return all(piece in self.ids for piece in pieces)
+        return all(map(self.ids.__contains__, pieces))
 
     @cached_property
     def _processor(self) -> Any:

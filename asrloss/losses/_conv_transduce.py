@@ -91,6 +91,11 @@ class ConvTransduce1d(StoredModule):
         integer("stride", self.stride, least=1)
         choice("scale", self.scale, _SCALE_POWERS)
         choice("normalize", self.normalize, ("none", "pre", "post"))
+        if self._derived.get("entries fit") != self.kernel_size:
+            self._check_entries_fit()
+            self._derived["entries fit"] = self.kernel_size
+
+    def _check_entries_fit(self) -> None:
         for index, units in enumerate(self._entries):
             repeats = sum(a == b for a, b in itertools.pairwise(units))
             needed = len(units) + (repeats if self._blank_optional else len(units))

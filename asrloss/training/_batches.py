@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from lhotse.cut import Cut
 from lhotse.dataset import SpecAugment
-from lhotse.utils import fix_random_seed, supervision_to_frames
+from lhotse.utils import supervision_to_frames
 from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
@@ -16,6 +16,7 @@ from asrloss.training._config import AugmentConfig, Config
 from asrloss.training._cuts import Cuts
 from asrloss.training._distributed import is_main, rank, world_size
 from asrloss.training._features import FRAME_SHIFT, load_features
+from asrloss.training._seeds import reseed
 from asrloss.training.corpora._manifests import utterance_ids
 
 # `inputs` (N, T, F) and their `lengths`; and `supervisions`, as lhotse's: `id`, `text`, `cut`,
@@ -95,7 +96,7 @@ class Batches(Dataset[Batch]):
         features = [load_features(cut, self.config.features) for cut in cuts]
         inputs = torch.nn.utils.rnn.pad_sequence(features, batch_first=True)
         if job.seed is not None:
-            fix_random_seed(job.seed)
+            reseed(job.seed)
             inputs = _mask(inputs, self.config.augment)
         lengths = [len(matrix) for matrix in features]
         supervisions = _supervisions(cuts, lengths)

@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
-from lhotse.utils import fix_random_seed
 from tqdm import tqdm
 
 from asrloss import Stats
@@ -19,6 +18,7 @@ from asrloss.training._cuts import Cuts
 from asrloss.training._distributed import is_main, rank, shared, world_size
 from asrloss.training._evaluation import loss_result, loss_summary
 from asrloss.training._recogniser import Recogniser
+from asrloss.training._seeds import reseed
 from asrloss.training._tensorboard import Board
 from asrloss.training._update import Updater
 
@@ -103,7 +103,7 @@ class Trainer:
         mine = step[rank() :: world_size()]
         for number in mine:
             batch = next(batches)
-            fix_random_seed(self._seed(epoch, number, DROPOUT))
+            reseed(self._seed(epoch, number, DROPOUT))
             stats = self.updater.add(batch, progress, last=number == mine[-1])
             self._unread.append(({"supervisions": {"id": batch["supervisions"]["id"]}}, stats))
         if not mine:
