@@ -280,7 +280,7 @@ def test_a_plugin_that_cannot_be_searched_still_gets_its_token_errors(demo):
     recogniser = Recogniser.load(demo / "ctc/checkpoint.pt")
     recogniser.objective.criterion = Foreign(recogniser.objective.criterion)
     dev = batches(split_cuts(recogniser.config, ["dev"]), recogniser.config)
-    results = FinalTest(recogniser)(dev, dev, Path())
+    results = FinalTest(recogniser, [])(dev, dev, Path())
     expected = json.loads((demo / "ctc/results.json").read_text())["dev"]["ter"]
     assert (results["wer"], results["ter"]) == (None, expected)
     assert "built on one of asrloss" in final_lines(results)

@@ -56,6 +56,8 @@ def test_saved_config_reads_back(tmp_path):
         ("modle.layers=2", "unknown key 'modle.layers'; did you mean 'model.layers'?"),
         ("model.chanels=2", "did you mean 'model.channels'?"),
         ("epochs.count=2", "unknown key 'epochs.count'"),
+        ("epochs={}", "epochs={}: Input should be a valid integer"),
+        ("lfmmi={xent_head: true, ctc_weight: 1}", "lfmmi: CTC cannot read the outputs of xent_h"),
         ("model=tdnn", "'model' is a section"),
         ("criterion=mmi", "criterion=mmi: there is no criterion 'mmi'; choose from ctc, "),
         ("device=gpu", "device=gpu: choose from cpu, cuda"),

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from training_runs import configure, fresh_corpus, pristine, train  # noqa: F401
 
 import asrloss
+from asrloss.cli._main import main
 from asrloss.decoding._columns import column_names
 from asrloss.training._criteria import Objective
 from asrloss.training._recogniser import Recogniser
@@ -30,6 +31,15 @@ def test_a_run_learns_decodes_and_loads(name, kind, overrides):
     criterion = Recogniser.load(Path("run/checkpoint.pt")).objective.criterion
     assert type(criterion) is kind
     assert all(value.any() for value in criterion.state_dict().values())
+
+
+def test_a_criterion_that_wraps_another_aligns_the_words_of_another_lexicon():
+    train("criterion=minimum-risk", "epochs=1")
+    Path("new.txt").write_text("NEW P EH N\n")
+    arguments = ["corpus/test/4/1/4-1-0000.flac", "--text=NEW", "decode.lexicon=new.txt"]
+    result = CliRunner().invoke(main, ["align", "run", *arguments, "--out=out"])
+    assert result.exit_code == 0, result.output
+    assert Path("out/words.ctm").read_text().split()[4] == "NEW"
 
 
 def test_the_pieces_of_a_run():

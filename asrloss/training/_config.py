@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -128,7 +129,7 @@ class DecodeConfig(Section):
 
 
 class Config(CriteriaConfig):
-    """Every key of `asrloss train`; docs/training.md explains them."""
+    """Every key of `asrloss train`; docs/config.md explains them."""
 
     version: int = CONFIG_VERSION
     name: str = Field(default="run", pattern=r"^[^/\\]+$")
@@ -188,6 +189,20 @@ def all_keys(section: type[BaseModel] = Config) -> list[str]:
         else:
             keys.append(name)
     return keys
+
+
+def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Each value of a dumped config by its dotted key. One such as `mix.weights` stays whole."""
+    keys = set(all_keys())
+
+    def walk(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for name, value in section.items():
+            if isinstance(value, Mapping) and f"{prefix}{name}" not in keys:
+                yield from walk(value, f"{prefix}{name}.")
+            else:
+                yield f"{prefix}{name}", value
+
+    return dict(walk(settings, ""))
 
 
 def nearest_key(key: str) -> str:

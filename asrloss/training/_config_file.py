@@ -103,17 +103,6 @@ def dump_config(config: Config) -> str:
     return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 
-def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Each value of a dumped config, by its dotted key."""
-    flat = {}
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            flat.update({f"{key}.{inner}": each for inner, each in flatten(value).items()})
-        else:
-            flat[key] = value
-    return flat
-
-
 def _parse(text: str | bytes, source: str) -> Any:
     try:
         return yaml.load(text, _Loader)
@@ -149,10 +138,13 @@ def _explain(error: Mapping[str, Any]) -> str:
     if error["type"] == "extra_forbidden" and key == nearest_key(key):
         section, _, inner = key.partition(".")
         return f"in a file, write '{key}' as {section}: {{{inner}: ...}}"
-    if key and (error["type"] == "extra_forbidden" or isinstance(value, dict)):
+    message = error["msg"].removeprefix("Value error, ")
+    holds_keys = isinstance(value, dict) and bool(value)
+    if not key or (holds_keys and error["type"] == "value_error"):  # Settings that disagree.
+        return f"{key}: {message}" if key else message
+    if holds_keys or error["type"] == "extra_forbidden":
         while isinstance(value, dict) and value:
             inner, value = next(iter(value.items()))
             key = f"{key}.{inner}"
         return f"unknown key '{key}'; did you mean '{nearest_key(key)}'?"
-    message = error["msg"].removeprefix("Value error, ")
-    return f"{key}={value}: {message}" if key else message
+    return f"{key}={value}: {message}"

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from asrloss import Fsa, Lexicon, Segments, Stats
+from asrloss import Fsa, Lexicon, NGram, Segments, Stats
 from asrloss.training._config import Config
 from asrloss.training.criteria._base import Context
 
 
-def estimate_lm(config: Config, lexicon: Lexicon, texts: Iterable[str]) -> Fsa | None:
+def estimate_lm(config: Config, lexicon: Lexicon, texts: Iterable[str]) -> Fsa | NGram | None:
     """The token n-gram of a run with LF-MMI in it, from the training transcripts."""
     if "lfmmi" not in config.names_in_use():
         return None
@@ -47,7 +47,7 @@ class Objective(nn.Module):
         added: the others, such as the CTC term of a warm start.
     """
 
-    def __init__(self, config: Config, lexicon: Lexicon, lm: Fsa | None) -> None:
+    def __init__(self, config: Config, lexicon: Lexicon, lm: Fsa | NGram | None) -> None:
         super().__init__()
         self._lexicon = lexicon
         context = Context(lexicon, lm, config.section)

@@ -55,7 +55,8 @@ def texts_of(splits: Iterable[Split]) -> Iterator[str]:
 
 
 def split_texts(config: Config, names: Sequence[str]) -> Iterator[str]:
-    return texts_of(_read(config, names).values())
+    """The splits are read only once a transcript is asked for."""
+    yield from texts_of(_read(config, names).values())
 
 
 def split_cuts(config: Config, names: Sequence[str]) -> Cuts:

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from asrloss import Fsa, Lexicon, Segments
+from asrloss import Fsa, Lexicon, NGram, Segments
 from asrloss.engine._devices import upload
 from asrloss.training._config import MODELS, Config
 from asrloss.training._config_file import make_config
 from asrloss.training._criteria import Objective
 from asrloss.training._distributed import choose_device
-from asrloss.training._stored import load_stored, restore, save_stored
+from asrloss.training._stored import load_stored, plain_state, restore, save_stored
 from asrloss.training.models._build import build_model
 
-CHECKPOINT_VERSION = 1
+# Version 2 has `ngram` in place of the graph `lm`. A checkpoint that needs none is of version 1.
+CHECKPOINT_VERSION = 2
 # By how many frames padding may make a model's output longer than its subsampling says.
 SPARE_FRAMES = 2
 
@@ -28,6 +29,12 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         if key not in checkpoint:
             raise ValueError(f"{path} is not a checkpoint of asrloss: it has no '{key}'")
     return checkpoint
+
+
+def _lm_of(checkpoint: Mapping[str, Any]) -> Fsa | NGram | None:
+    if "ngram" in checkpoint:
+        return restore(NGram, checkpoint["ngram"])
+    return None if checkpoint["lm"] is None else restore(Fsa, checkpoint["lm"])
 
 
 def _config_here(stored: dict[str, Any], overrides: Sequence[str]) -> Config:
@@ -45,10 +52,10 @@ def _config_here(stored: dict[str, Any], overrides: Sequence[str]) -> Config:
 class Recogniser(nn.Module):
     """An acoustic model with its criterion, after `epoch` whole epochs and `step` updates.
 
-    `lm` is the estimated n-gram of an LF-MMI run.
+    `lm` is what `estimate_lm` gave an LF-MMI run.
     """
 
-    def __init__(self, config: Config, lexicon: Lexicon, lm: Fsa | None) -> None:
+    def __init__(self, config: Config, lexicon: Lexicon, lm: Fsa | NGram | None) -> None:
         super().__init__()
         self.config, self.lexicon, self.lm = config, lexicon, lm
         self.epoch = self.step = 0
@@ -95,14 +102,17 @@ class Recogniser(nn.Module):
             "config": self.config.model_dump(mode="json"),
             "epoch": self.epoch,
             "step": self.step,
-            "lexicon": self.lexicon.__getstate__(),
-            "lm": None if self.lm is None else self.lm.__getstate__(),
+            "lexicon": plain_state(self.lexicon),
+            "lm": plain_state(self.lm) if isinstance(self.lm, Fsa) else None,
             "model": self.model.state_dict(),
             "criterion": self.objective.criterion.state_dict(),
             "added": self.objective.added.state_dict(),
             "training": training,
         }
-        save_stored(path, CHECKPOINT_VERSION, checkpoint)
+        if isinstance(self.lm, NGram):
+            save_stored(path, 2, {**checkpoint, "ngram": plain_state(self.lm)})
+        else:
+            save_stored(path, 1, checkpoint)
 
     def load_weights(self, checkpoint: Mapping[str, Any]) -> None:
         try:
@@ -139,8 +149,6 @@ class Recogniser(nn.Module):
                 f"{path} needs the class {config.model.type}, and importing it runs its code; "
                 f"to allow that, add model.type={config.model.type} to the command"
             )
-        lexicon = restore(Lexicon, checkpoint["lexicon"])
-        lm = None if checkpoint["lm"] is None else restore(Fsa, checkpoint["lm"])
-        recogniser = cls(config, lexicon, lm)
+        recogniser = cls(config, restore(Lexicon, checkpoint["lexicon"]), _lm_of(checkpoint))
         recogniser.load_weights(checkpoint)
         return recogniser.to(choose_device(config.device)).eval()

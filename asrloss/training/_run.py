@@ -56,7 +56,7 @@ def train(config: Config, report: Report) -> dict[str, Any]:
     recogniser = Recogniser(config, lexicon, lm).to(device)
     if checkpoint := shared(lambda: _initial_weights(config)):
         recogniser.start_from(checkpoint)
-    final_test = FinalTest(recogniser)
+    final_test = FinalTest(recogniser, texts_of(training_splits))
     data = prepare_data(config, splits)
 
     with ExitStack() as stack:

@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from asrloss.training._config import Config
-from asrloss.training._config_file import dump_config, flatten, load_config
+from asrloss.training._config import Config, flatten
+from asrloss.training._config_file import dump_config, load_config
 from asrloss.training._files import atomic_write, locked
 
 DEFAULT_ROOT = Path("exp")
@@ -19,6 +19,8 @@ RESULTS = "results.json"
 CHECKPOINT = "checkpoint.pt"
 LAST = "last.pt"
 LOCK = ".lock"
+TEST = "test"  # The folder of the decoded test set.
+UTTERANCES = "utterances.jsonl"  # In that, and in a folder of `asrloss decode`.
 METRICS_VERSION = 1
 RESULTS_VERSION = 1
 # What may differ when a run is resumed: keys, and whole sections.

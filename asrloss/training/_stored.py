@@ -2,11 +2,15 @@
 
 import contextlib
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
+from asrloss import Fsa, Lexicon, NGram
 from asrloss.training._files import atomic_write
+
+Kept = TypeVar("Kept", Fsa, Lexicon, NGram)
 
 _ZIP = b"PK\x03\x04"
 
@@ -16,7 +20,7 @@ def save_stored(path: Path, version: int, contents: dict[str, Any]) -> None:
         torch.save({"version": version, **contents}, file)
 
 
-def load_stored(path: Path, what: str, version: int) -> dict[str, Any]:
+def load_stored(path: Path, what: str, newest: int) -> dict[str, Any]:
     """Read, onto the CPU, a file that holds a `what`, such as a "checkpoint"."""
     contents = None
     # torch's unpickler fails in many ways on a damaged file.
@@ -30,15 +34,24 @@ def load_stored(path: Path, what: str, version: int) -> dict[str, Any]:
             f"{path} is not a {what} of asrloss: it is damaged, or holds more than tensors and "
             "plain values"
         )
-    if contents["version"] != version:
+    if contents["version"] not in range(1, newest + 1):
         raise ValueError(
-            f"{path} has {what} version {contents['version']}; this asrloss reads version {version}"
+            f"{path} has {what} version {contents['version']}; "
+            f"this asrloss reads up to version {newest}"
         )
     return contents
 
 
-def restore(cls: Any, state: dict[str, Any]) -> Any:
-    """What unpickling does, from a state that is itself versioned and plain."""
+def plain_state(value: Fsa | Lexicon | NGram) -> dict[str, Any]:
+    """What pickling would store, which has a version of its own, with tensors for arrays."""
+    state = value.__getstate__()
+    return {k: torch.tensor(v) if isinstance(v, np.ndarray) else v for k, v in state.items()}
+
+
+def restore(cls: type[Kept], state: dict[str, Any]) -> Kept:
+    """The object of a `plain_state`."""
+    if cls is NGram:
+        state = {k: v.numpy() if isinstance(v, torch.Tensor) else v for k, v in state.items()}
     value = cls.__new__(cls)
     value.__setstate__(state)
     return value

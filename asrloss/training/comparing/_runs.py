@@ -10,10 +10,8 @@ from typing import Any, Literal, TypeVar
 import yaml
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
-from asrloss.training._config import Config, all_keys
-from asrloss.training._run_folder import CONFIG, METRICS, RESULTS
-
-UTTERANCES = Path("test", "utterances.jsonl")
+from asrloss.training._config import Config, flatten
+from asrloss.training._run_folder import CONFIG, METRICS, RESULTS, TEST, UTTERANCES
 
 
 class Evaluation(BaseModel):
@@ -111,7 +109,7 @@ def _read_run(name: str, folder: Path) -> Run:
     path = folder / RESULTS
     results = _record(Results, path.read_bytes(), str(path)) if path.exists() else None
     epochs = {line.epoch: line for line in _records(Epoch, folder / METRICS, results is None)}
-    utterances = list(_records(Utterance, folder / UTTERANCES, False)) if results else []
+    utterances = list(_records(Utterance, folder / TEST / UTTERANCES, False)) if results else []
     return Run(
         name,
         folder,
@@ -163,14 +161,5 @@ def _read_settings(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not YAML: {' '.join(str(error).split())}") from None
     if not isinstance(settings, dict):
         raise ValueError(f"{path}: a config is a mapping of keys to values")
-    keys = set(all_keys())
-
-    def flatten(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-        for name, value in section.items():
-            if isinstance(value, dict) and f"{prefix}{name}" not in keys:
-                yield from flatten(value, f"{prefix}{name}.")
-            else:
-                yield f"{prefix}{name}", value
-
     defaults = Config.model_construct().model_dump(mode="json", warnings=False)
-    return dict(flatten(defaults)) | dict(flatten(settings))
+    return flatten(defaults) | flatten(settings)

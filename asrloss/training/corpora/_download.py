@@ -59,8 +59,9 @@ def _scratch(corpus: Path, name: str, url: str) -> Iterator[Path]:
             tarfile.TarError,
             zlib.error,
         ) as error:
+            cause = str(error).partition("\n")[0] or type(error).__name__
             raise ValueError(
-                f"downloading {name} from {url} failed ({str(error).splitlines()[0]}).\n"
+                f"downloading {name} from {url} failed ({cause}).\n"
                 f"The same command goes on from there; remove {scratch} to start afresh."
             ) from None
         shutil.rmtree(scratch)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from asrloss import Fsa, Lexicon
+from asrloss import Fsa, Lexicon, NGram
 from asrloss.training._section import Section
 
 # (fraction of training, weight) points, joined by straight lines and level beyond the ends.
@@ -19,12 +19,12 @@ class Context:
     """What a run offers to the builders of its criteria.
 
     Attributes:
-        lm: the graph that `estimate_lm` made from the training transcripts, or None.
+        lm: what `LFMMIConfig.estimate_lm` gave, or None.
         section: gives the settings of any criterion, by name.
     """
 
     lexicon: Lexicon
-    lm: Fsa | None
+    lm: Fsa | NGram | None
     section: Callable[[str], "CriterionConfig"]
 
     @property

@@ -5,9 +5,11 @@ import random
 from collections.abc import Iterable
 from typing import Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationInfo, field_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from asrloss import Fsa, Lexicon, LFMMILoss, NGram
+from asrloss.graphs._back_off import BackOffBigram
+from asrloss.graphs._topology import ctc_topology
 from asrloss.training._section import Fraction, Location, Topology
 from asrloss.training.criteria._base import Context, CriterionConfig, Part
 from asrloss.training.criteria._ctc import CTCConfig
@@ -32,21 +34,21 @@ class LFMMIConfig(CriterionConfig):
     xent_head: bool = False
     l2_regularize: NonNegativeFloat = 0.0
 
-    @field_validator("biphones", "xent_head")
-    @classmethod
-    def _leaves_ctc_its_columns(cls, chosen: bool, info: ValidationInfo) -> bool:
-        if chosen and (info.data.get("ctc_weight") or info.data.get("ctc_warm_start")):
-            raise ValueError(
-                "CTC cannot read these outputs; set ctc_weight and ctc_warm_start to 0"
-            )
-        return chosen
+    @model_validator(mode="after")
+    def _leaves_ctc_its_columns(self) -> "LFMMIConfig":
+        for key in ("biphones", "xent_head"):
+            if getattr(self, key) and (self.ctc_weight or self.ctc_warm_start):
+                raise ValueError(
+                    f"CTC cannot read the outputs of {key}=true; "
+                    "set ctc_weight and ctc_warm_start to 0"
+                )
+        return self
 
     def build(self, context: Context) -> LFMMILoss:
         own = {"lm", "lm_order", "ctc_weight", "ctc_warm_start", "denominator"}
         options = self.model_dump(exclude=own) | context.shared
-        if self.denominator is None:
-            return LFMMILoss(context.lm, **options)
-        return LFMMILoss(denominator=context.lm, **options)
+        options["lm" if self.denominator is None else "denominator"] = context.lm
+        return LFMMILoss(**options)
 
     def parts(self, name: str, context: Context) -> list[Part]:
         parts = super().parts(name, context)
@@ -57,10 +59,11 @@ class LFMMIConfig(CriterionConfig):
             parts.append(Part("ctc", ctc.build(context), ctc, (schedule,)))
         return parts
 
-    def estimate_lm(self, lexicon: Lexicon, texts: Iterable[str], seed: int) -> Fsa | None:
+    def estimate_lm(self, lexicon: Lexicon, texts: Iterable[str], seed: int) -> Fsa | NGram | None:
         """The ready-made denominator or the token n-gram, if either is asked for.
 
-        The checkpoint keeps it.
+        The checkpoint keeps it. It is a graph, but for a bigram that `LFMMILoss` can score by its
+        back-off structure, without an arc for each pair of tokens.
         """
         if self.denominator is not None:
             return Fsa.from_openfst(self.denominator, acceptor=False)
@@ -68,8 +71,11 @@ class LFMMIConfig(CriterionConfig):
             return None
         rng = random.Random(seed)
         sequences = (_draw_tokens(lexicon, text, rng) for text in _sample(texts, seed))
-        vocabulary = list(lexicon.tokens.values())
-        return NGram.estimate(sequences, self.lm_order, vocabulary=vocabulary).to_fsa()
+        # Not all of the lexicon's: a table may have a name for the blank's id, such as <pad>.
+        tokens = ctc_topology(self.topology, 0, None, lexicon).tokens
+        ngram = NGram.estimate(sequences, self.lm_order, vocabulary=tokens)
+        is_compact = BackOffBigram.of(ngram, {token: token for token in tokens}) is not None
+        return ngram if is_compact else ngram.to_fsa()
 
 
 def _sample(texts: Iterable[str], seed: int) -> list[str]:
@@ -88,9 +94,8 @@ def _draw_tokens(lexicon: Lexicon, text: str, rng: random.Random) -> list[int]:
     """With no alignment to say which variants and silences were spoken, draw them by the odds."""
 
     def pause() -> list[int]:
-        if lexicon.silence is None or rng.random() >= lexicon.silence_prob:
-            return []
-        return [lexicon.tokens[lexicon.silence]]
+        silence = lexicon._silence_id
+        return [silence] if silence is not None and rng.random() < lexicon.silence_prob else []
 
     tokens = pause()
     for slot in lexicon._spell(text)[0]:

@@ -44,7 +44,7 @@ def align(
     check_empty(out)
     texts = _transcripts(inputs.audio, text)
     system = load_system(find_checkpoints(inputs.models), inputs.overrides)
-    system.criterion.lexicon = word_lexicon(system)
+    system.spell_with(word_lexicon(system))
     cuts = inputs.cuts(system.config)
     for i, transcript in enumerate(texts):
         cuts[i].supervisions[0].text = transcript
@@ -92,7 +92,7 @@ def _align(system: System, batch: Batch, plots: Path | None) -> Result:
     names = {i: shown(token) for token, i in system.lexicon.tokens.items()}
     alignments = system.criterion.align(scores, rows["text"], segments)
     outputs: dict[str, list[Any]] = {name: [] for name in ("id", "place", *TIERS)}
-    places = system.places(batch, segments)
+    places, own = system.places(batch, segments), own_frames(scores, segments)
     for i, (key, place, alignment) in enumerate(zip(rows["id"], places, alignments, strict=True)):
         if alignment.status is not Status.OK:
             failed[key] = _CAUSES[alignment.status]
@@ -102,20 +102,25 @@ def _align(system: System, batch: Batch, plots: Path | None) -> Result:
         for values, value in zip(outputs.values(), (key, place, words, tokens), strict=True):
             values.append(value)
         if plots is not None:
-            first, count = int(rows["start_frame"][i]), int(rows["num_frames"][i])
-            features = batch["inputs"][int(rows["sequence_idx"][i]), first : first + count]
-            own = own_frames(scores, segments)[i]
-            posteriors = system.criterion.posteriors(own, rows["text"][i])
-            arrays = features.cpu().numpy(), posteriors.cpu().numpy()
-            gaps = {*system.criterion._gap_columns(scores.shape[2])}
-            gaps.update(
-                c for c, name in enumerate(system.columns) if name == system.lexicon.silence
-            )
-            figures = plot_alignment(key, place, *arrays, gaps, words, tokens)
+            arrays = _features(batch, i), system.criterion.posteriors(own[i], rows["text"][i])
+            features, posteriors = (each.cpu().numpy() for each in arrays)
+            figures = plot_alignment(key, place, features, posteriors, _gaps(system), words, tokens)
             plots.mkdir(parents=True, exist_ok=True)
             for page, figure in enumerate(figures, 1):
                 figure.savefig(plots / f"{as_file_name(key)}.{page}.png", dpi=110)
     return Result(outputs=outputs, summaries={"failed": list(failed.items())})
+
+
+def _features(batch: Batch, utterance: int) -> torch.Tensor:
+    keys = "sequence_idx", "start_frame", "num_frames"
+    sequence, first, count = (int(batch["supervisions"][key][utterance]) for key in keys)
+    return batch["inputs"][sequence, first : first + count]
+
+
+def _gaps(system: System) -> set[int]:
+    """The columns that stand for no speech: the blank or garbage, and silence."""
+    silent = (c for c, name in enumerate(system.columns) if name == system.lexicon.silence)
+    return {*system.criterion._gap_columns(system.first.num_outputs), *silent}
 
 
 def _write(folder: Path, rows: list[dict[str, Any]]) -> None:

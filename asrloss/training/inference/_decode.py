@@ -8,7 +8,7 @@ from pathlib import Path
 from asrloss import NGram
 from asrloss.decoding._listing import as_field
 from asrloss.training._batches import progress
-from asrloss.training._data import split_cuts
+from asrloss.training._data import split_cuts, split_texts
 from asrloss.training._distributed import is_main, world_size
 from asrloss.training._evaluation import loss_summary
 from asrloss.training._files import atomic_write
@@ -92,7 +92,7 @@ def _search(
     if saved and saved.lm and saved.names_lm_of(settings) and "data.train" not in overridden:
         lm: NGram | None = saved.lm
     elif has_corpus or settings.lm is not None or settings.lm_order == 0:
-        lm = word_lm(config, lexicon)
+        lm = word_lm(settings, lexicon, split_texts(config, config.data.train))
     else:
         report(f"Decoding with no LM, since {config.corpus} is gone; corpus=DIR says where it is")
         lm = None

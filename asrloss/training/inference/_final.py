@@ -7,23 +7,23 @@ from typing import Any
 from asrloss.training._batches import Batch
 from asrloss.training._evaluation import evaluate, token_summary
 from asrloss.training._recogniser import Recogniser
+from asrloss.training._run_folder import TEST
 from asrloss.training.inference._output import describe, summarise, write_decoded, write_summary
 from asrloss.training.inference._search import Search, word_lexicon, word_lm
 from asrloss.training.inference._system import NOT_SEARCHABLE, System, is_searchable
 from asrloss.training.inference._transcribe import Request, transcribe
 
-TEST = "test"
-
 
 class FinalTest:
     """Make it before training, so that a bad lexicon or LM does not waste a run."""
 
-    def __init__(self, recogniser: Recogniser) -> None:
+    def __init__(self, recogniser: Recogniser, training_texts: Iterable[str]) -> None:
         self._recogniser, self._search = recogniser, None
         if is_searchable(recogniser):
             system = System([recogniser])
             lexicon = word_lexicon(system)
-            self._search = Search(system, lexicon, word_lm(system.config, lexicon))
+            lm = word_lm(system.config.decode, lexicon, training_texts)
+            self._search = Search(system, lexicon, lm)
 
     def __call__(
         self, dev: Iterable[Batch] | None, test: Iterable[Batch], run: Path | None

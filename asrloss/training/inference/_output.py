@@ -13,11 +13,10 @@ from asrloss.decoding._result import Result
 from asrloss.decoding._timing import ctm_lines
 from asrloss.training._distributed import shared
 from asrloss.training._files import atomic_write
-from asrloss.training._run_folder import fresh_folder
+from asrloss.training._run_folder import UTTERANCES, fresh_folder
 from asrloss.training.inference._search import Search
 
 SUMMARY = "summary.json"
-UTTERANCES = "utterances.jsonl"
 OUTPUT_VERSION = 1
 
 

@@ -2,13 +2,10 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import torch
 
 from asrloss import BeamDecoder, Lexicon, NGram
 from asrloss._text import split_fields
@@ -17,9 +14,8 @@ from asrloss.decoding._result import Result
 from asrloss.graphs._arpa import BEGIN, END
 from asrloss.graphs._spellers import Dictionary
 from asrloss.training._batches import Batch
-from asrloss.training._config import Config, DecodeConfig
-from asrloss.training._data import split_texts
-from asrloss.training._stored import load_stored, restore, save_stored
+from asrloss.training._config import DecodeConfig
+from asrloss.training._stored import load_stored, plain_state, restore, save_stored
 from asrloss.training.inference._system import System
 
 SEARCH = "search.pt"
@@ -82,12 +78,11 @@ class Search:
 
     def save(self, run: Path) -> None:
         """Keep what came from the corpus, so that the run can decode without it."""
-        estimated = None if self.lm is None or self.settings.lm else self.lm.__getstate__()
         state = {
             "settings": self.settings.model_dump(mode="json"),
             "weights": (self.decoder.lm_weight, self.decoder.word_penalty),
             "dev_wer": self.dev_wer,
-            "lm": estimated and _convert(estimated, np.ndarray, torch.tensor),
+            "lm": None if self.lm is None or self.settings.lm else plain_state(self.lm),
         }
         save_stored(run / SEARCH, SEARCH_VERSION, state)
 
@@ -107,16 +102,12 @@ class SavedSearch:
         if not path.is_file():
             return None
         state = load_stored(path, "word search", SEARCH_VERSION)
-        lm = state["lm"] and restore(NGram, _convert(state["lm"], torch.Tensor, torch.Tensor.numpy))
+        lm = state["lm"] and restore(NGram, state["lm"])
         return cls(DecodeConfig(**state["settings"]), state["weights"], state["dev_wer"], lm)
 
     def names_lm_of(self, settings: DecodeConfig) -> bool:
         keys = {"lexicon", "lm", "lm_order"}
         return self.settings.model_dump(include=keys) == settings.model_dump(include=keys)
-
-
-def _convert(state: dict[str, Any], kind: type, convert: Callable[[Any], Any]) -> dict[str, Any]:
-    return {k: convert(value) if isinstance(value, kind) else value for k, value in state.items()}
 
 
 def word_lexicon(system: System) -> Lexicon:
@@ -134,14 +125,12 @@ def word_lexicon(system: System) -> Lexicon:
     )
 
 
-def word_lm(config: Config, lexicon: Lexicon) -> NGram | None:
-    """The ARPA file, or else an n-gram of the training text that allows all the lexicon's words."""
-    settings = config.decode
+def word_lm(settings: DecodeConfig, lexicon: Lexicon, texts: Iterable[str]) -> NGram | None:
+    """The ARPA file, or else an n-gram of `texts` that allows all the lexicon's words."""
     if settings.lm is not None:
         return NGram.from_arpa(settings.lm)
     if settings.lm_order == 0:
         return None
-    texts = split_texts(config, config.data.train)
     # One string for each different word, since all the text is in memory at once.
     sentences = [list(map(sys.intern, reference_words(text))) for text in texts]
     vocabulary = {word for sentence in sentences for word in sentence}

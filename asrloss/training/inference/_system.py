@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from lhotse.cut import Cut, MixedCut
 
-from asrloss import Segments
+from asrloss import Lexicon, Segments
 from asrloss.decoding._columns import column_names
 from asrloss.decoding._ensemble import check_columns, mean_posteriors, mean_weights
 from asrloss.decoding._timing import Place
@@ -51,6 +51,12 @@ class System:
         shift, rows = FRAME_SHIFT * self.first.subsampling, batch["supervisions"]
         columns = zip(rows["id"], rows["cut"], segments.start.tolist(), strict=True)
         return [_place(key, cut, first, shift) for key, cut, first in columns]
+
+    def spell_with(self, lexicon: Lexicon) -> None:
+        """Give the criterion other words in the same tokens, and any criterion that it wraps."""
+        for module in self.criterion.modules():
+            if isinstance(module, BaseCriterion):
+                module.lexicon = lexicon
 
     def spellable(self, batch: Batch, segments: Segments) -> tuple[Batch, Segments, dict[str, str]]:
         """The rows whose transcripts the lexicon can spell, and by id why the others cannot."""
