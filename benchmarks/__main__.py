@@ -1,7 +1,9 @@
 """The command line of the benchmark."""
 
+import platform
+import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,23 @@ import click
 import torch
 
 import asrloss
-from benchmarks import _alignment, _dense, _growth, _hlg, _memory, _search, _small, _speed
+from benchmarks import (
+    _alignment,
+    _chart,
+    _dense,
+    _fallbacks,
+    _floors,
+    _growth,
+    _hlg,
+    _logits,
+    _memory,
+    _page,
+    _search,
+    _small,
+    _speed,
+    _step_share,
+    files,
+)
 from benchmarks._options import (
     DATA,
     KINDS,
@@ -23,22 +41,26 @@ from benchmarks._options import (
 )
 from benchmarks._workloads import workloads
 
-Report = Callable[[Options], Iterable[str]]
-
-OTHERS: dict[str, Report] = {
+OTHERS: dict[str, Callable[[Options], Iterable[str]]] = {
     "ctc-small": _small.report,
+    "logits": _logits.report,
     "growth": _growth.report,
+    "fallbacks": _fallbacks.report,
+    "step-share": _step_share.report,
     "hlg": _hlg.report,
     "dense": _dense.report,
     "search": _search.report,
     "align-hour": _alignment.report,
+    "files": files.report,
 }
-QUICK = (*workloads(), "ctc-small")
-ALL = (*workloads(), *_memory.WORKLOADS, *OTHERS)
+GROUPS = {"speed": [*workloads()], "memory": [*_memory.WORKLOADS]}
+GROUPS["all"] = [*GROUPS["speed"], *GROUPS["memory"], *OTHERS]
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("names", nargs=-1, type=click.Choice([*ALL, "all"]), metavar="[NAME]...")
+@click.argument(
+    "names", nargs=-1, type=click.Choice([*GROUPS["all"], *GROUPS]), metavar="[NAME]..."
+)
 @click.option("--scores", "kinds", multiple=True, type=click.Choice(KINDS), default=KINDS)
 @click.option("--repeats", type=click.IntRange(1), default=7, help="Timed calls per contender.")
 @click.option(
@@ -66,61 +88,129 @@ ALL = (*workloads(), *_memory.WORKLOADS, *OTHERS)
     type=click.Path(file_okay=False, path_type=Path),
     default=DATA / "text",
     show_default="../shared/data/text",
-    help="For hlg and search: holds cmudict-0.7b.gz, and train-clean-100.txt.gz with lines of "
-    "`id TEXT`.",
+    help="For hlg, search and fallbacks: holds cmudict-0.7b.gz, and train-clean-100.txt.gz with "
+    "lines of `id TEXT`.",
 )
 @click.option(
     "--speech-folder",
     type=click.Path(file_okay=False, path_type=Path),
     default=DATA / "LibriSpeech/test-other",
     show_default="../shared/data/LibriSpeech/test-other",
-    help="For search: audio and transcripts in the layout of LibriSpeech.",
+    help="For search and fallbacks: audio and transcripts in the layout of LibriSpeech.",
 )
 @click.option(
     "--model-outputs",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="For search: a file that keeps the model's scores, which is read if it exists.",
+    help="For search and fallbacks: a file that keeps wav2vec2's scores, read if it exists.",
 )
-def main(names: tuple[str, ...], **flags: Any) -> None:
-    """Measure what is named, or else the workloads and ctc-small.
+@click.option(
+    "--an4-runs",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="exp",
+    help="For fallbacks and step-share: holds the runs an4-ctc, an4-asg and an4-lfmmi of "
+    "recipes/an4. Features are kept in its folder cache.",
+)
+@click.option(
+    "--update-page",
+    is_flag=True,
+    help="Put each complete table into docs/benchmarks.md, and with speed draw its chart.",
+)
+def main(names: tuple[str, ...], update_page: bool, **flags: Any) -> None:
+    """Measure what is named, or else speed and ctc-small. docs/benchmarks.md tells how.
+
+    \b
+    speed       ctc-char ctc-bpe ctc-large ctc-long asg mmi-bigram den-wsj
+                mmi-bpe word-piece conv, and their floors
+    ctc-small   one utterance of 50 frames, against torch
+    memory      den-large mmi-pieces
+    logits      the memory of CTC with and without from_logits
+    growth      ten times the frames, the batch and the arcs
+    fallbacks   their rate on the outputs of real models
+    step-share  the loss's share of a training step on AN4
+    hlg         building a decoding graph
+    dense       intersect_dense against graph_score
+    search      decoding a pretrained model's scores
+    align-hour  aligning an hour of frames
+    files       reading large and runaway files
+    all         all of these
 
     The exit status is 1 if a result is wrong; a missed bar is only reported.
     """
     options = Options(**flags)
+    if update_page and not (options.kinds == KINDS and options.memory and options.float64):
+        raise click.UsageError("--update-page needs both kinds of scores, --memory and --float64")
+    names = names or ("speed", "ctc-small")
+    chosen = {each for name in names for each in GROUPS.get(name, [name])}
     torch.set_num_threads(THREADS)
-    build = asrloss.build_info()
-    click.echo(
-        f"asrloss {build['version']}, {build['instruction_set']}, {build['threads']} threads, "
-        f"torch {torch.__version__}, medians of {options.repeats}"
-    )
+    setting = _setting(options)
+    click.echo(setting)
+
     wrong = []
-    for title, report in _reports(ALL if "all" in names else names or QUICK, options):
+    results: list[_speed.Result] = []
+    tables = {}
+    for title, report, complete in _reports(chosen, options, results):
         click.echo(f"\n## {title}\n")
+        lines = []
         try:
-            for line in report(options):
+            for line in report():
                 click.echo(line)
+                lines.append(line)
         except Skipped as reason:
             click.echo(f"Skipped {title}: {reason}.")
         except WrongResult as error:
             wrong.append(f"{title} is not reported in full: {error}")
+        else:
+            if complete:
+                tables[title] = "\n".join(lines)
+    if update_page:
+        _update_page(tables, setting, results)
     if wrong:
         raise click.ClickException("\n".join(wrong))
 
 
-def _reports(names: Sequence[str], options: Options) -> Iterator[tuple[str, Report]]:
+def _setting(options: Options) -> str:
+    build, cpus = asrloss.build_info(), Path("/proc/cpuinfo")
+    models = re.findall(r"model name\s*: (.+)", cpus.read_text()) if cpus.is_file() else []
+    return (
+        f"asrloss {build['version']} and torch {torch.__version__}, on {build['threads']} threads "
+        f"of {models[0] if models else platform.machine()} with {build['instruction_set']}; "
+        f"medians of {options.repeats}."
+    )
+
+
+def _reports(
+    names: set[str], options: Options, results: list[_speed.Result]
+) -> Iterator[tuple[str, Callable[[], Iterable[str]], bool]]:
+    """Each table's title, its lines, and whether it has all its rows. `results` gets filled."""
     table = workloads(options.wsj_graph, options.word_pieces)
     chosen = []
-    for workload in (table[name] for name in names if name in table):
+    for workload in (each for name, each in table.items() if name in names):
         graph = workload.shape.graph
         if graph is None or graph.is_file():
             chosen.append(workload)
         else:
             click.echo(f"Skipped {workload.name}: there is no file at {graph} (see --help).")
     if chosen:
-        yield "speed", partial(_speed.report, chosen, table["ctc-bpe"], results=[])
-    if large := [name for name in names if name in _memory.WORKLOADS]:
-        yield "memory", partial(_memory.report, large)
-    yield from ((name, report) for name, report in OTHERS.items() if name in names)
+        speed = partial(_speed.report, chosen, table["ctc-bpe"], options, results)
+        yield "speed", speed, len(chosen) == len(table)
+        yield "floors", partial(_floors.report, results), len(results) == len(KINDS) * len(table)
+    if large := [name for name in GROUPS["memory"] if name in names]:
+        yield "memory", partial(_memory.report, large, options), large == GROUPS["memory"]
+    for name, report in OTHERS.items():
+        if name in names:
+            yield name, partial(report, options), True
+
+
+def _update_page(tables: dict[str, str], setting: str, results: list[_speed.Result]) -> None:
+    if "speed" in tables:
+        tables = {"setting": setting, **tables}
+        try:
+            _chart.draw(results, _page.PAGE.with_suffix(".svg"))
+        except Skipped as reason:
+            click.echo(f"\nSkipped the chart: {reason}.")
+    for title, text in tables.items():
+        _page.replace_section(_page.PAGE, title, text)
+    click.echo(f"\nUpdated in {_page.PAGE}: {', '.join(tables) or 'nothing'}.")
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ class Options:
     text_folder: Path
     speech_folder: Path
     model_outputs: Path | None
+    an4_runs: Path
 
 
 class Skipped(Exception):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import asrloss
-from benchmarks import _denominators
+from benchmarks import _denominators, _work
 from benchmarks._peers import asg_all_sequences, asg_transcripts
 
 PEAK = 10.0
@@ -44,6 +44,7 @@ class Problem:
     module: nn.Module
     scores: Tensor
     arguments: tuple[Any, ...]
+    work: _work.Work = field(default_factory=_work.Work)
     # Each peer maps the scores to the same loss.
     peers: dict[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
     # Expected counts by parameter name, where they are far above 1 and so set the tolerance.
@@ -136,6 +137,7 @@ def ctc(shape: Shape, peaky: bool) -> Problem:
         asrloss.CTCLoss(reduction="sum"),
         draws.scores(draws.ctc_alignments(transcripts)),
         arguments,
+        _work.ctc(transcripts, draws.lengths.tolist()),
         peers={"torch": lambda x: nn.functional.ctc_loss(x, *arguments, reduction="sum")},
     )
 
@@ -168,13 +170,22 @@ def asg(shape: Shape, peaky: bool) -> Problem:
         total = asg_all_sequences(scores.detach().double(), weights, lengths).sum()
         return torch.autograd.grad(total, weights)[0]
 
+    rows = zip(transcripts, lengths.tolist(), strict=True)
     return Problem(
         criterion,
         scores,
         (targets, lengths, target_lengths),
+        _work.transcripts((len(row), len({*row}), len(row), frames) for row, frames in rows)
+        + _work.denominator(shape.columns**2, shape.columns, lengths.tolist(), learned=True),
         peers={"PyTorch loop": loop},
         counts={"transitions": counts},
     )
+
+
+def _bigram_work(draws: _Draws, transcripts: list[list[int]], *, learned: bool) -> _work.Work:
+    columns, lengths = draws.shape.columns, draws.lengths.tolist()
+    pairs = _work.denominator((columns - 1) ** 2, columns, lengths, learned=learned)
+    return _work.ctc(transcripts, lengths) + pairs
 
 
 def _full_bigram(draws: _Draws, num_tokens: int) -> asrloss.Fsa:
@@ -215,7 +226,10 @@ def mmi_bigram(shape: Shape, peaky: bool) -> Problem:
         lexicon=asrloss.Lexicon(entries, tokens=ids, silence="SIL"),
         reduction="sum",
     )
-    return Problem(criterion, draws.scores(draws.ctc_alignments(spoken)), (texts, draws.lengths))
+    scores = draws.scores(draws.ctc_alignments(spoken))
+    return Problem(
+        criterion, scores, (texts, draws.lengths), _bigram_work(draws, spoken, learned=False)
+    )
 
 
 def mmi_learned(shape: Shape, peaky: bool) -> Problem:
@@ -228,6 +242,7 @@ def mmi_learned(shape: Shape, peaky: bool) -> Problem:
         asrloss.LFMMILoss(bigram, reduction="sum"),
         draws.scores(draws.ctc_alignments(transcripts)),
         (transcripts, draws.lengths),
+        _bigram_work(draws, transcripts, learned=True),
     )
 
 
@@ -255,7 +270,7 @@ def word_pieces(shape: Shape, peaky: bool) -> Problem:
     draws = _Draws(shape, peaky)
     pieces = shape.graph.read_text("utf-8").split()
     sizes = np.array([len(piece) for piece in pieces])
-    texts, alignments = [], []
+    texts, alignments, sizes_of_graphs = [], [], []
     for frames in draws.lengths.tolist():
         chosen, left = [], draws.num_units()
         while left:
@@ -264,8 +279,15 @@ def word_pieces(shape: Shape, peaky: bool) -> Problem:
             left -= sizes[chosen[-1]]
         texts.append("".join(pieces[k] for k in chosen))
         alignments.append(draws.stretch(chosen, [1] * len(chosen), frames))
+        found = [count for piece in pieces if (count := texts[-1].count(piece))]
+        sizes_of_graphs.append((sum(found), len(found), len(chosen), frames))
     criterion = asrloss.WordPieceLoss(pieces, reduction="sum")
-    return Problem(criterion, draws.scores(alignments), (texts, draws.lengths))
+    return Problem(
+        criterion,
+        draws.scores(alignments),
+        (texts, draws.lengths),
+        _work.transcripts(sizes_of_graphs),
+    )
 
 
 def conv_transduce(shape: Shape, peaky: bool) -> Problem:
@@ -276,7 +298,11 @@ def conv_transduce(shape: Shape, peaky: bool) -> Problem:
     spoken = draws.rng.integers(len(entries), size=(shape.batch, shape.frames // 8))
     alignments = draws.ctc_alignments([[k for i in row for k in entries[i]] for row in spoken])
     scores = draws.scores(alignments).detach().transpose(0, 1).contiguous().requires_grad_()
-    return Problem(LayerTotal(asrloss.ConvTransduce1d(entries, 7, 4, blank=0)), scores, ())
+    kernel, stride = 7, 4
+    windows = shape.batch * -(-shape.frames // stride)
+    operations = windows * _work.ctc(entries, [kernel] * len(entries)).operations
+    layer = asrloss.ConvTransduce1d(entries, kernel, stride, blank=0)
+    return Problem(LayerTotal(layer), scores, (), _work.Work(operations, scores.numel()))
 
 
 def denominator(shape: Shape, peaky: bool) -> Problem:
@@ -285,6 +311,8 @@ def denominator(shape: Shape, peaky: bool) -> Problem:
         text = _denominators.generate(shape.states, shape.arcs, shape.columns)
     else:
         text = gzip.decompress(shape.graph.read_bytes()).decode()
-    module = GraphTotal(asrloss.Fsa.from_openfst(text, acceptor=False))
+    graph = asrloss.Fsa.from_openfst(text, acceptor=False)
+    labels = graph.labels[graph.labels >= 0]
+    work = _work.denominator(len(labels), len(labels.unique()), draws.lengths.tolist())
     scores = draws.scores(_denominators.walks(text, draws.lengths.tolist(), draws.rng))
-    return Problem(module, scores, (draws.lengths,))
+    return Problem(GraphTotal(graph), scores, (draws.lengths,), work)

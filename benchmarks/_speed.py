@@ -13,6 +13,7 @@ from benchmarks._measure import first_call_megabytes, median_seconds, step
 from benchmarks._options import Options, WrongResult
 from benchmarks._problems import Problem
 from benchmarks._table import Table, figure, verdict
+from benchmarks._work import Work
 from benchmarks._workloads import Bar, Workload
 
 _TABLE = Table(
@@ -42,6 +43,8 @@ class Result:
     megabytes: float | None
     gradient_error: float | None
     fallbacks: int | None
+    work: Work
+    gradient_size: int
 
 
 def measure(workload: Workload, kind: str, yardstick: Problem, options: Options) -> Result:
@@ -67,7 +70,16 @@ def measure(workload: Workload, kind: str, yardstick: Problem, options: Options)
 
     seconds = median_seconds(calls, [problem, yardstick], options.repeats)
     megabytes = first_call_megabytes(partial(workload.build, kind)) if options.memory else None
-    return Result(workload, kind, seconds, megabytes, error, found.fallbacks)
+    return Result(
+        workload,
+        kind,
+        seconds,
+        megabytes,
+        error,
+        found.fallbacks,
+        problem.work,
+        problem.scores.numel(),
+    )
 
 
 def _verdict(bar: Bar, result: Result) -> str:

@@ -1,4 +1,4 @@
-"""How reading and graph building grow, and what a refusal costs: `python -m benchmarks.files`.
+"""`files`: how reading and graph building grow, and what a refusal costs.
 
 Each row runs in a process of its own, with its address space capped at 2 GB.
 """
@@ -16,8 +16,12 @@ from typing import Any
 
 import asrloss
 import asrloss.fsa as k2
+from benchmarks._options import Options
+from benchmarks._process import in_fresh_process
+from benchmarks._table import Table
 
 CAP = 2 * 10**9
+_TABLE = Table({"Job": 12, "Size": 14, "Outcome": 0, "CPU s": 0, "MB added": 0})
 
 Job = Callable[[], Any]
 
@@ -123,16 +127,22 @@ def _measure(make: Callable[[int, Path], Job], size: int) -> str:
         except ValueError:
             outcome = "refused"
         seconds, after = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF)
-    grown = (after.ru_maxrss - before.ru_maxrss) / 1024
-    return f"| {make.__name__} | {size:,} | {outcome} | {seconds:.2f} | {grown:.0f} |"
+    grown = (after.ru_maxrss - before.ru_maxrss) * 1024 / 1e6
+    return _TABLE.row(make.__name__, f"{size:,}", outcome, f"{seconds:.2f}", f"{grown:.0f}")
 
 
-def main() -> None:
-    print("| Job | Size | Outcome | CPU seconds | Peak MiB added |\n|---|---|---|---|---|")
+def _lines() -> list[str]:
+    lines = [_TABLE.header()]
     for row in ROWS:
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-            print(pool.submit(_measure, *row).result(), flush=True)
+            lines.append(pool.submit(_measure, *row).result())
+    return lines
+
+
+def report(options: Options) -> list[str]:
+    """A fork of a process that has measured something else could be past the cap already."""
+    return in_fresh_process(_lines)
 
 
 if __name__ == "__main__":
-    main()
+    print("\n".join(_lines()))

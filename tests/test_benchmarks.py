@@ -45,10 +45,12 @@ def run(monkeypatch, small, tmp_path):
     monkeypatch.setattr(benchmarks._small, "CALLS_IN_A_REPEAT", 1)
     monkeypatch.setattr(benchmarks._alignment, "FRAMES", 180)
     monkeypatch.setattr(benchmarks._alignment, "TOKENS", 50)
+    monkeypatch.setattr(benchmarks._floors, "MATRIX_SIZE", 8)
+    monkeypatch.setitem(command.OTHERS, "files", lambda options: [])
     monkeypatch.setattr(command, "workloads", lambda *files: small)
     threads = torch.get_num_threads()
-    options = ["--repeats=1", "--no-memory", f"--text-folder={tmp_path}"]
-    yield lambda *names: CliRunner().invoke(command.main, [*names, *options])
+    options = ["--repeats=1", "--no-memory", f"--text-folder={tmp_path}", f"--an4-runs={tmp_path}"]
+    yield lambda *names: CliRunner().invoke(command.main, [*options, *names])
     torch.set_num_threads(threads)
 
 
