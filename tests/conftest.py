@@ -71,6 +71,14 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(runs, items)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("torchaudio"):
+        try:
+            import torchaudio  # noqa: F401
+        except (ImportError, OSError) as error:  # The second, if it was built for another torch.
+            pytest.skip(f"torchaudio does not import: {error}")
+
+
 def _turn(item):
     return zlib.crc32(item.nodeid.encode())
 

@@ -1,6 +1,7 @@
 """Runs a criterion, works out what it should have given, and compares the two."""
 
 import random
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -22,11 +23,24 @@ def cases(keep=lambda case: True):
     return pytest.mark.parametrize("case", kept.values(), ids=list(kept))
 
 
+@contextmanager
+def using_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 class Backend(NamedTuple):
     """`name` is what `stats.backend` must say; tensors are put on `device`."""
 
     name: str
     device: str
+
+
+CPU = Backend("cpu", "cpu")
 
 
 class Batch(NamedTuple):

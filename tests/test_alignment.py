@@ -12,7 +12,8 @@ import torch
 from criteria import CASES, exact_randn, to_fsa
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_interrupt import interrupted
+from interrupts import interrupted
+from peaks import peaks, times
 
 import asrloss
 import asrloss.fsa as k2
@@ -24,14 +25,6 @@ from asrloss.fsa._score import lay_out
 
 LINES = [("a", (0,), 1.0), ("a", (1, 1), 0.4), ("b", (1, 0), 1.0), ("c", (0, 0), 0.7)]
 ALIGNED = [name for name in CASES if name.split("-")[0] in ("ctc", "mmi", "asg", "graphs")]
-
-
-def peaks(columns, width, height=8.0):
-    return height * torch.nn.functional.one_hot(torch.tensor(columns), width).double()
-
-
-def times(spans):
-    return [span[:3] for span in spans]
 
 
 @pytest.mark.parametrize("name", ALIGNED)
@@ -108,10 +101,8 @@ def test_any_graph_with_cycles_and_arcs_that_take_no_frame(seed, frames, spread)
 @pytest.mark.torchaudio
 @pytest.mark.parametrize(("frames", "length"), [(1, 1), (40, 12), (300, 140), (3000, 700)])
 def test_the_path_of_torchaudio(frames, length):
-    try:
-        from torchaudio.functional import forced_align, merge_tokens
-    except (ImportError, OSError) as error:
-        pytest.skip(f"torchaudio does not import: {error}")
+    from torchaudio.functional import forced_align, merge_tokens
+
     scores = (exact_randn((frames, 9), frames) * 3 + torch.rand(frames, 9) / 8192).log_softmax(1)
     target = random.Random(frames).choices(range(1, 9), k=length)
     (labels,), (read,) = forced_align(scores[None], torch.tensor([target]))

@@ -16,16 +16,10 @@ from harness import (
     cases,
     expect,
     run,
+    using_threads,
 )
 
 pytestmark = cases()
-
-
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 def _busy_batch(subject, dtype=torch.float32, seed=0):
@@ -35,13 +29,13 @@ def _busy_batch(subject, dtype=torch.float32, seed=0):
 
 
 @both_dtypes
-def test_results_repeat_bitwise_across_runs_and_thread_counts(subject, dtype, set_threads):
+def test_results_repeat_bitwise_across_runs_and_thread_counts(subject, dtype):
     criterion, batch = subject.criterion(dtype), _busy_batch(subject, dtype)
     upstream = torch.linspace(-1, 1, 35)
     outcomes = []
     for threads in (1, 1, 2, 3) if subject.backend.name == "cpu" else (1, 2):
-        set_threads(threads)
-        outcomes.append(run(criterion, *batch, upstream=upstream))
+        with using_threads(threads):
+            outcomes.append(run(criterion, *batch, upstream=upstream))
     for outcome in outcomes[1:]:
         assert_identical(outcome, outcomes[0])
 
@@ -138,9 +132,9 @@ def test_calls_from_several_threads(subject):
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_does_not_hang(case, set_threads):
+@using_threads(2)
+def test_a_forked_child_does_not_hang(case):
     """The parent has used its thread pool, which the child lacks but believes that it has."""
-    set_threads(2)
     criterion = case.build(reduction="none")
     # Small enough that torch's own operators stay serial; they would hang in the child too.
     scores = torch.randn(200, 4, case.num_outputs, generator=torch.Generator().manual_seed(0))

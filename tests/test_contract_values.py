@@ -64,7 +64,7 @@ def test_second_derivatives_raise(subject):
     scores, *arguments = subject.batch()
     scores.requires_grad_()
     loss = subject.criterion()(scores, *arguments).sum()
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="no second derivatives"):
         (grad,) = torch.autograd.grad(loss, scores, create_graph=True)
         # The sum with the loss needs grad either way, so a silently constant gradient fails here.
         (loss + grad.square().sum()).backward()

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_alignment import peaks, times
-from test_interrupt import interrupted
-from test_lexicon import train_pieces
+from harness import using_threads
+from interrupts import interrupted
+from peaks import peaks, times
+from pieces import train_pieces
 
 import asrloss
 from asrloss import BeamDecoder, CTCLoss, Lexicon, NGram
@@ -177,12 +178,8 @@ def test_batches_segments_and_threads_change_nothing():
     rows = [(2, 0, 11), (0, 5, 25), (2, 4, 0), (1, 1, 29)]
     alone = [decoder(scores[a : a + n, k].double(), nbest=3) for k, a, n in rows]
     assert [len(each) for each in alone] == [3, 3, 1, 3]
-    threads = torch.get_num_threads()
-    try:
-        torch.set_num_threads(3)
+    with using_threads(3):
         assert decoder(scores, asrloss.Segments(*zip(*rows, strict=True)), nbest=3) == alone
-    finally:
-        torch.set_num_threads(threads)
     decoder.criterion.batch_first = True
     assert decoder(scores.transpose(0, 1), [0, 0, 11], nbest=3)[2] == alone[0]
     assert decoder(scores.transpose(0, 1)[:0]) == []

@@ -11,7 +11,7 @@ import emulator
 import pytest
 import torch
 from criteria import CASES
-from harness import Backend, Subject, cases
+from harness import CPU, Subject, cases
 
 import asrloss
 from asrloss.engine import _devices, _frames, _gpu, _score
@@ -122,7 +122,7 @@ def on_cuda():
 @pytest.mark.parametrize("place", [on_meta, pytest.param(on_cuda, marks=needs_gpu)])
 @pytest.mark.parametrize("reduction", ["mean", "frame"])
 def test_a_steady_step_never_waits_for_the_device(case, place, reduction):
-    subject = Subject(case, Backend("cpu", "cpu"))
+    subject = Subject(case, CPU)
     scores, targets, lengths = subject.batch(torch.float16)
     with place() as device:
         criterion = subject.criterion(torch.float32, reduction=reduction, zero_infinity=True)

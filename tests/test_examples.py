@@ -11,9 +11,10 @@ import pytest
 import soundfile
 import torch
 from click.testing import CliRunner
+from shared_data import SHARED
 
 ROOT = Path(__file__).parents[1]
-LIBRISPEECH = ROOT.parent / "shared/data/LibriSpeech"
+LIBRISPEECH = SHARED / "LibriSpeech"
 
 
 def load(script):
@@ -68,10 +69,6 @@ def test_the_pretrained_wav2vec2():
 
 @pytest.mark.torchaudio
 def test_torchaudio(capsys):
-    try:
-        import torchaudio  # noqa: F401
-    except (ImportError, OSError) as error:
-        pytest.skip(f"torchaudio does not import: {error}")
     load("torchaudio_conformer/conformer.py")["main"]()
     assert int(re.search(r"(\d+) of 100", capsys.readouterr().out)[1]) >= 90
 

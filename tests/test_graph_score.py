@@ -9,7 +9,7 @@ import pytest
 import recursion
 import torch
 from criteria import exact_randn, to_fsa
-from harness import TOLERANCES, assert_within, both_dtypes
+from harness import TOLERANCES, assert_within, both_dtypes, using_threads
 from oracle import END
 from torch.nn.utils.rnn import pack_padded_sequence
 
@@ -208,15 +208,12 @@ def test_results_repeat_bitwise_across_thread_counts(backend, dtype, semiring, s
     (definition,), (weights,) = _random_problem([0], 37, 150, 21, 1)
     graph = to_fsa(definition.graph, weights).requires_grad_(True)
     scores = exact_randn((60, 35, 21), 0).to(backend.device, dtype).requires_grad_()
-    lengths, before, results = [60 - 7 * n % 31 for n in range(35)], torch.get_num_threads(), []
-    try:
-        for threads in (1, 2, 3):
-            torch.set_num_threads(threads)
+    lengths, results = [60 - 7 * n % 31 for n in range(35)], []
+    for threads in (1, 2, 3):
+        with using_threads(threads):
             graphs = graph if shared else [graph] * 35
             totals = graph_score(graphs, scores, lengths, semiring=semiring, label_offset=1)
             results.append((totals, torch.autograd.grad(totals.sum(), [scores, graph.scores])))
-    finally:
-        torch.set_num_threads(before)
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 

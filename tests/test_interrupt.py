@@ -1,40 +1,11 @@
 """Ctrl-C stops a long native call."""
 
-import contextlib
-import signal
-
 import pytest
 import torch
+from interrupts import interrupted
 
 import asrloss
 from asrloss import fsa
-
-
-@contextlib.contextmanager
-def interrupted(threads=1):
-    """Presses Ctrl-C inside a native call, and requires that the call ends with it.
-
-    Signals that arrive during a call which does not poll are merged into one. So a handler that
-    finds Python at the same instruction twice running has been called from within.
-    """
-    places = [None]
-
-    def handler(number, frame):
-        places.append((frame, frame.f_lasti))
-        if places[-1] == places[-2]:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            raise KeyboardInterrupt
-
-    before = signal.signal(signal.SIGALRM, handler), torch.get_num_threads()
-    torch.set_num_threads(threads)
-    signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before[0])
-        torch.set_num_threads(before[1])
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -1,9 +1,9 @@
 import copy
-import io
 import math
 import pickle
 
 import pytest
+from pieces import train_pieces
 
 from asrloss.graphs._lexicon import Lexicon
 
@@ -256,21 +256,6 @@ def test_accents_as_one_character_or_two():
     for word in ("é", "e\u0301"):
         assert Lexicon.from_characters("e\u0301").pronunciations(word) == [("é",)]
         assert Lexicon.from_characters(["e", "\u0301"]).pronunciations(word) == [("e", "\u0301")]
-
-
-def train_pieces(**options):
-    sentencepiece = pytest.importorskip("sentencepiece")
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(["the cat sat on the mat", "a rat ate the hat"] * 5),
-        model_writer=model,
-        model_type="bpe",
-        vocab_size=24,
-        num_threads=1,
-        minloglevel=2,
-        **options,
-    )
-    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,12 @@ import gzip
 import math
 import re
 import warnings
-from pathlib import Path
 
 import pytest
+from shared_data import FORMATS, SHARED, needs_samples
 
 from asrloss import Lexicon
 
-DATA = Path(__file__).parents[2] / "shared" / "data"
 LINES = ["a AH", "at AE T", "cat K AE T", "tack T AE K", "act AE K T", "cut K AH T", "<UNK> spn"]
 CLEAN = "\n".join(LINES) + "\n"
 TABBED = [line.replace(" ", "\t", 1) for line in LINES]
@@ -247,10 +246,10 @@ def test_bad_lang_directories(tmp_path, files, message):
         Lexicon.from_lang(tmp_path / "phones.txt")
 
 
-REAL = [*sorted(DATA.glob("formats/lexicon/*")), *DATA.glob("text/cmudict*")]
+REAL = [*sorted(FORMATS.glob("lexicon/*")), *SHARED.glob("text/cmudict*")]
 
 
-@pytest.mark.skipif(not REAL, reason="the sample files are absent")
+@needs_samples
 @pytest.mark.parametrize("path", REAL, ids=lambda path: path.name)
 @pytest.mark.filterwarnings("error")
 def test_every_entry_of_the_real_lexicons(path):
@@ -267,17 +266,16 @@ def test_every_entry_of_the_real_lexicons(path):
     assert content(Lexicon.from_file(path)) == expected
 
 
-@pytest.mark.skipif(not REAL, reason="the sample files are absent")
+@needs_samples
 def test_real_tables_of_tokens():
-    formats = DATA / "formats"
-    for path in formats.glob("symbols/*"):
+    for path in FORMATS.glob("symbols/*"):
         rows = [line.split() for line in path.read_text("utf-8").splitlines()]
         expected = {row[0]: int(row[1]) if row[1:] else i for i, row in enumerate(rows)}
         expected = {s: i for s, i in expected.items() if not re.fullmatch(r"<eps>|<blank>|#\d+", s)}
         assert Lexicon({"a": [[max(expected)]]}, tokens=path).tokens == expected
     lexicon = Lexicon.from_file(
-        formats / "lexicon/kaldi_small_lexiconp.txt",
-        tokens=formats / "symbols/kaldi_small_phones.txt",
+        FORMATS / "lexicon/kaldi_small_lexiconp.txt",
+        tokens=FORMATS / "symbols/kaldi_small_phones.txt",
         silence="sil",
     )
     assert lexicon.pronunciations("blue") == [("B_B", "L_I", "UW_E")]

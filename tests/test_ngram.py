@@ -4,14 +4,14 @@ import itertools
 import math
 import pickle
 import random
-from pathlib import Path
 
 import pytest
 import torch
+from shared_data import FORMATS, needs_samples
 
 from asrloss.graphs._ngram import NGram
 
-ARPA_FILES = sorted((Path(__file__).parents[2] / "shared/data/formats/arpa").glob("*"))
+ARPA_FILES = sorted(FORMATS.glob("arpa/*"))
 ARPA = """made by hand, \\data\\ follows
 
 \\data\\
@@ -265,7 +265,7 @@ def test_random_arpa_with_missing_entries(read, seed):
     check_against_formula(lm, text, sentences(lm.vocabulary, 4))
 
 
-@pytest.mark.skipif(not ARPA_FILES, reason="the sample files are absent")
+@needs_samples
 @pytest.mark.parametrize("path", ARPA_FILES, ids=lambda path: path.name)
 def test_real_arpa_files(path):
     data = path.read_bytes()

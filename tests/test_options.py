@@ -13,17 +13,17 @@ import pytest
 import torch
 from cases_options import CtcOptions, MmiOptions, MmiReadyMade
 from criteria import Ctc, Mmi, exact_randn, to_fsa
-from harness import Backend, Batch, Subject, assert_identical, assert_within, run
+from harness import CPU, Batch, Subject, assert_identical, assert_within, run
+from shared_data import FORMATS, needs_samples
 from test_range import masks_beside_a_path, masks_over_whole_frames
 
 import asrloss
 import asrloss.fsa as k2
 from asrloss import CTCLoss, LFMMILoss, Status
 
-CPU = Backend("cpu", "cpu")
 TOPOLOGIES = ["standard", "modified", "selfless", "minimal", "chain"]
 LINES = [("a", [0], 1.0), ("a", [0, 1], 0.5), ("b", [1, 1], 0.25), ("b", [1], 1.0)]
-WSJ = Path(__file__).parents[2] / "shared/data/formats/fst"
+WSJ = FORMATS / "fst"
 
 OPTIONS = {
     "ctc": Ctc,
@@ -215,9 +215,8 @@ def test_the_leak_is_kaldis(leak, open_ends):
     assert asrloss.gradcheck(criterion, scores, numerators, parameters=[graph.scores])
 
 
+@needs_samples
 def test_kaldis_graphs_for_wsj():
-    if not WSJ.exists():
-        pytest.skip(f"the WSJ graphs are not at {WSJ}")
     text = gzip.decompress((WSJ / "wsj_lfmmi_den.txt.gz").read_bytes()).decode()
     denominator = k2.Fsa.from_openfst(text, acceptor=False)
     numerator = k2.Fsa.from_openfst((WSJ / "wsj_lfmmi_num.txt").read_text(), acceptor=False)

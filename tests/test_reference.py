@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 from harness import both_dtypes
+from shared_data import FORMATS, needs_samples
 
 import asrloss
 
 DATA = Path(__file__).parent / "data"
-GRAPHS = Path(__file__).parents[2] / "shared/data/formats/fst"
 LOSSES = [e for path in sorted(DATA.glob("losses*.json")) for e in json.loads(path.read_text())]
 WSJ = json.loads((DATA / "wsj.json").read_text())
 
@@ -62,13 +62,12 @@ def test_conv_transduce(backend, entry, dtype):
 
 @cache
 def _graph(name):
-    path = GRAPHS / name
-    if not path.exists():
-        pytest.skip(f"the WSJ graph is not at {path}")
+    path = FORMATS / "fst" / name
     data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
     return asrloss.Fsa.from_openfst(data.decode(), acceptor=False)
 
 
+@needs_samples
 @both_dtypes
 @pytest.mark.parametrize("semiring", ["log", "tropical"])
 @pytest.mark.parametrize("entry", WSJ, ids=lambda entry: f"{entry['graph']}-{entry['amplitude']}")

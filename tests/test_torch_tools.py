@@ -3,13 +3,12 @@
 import pytest
 import torch
 from criteria import CASES
-from harness import Backend, Subject, cases
+from harness import CPU, Subject, cases
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import asrloss
 
-CPU = Backend("cpu", "cpu")
 # One case of each class of criterion: compiling is slow.
 KINDS = list({type(case.build()): case for case in CASES.values()}.values())
 
