@@ -1,39 +1,142 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, its links lead somewhere, and its API page is complete and true."""
 
+import inspect
 import re
 from pathlib import Path
 
 import pytest
+import torch
+
+import asrloss
+import asrloss.fsa as k2
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("recipes/*/*.md"))]
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path.read_text("utf-8")
+    for pattern in ("README.md", "docs/*.md", "recipes/README.md", "recipes/*/README.md")
+    for path in sorted(ROOT.glob(pattern))
+}
+API = dict(zip((asrloss, k2), PAGES["docs/api.md"].split("\n## `asrloss.fsa`\n"), strict=True))
+
+# What a page says of its examples, beyond the assertions in them.
+OUTCOMES = {
+    "README.md": lambda criteria, **_: (
+        [p.grad.any() for each in criteria for p in each.parameters()] == [True, True]
+    ),
+    "docs/getting-started.md": lambda scores, **_: scores.grad.any(),
+    "docs/your-model.md": lambda totals, **_: totals.frames == 92 and totals.per_frame > 0,
+    "docs/decoding.md": lambda best, second, alignment, **_: (
+        (best.text, second.text) == ("the red door", "the read door")
+        and alignment.word_spans[0][:3] == ("the", 1, 4)
+    ),
+    "docs/new-criterion.md": lambda graphs, **_: graphs.logit.grad != 0,
+    "docs/training.md": lambda Net, **_: Net(4, 5)(torch.zeros(2, 9, 4), None).shape == (2, 3, 5),
+    "docs/losses.md": lambda scores, **_: scores.grad.any((0, 1)).tolist() == [True] * 6,
+    "docs/fsa.md": lambda tokens, log_probs, **_: (
+        tokens == asrloss.CTCLoss().decode(log_probs[0, :12])
+    ),
+    "docs/formats.md": lambda graph, **_: graph.aux_labels_sym[7] == "yeah",
+}
 
 
-def run_examples(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+def examples(page):
+    text = PAGES[page].split("\n## In a toolkit\n")[0]  # test_toolkits.py runs the rest.
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", PAGES[page], flags=re.DOTALL)
+
+
+def code_spans(text):
+    return re.findall(r"`([^`]+)`", text)
+
+
+@pytest.mark.parametrize("page", sorted({*filter(examples, PAGES), *OUTCOMES}))
+def test_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
     names = {}
-    for block in blocks:
-        exec(block, names)
-    return names
+    exec(compile("\n".join(examples(page)), page, "exec"), names)
+    assert page not in OUTCOMES or OUTCOMES[page](**names)
 
 
-def test_the_readme_trains_with_each_criterion():
-    criteria = run_examples("README.md")["criteria"]
-    assert [type(each).__name__ for each in criteria] == ["CTCLoss", "ASGLoss", "LFMMILoss"]
-    gradients = [parameter.grad for each in criteria for parameter in each.parameters()]
-    assert len(gradients) == 2
-    assert all(gradient.isfinite().all() and gradient.any() for gradient in gradients)
+def links(page):
+    """Each relative link's file and anchor."""
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        yield ((ROOT / page).parent / target if target else ROOT / page).resolve(), anchor
 
 
-def test_the_examples_of_the_losses_page():
-    assert run_examples("docs/losses.md")["scores"].grad.any()
+def anchors(path):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(path.relative_to(ROOT).as_posix()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_the_examples_of_the_other_criteria():
-    assert run_examples("docs/more-criteria.md")["scores"].grad.isfinite().all()
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", PAGES)
 def test_links(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    assert [path for path, _ in links(page) if not path.exists()] == []
+    assert [(path, name) for path, name in links(page) if name and name not in anchors(path)] == []
+
+
+def test_every_page_is_in_a_table_of_contents():
+    listed = {path for page in ("README.md", "recipes/README.md") for path, _ in links(page)}
+    assert [page for page in PAGES if ROOT / page not in listed] == ["README.md"]
+
+
+def test_the_files_that_pages_and_sources_name_exist():
+    spans = [span for page in PAGES for span in code_spans(prose(page))]
+    named = {span for span in spans if re.fullmatch(r"(asrloss|cpp|tests|benchmarks)/[\w./]+", span)}
+    for folder in ("asrloss", "benchmarks", "configs", "cpp", "recipes", "tests"):
+        for path in (ROOT / folder).rglob("*"):
+            if path.suffix in (".py", ".yaml", ".h", ".cpp", ".cu", ".cuh"):
+                named.update(re.findall(r"docs/[\w-]+\.md", path.read_text("utf-8")))
+    assert [name for name in sorted(named) if not (ROOT / name).exists()] == []
+
+
+def test_the_api_page_has_every_public_name():
+    ragged = [f"ragged.{name}" for name in k2.ragged.__all__ if name not in k2.__all__]
+    for module, names in ((asrloss, asrloss.__all__), (k2, [*k2.__all__, *ragged])):
+        spans = code_spans(API[module])
+        shown = {span.split("(")[0] for span in spans}
+        assert [name for name in names if name not in shown] == []
+        functions = [name for name in names if inspect.isfunction(eval(name, vars(module).copy()))]
+        assert [name for name in functions if not any(s.startswith(f"{name}(") for s in spans)] == []
+
+
+def test_the_manual_names_every_public_member():
+    words = set(re.findall(r"\w+", " ".join(s for p in PAGES for s in code_spans(prose(p)))))
+    words.update(dir(torch.nn.Module), dir(tuple), dir(str), dir(int))
+    public = [getattr(module, name) for module in API for name in module.__all__]
+    members = [(each.__name__, name) for each in filter(inspect.isclass, public) for name in dir(each)]
+    assert [each for each in members if each[1][0] != "_" and each[1] not in words] == []
+
+
+def parameters(function):
+    found = inspect.signature(function).parameters.values()
+    return [(p.name, p.kind, p.default) for p in found if p.name != "self"]
+
+
+def written(arguments):
+    return parameters(eval(f"lambda {arguments}: None", vars(k2).copy()))
+
+
+@pytest.mark.parametrize("module", API, ids=lambda module: module.__name__)
+def test_the_signatures_of_the_api_page(module):
+    [shared] = re.findall(r"^`(reduction=.*)`\.$", API[asrloss], re.MULTILINE)
+    names = {**vars(module), "criterion": asrloss.CTCLoss, "decoder": asrloss.BeamDecoder.__call__}
+    calls = re.findall(r"`([\w.]+)\(([^`]*)\)`", API[module])
+    calls = [(name, rest) for name, rest in calls if name.split(".")[0] in names]
+    assert len(calls) > 30
+    for name, arguments in calls:
+        actual, shown = parameters(eval(name, names)), written(arguments.removesuffix(", ..."))
+        if arguments.endswith(", ..."):
+            hidden = [p for p in written(f"*, {shared}") if p[0] not in [q[0] for q in shown]]
+            assert [p for p in actual if p in hidden] == hidden, name
+            actual = [p for p in actual if p not in hidden]
+        assert shown == actual, name
+
+
+def test_what_k2_has_and_we_lack():
+    [section] = re.findall(r"### Not offered\n(.*?)\n#", PAGES["docs/migrating.md"], re.DOTALL)
+    assert [name for name in code_spans(section) if name in k2.__all__] == []
