@@ -86,7 +86,9 @@ def test_every_page_is_in_a_table_of_contents():
 
 def test_the_files_that_pages_and_sources_name_exist():
     spans = [span for page in PAGES for span in code_spans(prose(page))]
-    named = {span for span in spans if re.fullmatch(r"(asrloss|cpp|tests|benchmarks)/[\w./]+", span)}
+    named = {
+        span for span in spans if re.fullmatch(r"(asrloss|cpp|tests|benchmarks)/[\w./]+", span)
+    }
     for folder in ("asrloss", "benchmarks", "configs", "cpp", "recipes", "tests"):
         for path in (ROOT / folder).rglob("*"):
             if path.suffix in (".py", ".yaml", ".h", ".cpp", ".cu", ".cuh"):
@@ -101,14 +103,18 @@ def test_the_api_page_has_every_public_name():
         shown = {span.split("(")[0] for span in spans}
         assert [name for name in names if name not in shown] == []
         functions = [name for name in names if inspect.isfunction(eval(name, vars(module).copy()))]
-        assert [name for name in functions if not any(s.startswith(f"{name}(") for s in spans)] == []
+        assert [
+            name for name in functions if not any(s.startswith(f"{name}(") for s in spans)
+        ] == []
 
 
 def test_the_manual_names_every_public_member():
     words = set(re.findall(r"\w+", " ".join(s for p in PAGES for s in code_spans(prose(p)))))
     words.update(dir(torch.nn.Module), dir(tuple), dir(str), dir(int))
     public = [getattr(module, name) for module in API for name in module.__all__]
-    members = [(each.__name__, name) for each in filter(inspect.isclass, public) for name in dir(each)]
+    members = [
+        (each.__name__, name) for each in filter(inspect.isclass, public) for name in dir(each)
+    ]
     assert [each for each in members if each[1][0] != "_" and each[1] not in words] == []
 
 
