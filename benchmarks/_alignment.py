@@ -8,9 +8,9 @@ import torch
 
 import asrloss
 from benchmarks._accuracy import LOSS_TOLERANCE
+from benchmarks._draws import PEAK
 from benchmarks._measure import timed
 from benchmarks._options import Options, WrongResult
-from benchmarks._problems import PEAK
 from benchmarks._process import in_fresh_process, peak_megabytes
 from benchmarks._table import Table, figure, verdict
 

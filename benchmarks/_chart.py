@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks._floors import floor
 from benchmarks._options import Skipped
@@ -9,21 +10,21 @@ from benchmarks._speed import Result
 
 # On a clear background, so every colour must stand out from both white and black.
 _GREY, _BLUE, _ORANGE, _GREEN = "#7b828c", "#2f81f7", "#d9730d", "#2da44e"
-_STYLES = {
+_STYLES: dict[str, dict[str, Any]] = {
     "floor": {"marker": "|", "color": _GREY, "s": 110, "linewidths": 2},
     "asrloss, random": {"marker": "o", "color": _BLUE, "s": 40},
     "asrloss, peaky": {"marker": "o", "facecolors": "none", "edgecolors": _BLUE, "s": 110},
     "target": {"marker": "|", "color": _GREEN, "s": 300, "linewidths": 2},
     "PyTorch": {"marker": "D", "color": _ORANGE, "s": 32},
 }
-_SETTINGS = {
+_SETTINGS: dict[Any, str] = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _GREY),
     "svg.fonttype": "none",
     "svg.hashsalt": "asrloss",  # Without one, the file's ids change with every drawing.
 }
 
 
-def points(results: Sequence[Result]) -> dict[str, dict[str, float]]:
+def _points(results: Sequence[Result]) -> dict[str, dict[str, float]]:
     """Seconds by series and workload. All but our own are those of a workload's first result."""
     series: dict[str, dict[str, float]] = {name: {} for name in _STYLES}
     for result in results:
@@ -43,7 +44,7 @@ def draw(results: Sequence[Result], path: Path) -> None:
     except ImportError:
         raise Skipped("it needs matplotlib") from None
 
-    series = points(results)
+    series = _points(results)
     names = list(series["floor"])
     with matplotlib.rc_context(_SETTINGS):
         figure = Figure(figsize=(8, 1.2 + 0.3 * len(names)), layout="constrained")

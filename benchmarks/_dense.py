@@ -10,9 +10,9 @@ from torch import Tensor
 import asrloss
 import asrloss.fsa as k2
 from benchmarks._accuracy import LOSS_TOLERANCE
+from benchmarks._draws import Shape
 from benchmarks._measure import median_seconds
 from benchmarks._options import THREADS, Options, WrongResult
-from benchmarks._problems import Shape
 from benchmarks._table import Table, verdict
 
 RATIO = 1.5

@@ -1,4 +1,4 @@
-"""The time that each workload's operations and bytes would take at this machine's best rates."""
+"""The time that each workload's operations and bytes would take at rates measured here."""
 
 import timeit
 from collections.abc import Callable, Iterator, Sequence
@@ -16,11 +16,11 @@ _TRIES = 9
 _TABLE = Table(
     {
         "Workload": 12,
-        "Operations, millions": 0,
-        "Their ms": 0,
-        "MB moved": 0,
-        "Its ms": 0,
-        "Measured ms": 14,
+        "Million operations": 0,
+        "Operations, ms": 0,
+        "MB": 5,
+        "Bytes, ms": 0,
+        "Measured, ms": 14,
         "Gap": 12,
     }
 )

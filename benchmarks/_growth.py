@@ -7,9 +7,9 @@ from itertools import product
 
 from benchmarks import _problems
 from benchmarks._accuracy import evaluate, gradient_error
+from benchmarks._draws import Shape
 from benchmarks._measure import median_seconds, step
 from benchmarks._options import Options
-from benchmarks._problems import Shape
 from benchmarks._table import Table
 
 FACTOR = 10

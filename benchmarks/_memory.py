@@ -6,9 +6,9 @@ from itertools import product
 
 from benchmarks import _problems
 from benchmarks._accuracy import evaluate, gradient_error
+from benchmarks._draws import Shape
 from benchmarks._measure import first_call_megabytes, median_seconds, step
 from benchmarks._options import Options
-from benchmarks._problems import Shape
 from benchmarks._table import Table, figure, verdict
 
 # The builder, the shape and the most megabytes. Full lengths are the worst case.

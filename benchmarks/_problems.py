@@ -1,10 +1,8 @@
 """Seeded inputs for each kind of workload, with the calls to time on them."""
 
 import gzip
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,28 +11,10 @@ from torch import Tensor, nn
 
 import asrloss
 from benchmarks import _denominators, _work
+from benchmarks._draws import Draws, Shape
 from benchmarks._peers import asg_all_sequences, asg_transcripts
 
-PEAK = 10.0
 SENTENCES_PER_PIECE = 4
-
-
-@dataclass(frozen=True)
-class Shape:
-    """The size of a batch. `units` bounds a transcript's tokens, or its words with a lexicon.
-
-    `graph` is the file that a workload reads its graph or its word pieces from. Without one, a
-    denominator of `states` and `arcs` is generated. Unless `ragged`, all lengths are `frames`.
-    """
-
-    batch: int
-    frames: int
-    columns: int
-    units: tuple[int, int] = (0, 0)
-    graph: Path | None = None
-    states: int = 0
-    arcs: int = 0
-    ragged: bool = True
 
 
 @dataclass
@@ -80,54 +60,13 @@ class LayerTotal(nn.Module):
         return self.layer(scores).sum()
 
 
-class _Draws:
-    """Random parts of a batch. The peaky scores differ from the random ones by the peaks alone."""
-
-    def __init__(self, shape: Shape, peaky: bool) -> None:
-        self.shape, self.peaky = shape, peaky
-        self.rng = np.random.default_rng(0)
-        shortest = -(-6 * shape.frames // 10) if shape.ragged else shape.frames
-        self.lengths = torch.tensor(self.rng.integers(shortest, shape.frames + 1, shape.batch))
-
-    def normal(self, *size: int) -> Tensor:
-        return torch.from_numpy(self.rng.standard_normal(size, dtype=np.float32))
-
-    def num_units(self) -> int:
-        return int(self.rng.integers(self.shape.units[0], self.shape.units[1] + 1))
-
-    def tokens(self, count: int) -> list[int]:
-        return self.rng.integers(1, self.shape.columns, count).tolist()
-
-    def stretch(self, labels: Sequence[int], least: Sequence[int], frames: int) -> np.ndarray:
-        """Gives each label its least duration and shares out the remaining frames at random."""
-        extra = self.rng.multinomial(frames - sum(least), np.full(len(labels), 1 / len(labels)))
-        return np.repeat(labels, extra + least)
-
-    def ctc_alignments(self, transcripts: list[list[int]]) -> list[np.ndarray]:
-        alignments = []
-        for tokens, frames in zip(transcripts, self.lengths.tolist(), strict=True):
-            labels, least = [0], [0]
-            for token, following in pairwise([*tokens, 0]):
-                labels += [token, 0]
-                least += [1, int(token == following)]
-            alignments.append(self.stretch(labels, least, frames))
-        return alignments
-
-    def scores(self, alignments: list[np.ndarray]) -> Tensor:
-        logits = self.normal(self.shape.frames, self.shape.batch, self.shape.columns)
-        if self.peaky:
-            for n, columns in enumerate(alignments):
-                logits[torch.arange(len(columns)), n, torch.from_numpy(columns)] += PEAK
-        return logits.log_softmax(2).requires_grad_()
-
-
 def _padded(transcripts: list[list[int]]) -> tuple[Tensor, Tensor]:
     rows = [torch.tensor(tokens) for tokens in transcripts]
     return nn.utils.rnn.pad_sequence(rows, batch_first=True), torch.tensor([len(r) for r in rows])
 
 
 def ctc(shape: Shape, peaky: bool) -> Problem:
-    draws = _Draws(shape, peaky)
+    draws = Draws(shape, peaky)
     transcripts = [
         draws.tokens(min(draws.num_units(), 4 * frames // 10)) for frames in draws.lengths.tolist()
     ]
@@ -143,7 +82,7 @@ def ctc(shape: Shape, peaky: bool) -> Problem:
 
 
 def asg(shape: Shape, peaky: bool) -> Problem:
-    draws = _Draws(shape, peaky)
+    draws = Draws(shape, peaky)
     lengths = draws.lengths
     # Non-zero steps leave no equal neighbours, which would merge and shorten the transcript.
     transcripts = [
@@ -182,13 +121,13 @@ def asg(shape: Shape, peaky: bool) -> Problem:
     )
 
 
-def _bigram_work(draws: _Draws, transcripts: list[list[int]], *, learned: bool) -> _work.Work:
+def _bigram_work(draws: Draws, transcripts: list[list[int]], *, learned: bool) -> _work.Work:
     columns, lengths = draws.shape.columns, draws.lengths.tolist()
     pairs = _work.denominator((columns - 1) ** 2, columns, lengths, learned=learned)
     return _work.ctc(transcripts, lengths) + pairs
 
 
-def _full_bigram(draws: _Draws, num_tokens: int) -> asrloss.Fsa:
+def _full_bigram(draws: Draws, num_tokens: int) -> asrloss.Fsa:
     table = draws.normal(num_tokens + 1, num_tokens + 1).log_softmax(1).tolist()
     lines = []
     for state, row in enumerate(table):
@@ -199,7 +138,7 @@ def _full_bigram(draws: _Draws, num_tokens: int) -> asrloss.Fsa:
 
 def mmi_bigram(shape: Shape, peaky: bool) -> Problem:
     """1,000 words of 2 to 7 phones; one in three has a variant that differs in one phone."""
-    draws = _Draws(shape, peaky)
+    draws = Draws(shape, peaky)
     rng = draws.rng
     phones = [f"P{k}" for k in range(1, shape.columns - 1)]
     ids = {phone: k for k, phone in enumerate([*phones, "SIL"], 1)}
@@ -233,7 +172,7 @@ def mmi_bigram(shape: Shape, peaky: bool) -> Problem:
 
 
 def mmi_learned(shape: Shape, peaky: bool) -> Problem:
-    draws = _Draws(shape, peaky)
+    draws = Draws(shape, peaky)
     transcripts = [draws.tokens(draws.num_units()) for _ in range(shape.batch)]
     bigram = asrloss.LearnedBigram(shape.columns - 1)
     with torch.no_grad():
@@ -248,7 +187,7 @@ def mmi_learned(shape: Shape, peaky: bool) -> Problem:
 
 def mmi_pieces(shape: Shape, peaky: bool) -> Problem:
     """A back-off bigram, estimated from other sentences that Zipf's law draws in the same way."""
-    draws = _Draws(shape, peaky)
+    draws = Draws(shape, peaky)
     pieces = np.arange(1, shape.columns)
     count = shape.batch + SENTENCES_PER_PIECE * len(pieces)
     ends = np.cumsum([draws.num_units() for _ in range(count)])
@@ -267,7 +206,7 @@ def word_pieces(shape: Shape, peaky: bool) -> Problem:
     """Texts of `units` letters, joined from pieces that Zipf's law draws in the file's order."""
     if shape.graph is None:
         raise ValueError("a word-piece workload needs the path of its pieces")
-    draws = _Draws(shape, peaky)
+    draws = Draws(shape, peaky)
     pieces = shape.graph.read_text("utf-8").split()
     sizes = np.array([len(piece) for piece in pieces])
     texts, alignments, sizes_of_graphs = [], [], []
@@ -292,7 +231,7 @@ def word_pieces(shape: Shape, peaky: bool) -> Problem:
 
 def conv_transduce(shape: Shape, peaky: bool) -> Problem:
     """200 entries of `units` tokens, with a kernel of 7 and a stride of 4, on every frame."""
-    draws = _Draws(shape, peaky)
+    draws = Draws(shape, peaky)
     draws.lengths.fill_(shape.frames)
     entries = [draws.tokens(draws.num_units()) for _ in range(200)]
     spoken = draws.rng.integers(len(entries), size=(shape.batch, shape.frames // 8))
@@ -306,7 +245,7 @@ def conv_transduce(shape: Shape, peaky: bool) -> Problem:
 
 
 def denominator(shape: Shape, peaky: bool) -> Problem:
-    draws = _Draws(shape, peaky)
+    draws = Draws(shape, peaky)
     if shape.graph is None:
         text = _denominators.generate(shape.states, shape.arcs, shape.columns)
     else:

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 import asrloss
 from benchmarks import _problems
 from benchmarks._accuracy import check_peer, evaluate, gradient_error
+from benchmarks._draws import Shape
 from benchmarks._measure import median_seconds, step
 from benchmarks._options import Options
-from benchmarks._problems import Problem, Shape
+from benchmarks._problems import Problem
 from benchmarks._table import Table, figures, verdict
 
 SHAPE = Shape(1, 50, 30, (10, 10), ragged=False)

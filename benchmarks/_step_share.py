@@ -21,8 +21,9 @@ _TABLE = Table(
 
 
 def report(options: Options) -> Iterator[str]:
+    epochs = list(_an4.epochs(options.an4_runs))
     yield _TABLE.header()
-    for criterion, model, epoch in _an4.epochs(options.an4_runs):
+    for criterion, model, epoch in epochs:
         times = (epoch.seconds, epoch.prepare_seconds, epoch.loss_seconds)
         share = (epoch.prepare_seconds + epoch.loss_seconds) / epoch.seconds
         yield _TABLE.row(

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import _problems
+from benchmarks._draws import Shape
 from benchmarks._options import WORD_PIECES, WSJ_GRAPH
-from benchmarks._problems import Problem, Shape
+from benchmarks._problems import Problem
 
 
 @dataclass(frozen=True)

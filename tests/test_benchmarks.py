@@ -4,12 +4,18 @@ import dataclasses
 import functools
 import gzip
 import importlib
+import json
+import re
+import shutil
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
 from click.testing import CliRunner
+
+import asrloss
 
 # Appended, so that the checkout cannot shadow an installed asrloss.
 sys.path.append(str(Path(__file__).parents[1]))
@@ -70,12 +76,100 @@ def test_every_measurement_gets_its_rows(run, small):
         ("growth", ["CTC", "Denominator"]),
     ]:
         assert [row[:2] for row in rows(result, title)] == [[n, k] for n in names for k in KINDS]
+    assert [row[0] for row in rows(result, "floors")] == list(small)
     assert "Stated baselines, not run here" in result.output
     assert [row[0] for row in rows(result, "ctc-small")] == 2 * ["CTCLoss"] + 2 * ["ctc_loss"]
     assert [row[0] for row in rows(result, "dense")] == ["ctc_graph", "ctc_topo"]
     assert [row[0] for row in rows(result, "align-hour")] == list(KINDS)
     assert "Skipped hlg: there is no cmudict-0.7b.gz" in result.output
     assert "Skipped search: " in result.output
+
+
+def test_the_page_and_the_help_name_every_measurement(run):
+    page = benchmarks._page.PAGE.read_text("utf-8")
+    assert set(re.findall(r"<!-- ([\w-]+) -->", page)) == {
+        *("setting", "speed", "floors", "memory"),
+        *command.OTHERS,
+    }
+    assert set(command.GROUPS["all"]) <= set(re.split("[ ,\n]", run("--help").output))
+
+
+def test_only_complete_tables_go_into_the_page(run, small, monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib")
+    page = Path(shutil.copy(benchmarks._page.PAGE, tmp_path))
+    monkeypatch.setattr(benchmarks._page, "PAGE", page)
+    monkeypatch.setattr(benchmarks._speed, "first_call_megabytes", lambda build: 1.0)
+    before = page.read_text("utf-8")
+    assert "needs both kinds of scores" in run("speed", "--update-page").output
+    assert run("asg", "hlg", "--memory", "--update-page").exit_code == 0
+    assert page.read_text("utf-8") == before
+
+    output = run("speed", "--memory", "--update-page").output
+    after = page.read_text("utf-8")
+    assert output.split("## speed\n\n")[1].split("\n## ")[0] in after
+    tables = re.compile(r"<!-- (setting|speed|floors) -->.*?<!-- /\1 -->", re.DOTALL)
+    assert tables.sub("", after) == tables.sub("", before)
+    assert set(small) <= set(ElementTree.parse(page.with_suffix(".svg")).getroot().itertext())
+
+
+def test_a_generated_denominator_has_its_size_and_is_a_distribution():
+    text = benchmarks._denominators.generate(40, 200, 9)
+    graph = asrloss.Fsa.from_openfst(text, acceptor=False)
+    arcs = [tuple(line.split()[:3]) for line in text.splitlines() if len(line.split()) > 2]
+    assert len({arc[:2] for arc in arcs}) == len(arcs) == 200
+    assert len({arc[1:] for arc in arcs}) == len({arc[1] for arc in arcs}) == 40
+    assert {arc[2] for arc in arcs} == set("12345678")
+    leaving = torch.bincount(graph.arcs_as_tensor()[:, 0], graph.scores.exp())
+    torch.testing.assert_close(leaving, torch.ones(40), atol=1e-5, rtol=0)
+
+
+def test_work_counts_only_the_frames_that_a_path_can_use():
+    work = benchmarks._work
+    # Seven states and three columns; the shortest path has a blank between the equal tokens.
+    assert work.ctc([[1, 1, 2]], [4]) == work.Work(4 * 7, 3)
+    assert work.ctc([[1, 1, 2]], [3]) == work.Work(0, 0)
+    both = work.ctc([[1, 1, 2]], [5]) + work.denominator(9, 4, [5], learned=True)
+    assert both == work.Work(4 * 7 * 2 + 3 * 9 * 5, 4 * 5)
+
+
+def test_a_check_of_the_ends_reads_the_whole_batchs_gradient():
+    accuracy = benchmarks._accuracy
+    problem = problems.ctc(problems.Shape(5, 20, 7, (2, 2)), False)
+    found = accuracy.evaluate(problem)
+    assert accuracy.gradient_error(problem, found, ends_only=True) < 1e-5
+    found.gradients["input"][0, -1, 0] += 0.01
+    with pytest.raises(benchmarks._options.WrongResult, match="the gradient of input"):
+        accuracy.gradient_error(problem, found, ends_only=True)
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(1, "met: 1%"), (1e4, "MISSED: 1%")])
+def test_fallbacks_are_counted_on_a_models_outputs(run, tmp_path, scale, verdict):
+    (tmp_path / TEXT_FILES[1]).write_bytes(gzip.compress(b"1 A TAT\n2 AT\n"))
+    scores = scale * torch.randn(30, 4, generator=torch.Generator().manual_seed(0))
+    outputs = {"<pad>": 0, "|": 1, "A": 2, "T": 3}, [("A TAT", 0.6, scores.log_softmax(1), "")]
+    torch.save(outputs, tmp_path / "outputs.pt")
+    result = run("fallbacks", f"--model-outputs={tmp_path}/outputs.pt")
+    assert {row[1]: row[4] for row in rows(result, "fallbacks")}["CTC"] == verdict
+    assert "for AN4, there is no finished run an4-ctc" in result.output
+
+
+def test_an_epoch_of_a_run_is_taken_again(run, monkeypatch, tmp_path):
+    pytest.importorskip("lhotse")
+    from asrloss.cli._main import main
+    from asrloss.training._synthesis import synthesise_corpus
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(benchmarks._an4, "CRITERIA", {"lfmmi": "LF-MMI"})
+    synthesise_corpus(tmp_path / "corpus", {"train": (2, 3), "dev": (1, 1), "test": (1, 1)})
+    settings = """corpus=corpus out=an4-lfmmi cache=cache criterion=lfmmi epochs=1 model.layers=1
+        log.tensorboard=false decode.lm_weights=1 decode.word_penalties=0 decode.max_active=50"""
+    assert CliRunner().invoke(main, ["train", "demo", *settings.split()]).exit_code == 0
+    logged = json.loads((tmp_path / "an4-lfmmi/metrics.jsonl").read_text())
+
+    result = run("fallbacks", "step-share")
+    assert [row[2] for row in rows(result, "fallbacks")] == 2 * [str(logged["utterances"])]
+    assert [row[1] for row in rows(result, "step-share")] == ["new", "trained"]
+    assert all(0 < float(row[5].rstrip("%")) < 100 for row in rows(result, "step-share"))
 
 
 def test_the_search_is_checked_against_the_models_own_decoder(run, tmp_path):
