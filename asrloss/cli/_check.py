@@ -30,7 +30,7 @@ def check(device: str | None) -> None:
 
     failed = [] if device == "cuda" else _check_on(CPU, "")
     if device != "cpu":
-        gpu, name = _current_gpu()
+        gpu, name = current_gpu()
         if gpu is not None:
             failed += [f"{subject} on {gpu}" for subject in _check_on(gpu, name)]
         elif device == "cuda":
@@ -42,7 +42,7 @@ def check(device: str | None) -> None:
     click.echo("\nAll checks passed.")
 
 
-def _current_gpu() -> tuple[torch.device | None, str]:
+def current_gpu() -> tuple[torch.device | None, str]:
     """The device and its name, or else why there is none."""
     if not torch.cuda.is_available():
         return None, "torch sees none"
