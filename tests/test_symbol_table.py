@@ -18,12 +18,6 @@ def test_symbol_table(tmp_path):
     assert table.symbols == [" ", "7", "<blk>", "b", "é"]
     keys = "7", "e\u0301", "é", np.int32(5), torch.tensor(2).int()
     assert [table[k] for k in keys] == [1, 3, 3, "b", " "]
-        1,
-        3,
-        3,
-        "b",
-        " ",
-    ]
     assert "b" in table and 5 in table and 7 not in table
     assert [table.add("c"), table.add("b"), table.add("d", 4), table.add("f")] == [6, 5, 4, 7]
     table.to_file(tmp_path / "words.txt")
