@@ -1,7 +1,8 @@
-"""The manual's examples run, its links lead somewhere, and its API page is complete and true."""
+"""The manual's examples run, its links lead somewhere, and what it lists is complete and true."""
 
 import inspect
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 import asrloss
 import asrloss.fsa as k2
+from asrloss.cli._main import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -23,7 +25,8 @@ OUTCOMES = {
     "README.md": lambda criteria, **_: (
         [p.grad.any() for each in criteria for p in each.parameters()] == [True, True]
     ),
-    "docs/getting-started.md": lambda scores, **_: scores.grad.any(),
+    "docs/choosing.md": lambda logits, **_: logits.grad.isfinite().all(),
+    "docs/getting-started.md": lambda logits, **_: logits.grad.any(),
     "docs/your-model.md": lambda totals, **_: totals.frames == 92 and totals.per_frame > 0,
     "docs/decoding.md": lambda best, second, alignment, **_: (
         (best.text, second.text) == ("the red door", "the read door")
@@ -59,6 +62,22 @@ def test_examples(page, tmp_path, monkeypatch):
     names = {}
     exec(compile("\n".join(examples(page)), page, "exec"), names)
     assert page not in OUTCOMES or OUTCOMES[page](**names)
+
+
+def test_the_commands_have_the_options_and_keys_that_the_manual_gives_them():
+    pytest.importorskip("pydantic")
+    from asrloss.training._config import all_keys
+
+    scripts = "".join(re.findall(r"```sh\n(.*?)```", "".join(PAGES.values()), re.DOTALL))
+    commands = re.findall(r"asrloss (\w+)([^;#\n]*)", scripts.replace("\\\n", ""))
+    assert {name for name, _ in commands} == set(main.commands)
+    for name, line in commands:
+        arguments = shlex.split(line)
+        options = {option for each in main.commands[name].params for option in each.opts}
+        assert {each for each in arguments if each.startswith("-")} <= options, line
+        for key in (each.split("=")[0] for each in arguments if "=" in each):
+            related = (f"{key}.".startswith(f"{k}.") or k.startswith(f"{key}.") for k in all_keys())
+            assert any(related), key
 
 
 def links(page):
