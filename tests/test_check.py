@@ -26,7 +26,7 @@ def test_every_check_passes(backend):
 @pytest.mark.backends("emulated")
 def test_the_checks_of_a_gpu(backend, monkeypatch):
     monkeypatch.setattr(_suite, "CRITERIA", {"ASG": _suite.CRITERIA["ASG"]})
-    monkeypatch.setattr(_check, "_current_gpu", lambda: (torch.device("cpu"), "A card"))
+    monkeypatch.setattr(_check, "current_gpu", lambda: (torch.device("cpu"), "A card"))
     result = CliRunner().invoke(check, "--device=cuda")
     assert result.exit_code == 0, result.output
     assert "A card " in result.output
