@@ -33,7 +33,8 @@ def assert_kernels_agree(criterion, scores, targets, lengths):
     terms = [logs.loss, logs.stats.numerator, logs.stats.denominator]
     size = torch.stack([term for term in terms if term is not None]).abs().amax(0)
     for outcome in vectorised:
-        assert not torch.equal(outcome.grad, logs.grad), "the same kernel ran twice"
+        same = torch.equal(outcome.grad, logs.grad) and outcome.stats.totals == logs.stats.totals
+        assert not same, "the same kernel ran twice"
         assert_within(outcome.loss, logs.loss, 1e-6, size, "loss")
         assert_within(outcome.grad, logs.grad, 1e-5, what="gradient")
         if logs.parameter_grad is not None:

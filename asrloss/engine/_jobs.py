@@ -49,7 +49,7 @@ class CpuJob:
         self.all_well = False
 
     def run(self) -> tuple[torch.Tensor, torch.Tensor]:
-        results = torch.empty(self._job.workspace_bytes(), dtype=torch.uint8, device="cpu")
+        results = torch.empty(self._job.result_bytes(), dtype=torch.uint8, device="cpu")
         totals = torch.empty(self._shape, dtype=torch.float64, device="cpu")
         self.all_well = self._job.run(results.data_ptr(), totals.data_ptr(), self.codes.data_ptr())
         return totals, results

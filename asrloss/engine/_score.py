@@ -151,7 +151,7 @@ def _make_job(
     ]
     scores = describe_array(frames.scores, frames.batch_first)
     request = native.Request(
-        scores, frames.rows, rows, kernels.method, tropical, wants_gradient, wants_tokens
+        scores, frames.rows, rows, kernels.method, tropical, wants_gradient, wants_tokens, 0
     )
     shape = len(terms), len(frames.rows)
     if frames.gpu is None:

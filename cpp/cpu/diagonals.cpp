@@ -21,7 +21,7 @@ Diagonals::Diagonals(const Graph& graph, int32_t width) : positions(graph.num_no
   const std::vector<int32_t> from_start = frames_from_start(graph);
   const std::vector<int32_t> to_end = frames_to_end(graph);
   fewest_frames = from_start.back();
-  blocks.assign(size / width, {0, 0, kUnreachable, kUnreachable});
+  blocks.assign(size / width, {0, 0, kUnreachable, kUnreachable, emitting_blocks, 0});
   // The latest diagonal of each origin. Parallel arcs need one each, so they are chained.
   std::vector<int32_t> latest(size + width, kNone);
   std::vector<int32_t> previous;
@@ -32,7 +32,12 @@ Diagonals::Diagonals(const Graph& graph, int32_t width) : positions(graph.num_no
     block.earliest = std::min(block.earliest, from_start[node]);
     block.remaining = std::min(block.remaining, to_end[node]);
     for (int32_t arc = graph.first_arc[node]; arc < graph.first_arc[node + 1]; ++arc) {
-      const auto origin = static_cast<int32_t>(positions[graph.sources[arc]] - lane);
+      const int32_t source = graph.sources[arc];
+      if (source < graph.num_emitting()) {
+        block.low = std::min(block.low, source / width);
+        block.high = std::max(block.high, source / width + 1);
+      }
+      const auto origin = static_cast<int32_t>(positions[source] - lane);
       int64_t diagonal = latest[origin + width];
       while (diagonal >= block.first && arcs[diagonal * width + lane] != kNone) {
         diagonal = previous[diagonal];

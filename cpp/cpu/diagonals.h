@@ -18,6 +18,8 @@ struct Diagonals {
     int32_t last;
     int32_t earliest;   // the fewest frames from the start to any of its nodes
     int32_t remaining;  // the fewest from any of them to the end
+    int32_t low;        // the emitting nodes that it reads lie in the blocks [low, high)
+    int32_t high;
   };
 
   Diagonals(const Graph& graph, int32_t width);

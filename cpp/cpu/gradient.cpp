@@ -14,14 +14,10 @@ namespace {
 constexpr int64_t kPieceBytes = int64_t{128} << 10;
 constexpr int64_t kArcsPerTask = 512;
 
-// Smaller float32 posteriors would breed subnormal numbers in the model's backward pass.
-float significant(float posterior) { return posterior > 0x1p-64F ? posterior : 0; }
-double significant(double posterior) { return posterior; }
-
 }  // namespace
 
 template <class Real>
-void Job::add_segment_gradient(const Real* workspace, const double* upstream, int64_t n,
+void Job::add_segment_gradient(const Real* results, const double* upstream, int64_t n,
                                int64_t first_frame, int64_t last_frame,
                                const ScoreArray& gradient) const {
   const Segment& segment = request_.segments[n];
@@ -38,20 +34,29 @@ void Job::add_segment_gradient(const Real* workspace, const double* upstream, in
     const std::vector<int32_t>& columns = request_.terms[term].graphs->columns(n);
     const auto count = static_cast<int64_t>(columns.size());
     const auto weight = static_cast<Real>(upstream[term * size() + n]);
-    for (int64_t t = first; t < last; ++t) {
-      const Real* posteriors = workspace + place(term, n).posteriors + (t - segment.start) * count;
+    if (first >= last || count == 0) continue;
+    const int32_t* places = columns.data();
+    const bool is_contiguous = columns.back() - columns.front() + 1 == count;
+    const Real* posteriors = results + place(term, n).posteriors + (first - segment.start) * count;
+    // The next piece's, since a batch is more streams than the processor follows.
+    const int64_t size = (last - first) * count;
+    for (int64_t i = size; i < size + std::min<int64_t>(size, 1024); i += 64 / sizeof(Real)) {
+      __builtin_prefetch(posteriors + i, 0, 2);
+    }
+    for (int64_t t = first; t < last; ++t, posteriors += count) {
       Real* row = rows + t * gradient.frame_stride;
-      if (columns.back() - columns.front() + 1 == count) {
-        row += columns.front();
-        for (int64_t i = 0; i < count; ++i) row[i] += weight * significant(posteriors[i]);
+      if (is_contiguous) {
+        row += places[0];
+        for (int64_t i = 0; i < count; ++i) row[i] += weight * posteriors[i];
       } else {
-        for (int64_t i = 0; i < count; ++i) row[columns[i]] += weight * significant(posteriors[i]);
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < count; ++i) row[places[i]] += weight * posteriors[i];
       }
     }
   }
 }
 
-void Job::write_score_gradient(const void* workspace, const double* upstream,
+void Job::write_score_gradient(const void* results, const double* upstream,
                                const ScoreArray& gradient) const {
   const int64_t element = gradient.is_double() ? 8 : 4;
   const int64_t row_bytes = gradient.columns * element;
@@ -79,10 +84,10 @@ void Job::write_score_gradient(const void* workspace, const double* upstream,
       for (int64_t i = sequence; i < sequence + sequences; ++i) {
         for (const int64_t n : segments_in[i]) {
           if (gradient.is_double()) {
-            add_segment_gradient(static_cast<const double*>(workspace), upstream, n, first, last,
+            add_segment_gradient(static_cast<const double*>(results), upstream, n, first, last,
                                  gradient);
           } else {
-            add_segment_gradient(static_cast<const float*>(workspace), upstream, n, first, last,
+            add_segment_gradient(static_cast<const float*>(results), upstream, n, first, last,
                                  gradient);
           }
         }
@@ -92,7 +97,7 @@ void Job::write_score_gradient(const void* workspace, const double* upstream,
 }
 
 template <class Real>
-void Job::sum_counts(const Real* workspace, const double* upstream, int64_t term,
+void Job::sum_counts(const Real* results, const double* upstream, int64_t term,
                      double* gradient) const {
   const GraphBatch& graphs = *request_.terms[term].graphs;
   // Utterances that share a graph are summed arc by arc first.
@@ -110,7 +115,7 @@ void Job::sum_counts(const Real* workspace, const double* upstream, int64_t term
       for (int64_t n = first; n < first + sharing; ++n) {
         if (statuses_[n] == Status::kNan) std::fill(sums + begin, sums + end, kNan);
         if (statuses_[n] != Status::kOk) continue;
-        const Real* counts = workspace + place(term, n).counts;
+        const Real* counts = results + place(term, n).counts;
         const int64_t stride = place(term, n).count_stride;
         const double weight = upstream[term * size() + n];
         for (int64_t arc = begin; arc < end; ++arc) sums[arc] += weight * counts[arc * stride];
@@ -123,13 +128,13 @@ void Job::sum_counts(const Real* workspace, const double* upstream, int64_t term
   }
 }
 
-void Job::write_parameter_gradient(const void* workspace, const double* upstream, int64_t term,
+void Job::write_parameter_gradient(const void* results, const double* upstream, int64_t term,
                                    double* gradient) const {
   std::fill_n(gradient, request_.terms[term].num_parameters, 0);
   if (request_.scores.is_double()) {
-    sum_counts(static_cast<const double*>(workspace), upstream, term, gradient);
+    sum_counts(static_cast<const double*>(results), upstream, term, gradient);
   } else {
-    sum_counts(static_cast<const float*>(workspace), upstream, term, gradient);
+    sum_counts(static_cast<const float*>(results), upstream, term, gradient);
   }
 }
 

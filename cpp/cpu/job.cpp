@@ -1,17 +1,25 @@
-// Lays out a call's workspace, and gives each utterance to the fastest kernel that can
+// Lays out a call's results, and gives each utterance to the fastest kernel that can
 // vouch for its result.
 #include "cpu/job.h"
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <stdexcept>
 
 #include "cpu/parallel.h"
+#include "cpu/rows.h"
 #include "cpu/scratch.h"
 
 namespace asrloss::cpu {
 namespace {
+
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kChecksFootprints = true;
+#else
+constexpr bool kChecksFootprints = true;  // XXX
+#endif
 
 // The arcs' log weights, or null if one is NaN or +inf.
 const double* resolve_weights(const Graph& graph, const double* parameters, Scratch& scratch) {
@@ -48,15 +56,66 @@ Job::Job(Request request, const Kernels& kernels, int threads)
   if (narrower != nullptr && size() <= int64_t{narrower->width} * threads) {
     lane_kernels_ = narrower;
   }
-  lay_out_workspace();
+  plan();
+  if (schedule_.is_tight && lane_kernels_->narrower != nullptr) {
+    lane_kernels_ = lane_kernels_->narrower;
+    plan();
+  }
 }
 
-bool Job::uses_lanes(int64_t term) const {
-  return request_.starts_in_float32() && request_.method == Method::kFastest &&
-         request_.terms[term].graphs->is_shared();
+Kernel Job::first_kernel(int64_t term, int64_t n) const {
+  const GraphBatch& graphs = *request_.terms[term].graphs;
+  if (!request_.starts_in_float32()) return Kernel::kLogs;
+  if (request_.method != Method::kFastest) return Kernel::kExtended;
+  if (graphs.is_shared()) return Kernel::kScaled;
+  return std::holds_alternative<CtcChain>(graphs[n]) ? Kernel::kStencil : Kernel::kExtended;
 }
 
-void Job::lay_out_workspace() {
+Task Job::make_task(Kernel kernel, int64_t term, int64_t rank) const {
+  const GraphBatch& graphs = *request_.terms[term].graphs;
+  const AnyGraph& graph = graphs[order_[rank]];
+  const auto frames = static_cast<int32_t>(request_.segments[order_[rank]].length);
+  Task task{kernel, term, rank, {}};
+  switch (kernel) {
+    case Kernel::kScaled:
+      task.footprint = scaled_footprint(std::get<Graph>(graph), graphs.tiles(), frames,
+                                        lane_kernels_->width, request_.terms[term].wants_counts);
+      break;
+    case Kernel::kStencil:
+      task.footprint = stencil_footprint(std::get<CtcChain>(graph), frames, kernels_->width);
+      break;
+    case Kernel::kExtended:
+      task.footprint = extended_footprint(graph, frames, kernels_->width);
+      break;
+    case Kernel::kLogs:
+      task.footprint =
+          logs_footprint(graph, frames, request_.wants_gradient || request_.wants_tokens);
+      break;
+  }
+  return task;
+}
+
+int64_t Job::allowed_scratch() const {
+  return request_.budget > 0 ? request_.budget - result_bytes_
+                             : std::numeric_limits<int64_t>::max();
+}
+
+void Job::plan() {
+  lay_out_results();
+  std::vector<Task> tasks;
+  for (int64_t term = 0; term < num_terms(); ++term) {
+    for (int64_t rank = 0; rank < size();) {
+      tasks.push_back(make_task(first_kernel(term, order_[rank]), term, rank));
+      rank += tasks.back().kernel == Kernel::kScaled ? lane_kernels_->width : 1;
+    }
+  }
+  // The small tasks come last, to fill the gaps that the large ones leave.
+  std::stable_partition(tasks.begin(), tasks.end(),
+                        [](const Task& task) { return task.kernel == Kernel::kScaled; });
+  schedule_ = Schedule(std::move(tasks), threads_, allowed_scratch());
+}
+
+void Job::lay_out_results() {
   places_.resize(num_terms() * size());
   if (!request_.wants_gradient) return;
   int64_t used = 0;
@@ -65,7 +124,6 @@ void Job::lay_out_workspace() {
   };
   for (int64_t term = 0; term < num_terms(); ++term) {
     const GraphBatch& graphs = *request_.terms[term].graphs;
-    const int64_t lanes = uses_lanes(term) ? lane_kernels_->width : 1;
     int64_t counts = 0;
     for (int64_t i = 0; i < size(); ++i) {
       const int64_t n = order_[i];
@@ -74,20 +132,21 @@ void Job::lay_out_workspace() {
           reserve(request_.segments[n].length * static_cast<int64_t>(graphs.columns(n).size()));
       const auto* graph = std::get_if<Graph>(&graphs[n]);
       if (!request_.terms[term].wants_counts || graph == nullptr) continue;
+      const int64_t lanes = first_kernel(term, n) == Kernel::kScaled ? lane_kernels_->width : 1;
       if (i % lanes == 0) counts = reserve((graph->num_arcs() + 1) * lanes);
       place.counts = counts + i % lanes;
       place.count_stride = lanes;
     }
   }
-  workspace_bytes_ = used * (request_.scores.is_double() ? 8 : 4);
-  check_workspace(workspace_bytes_);
+  result_bytes_ = used * (request_.scores.is_double() ? 8 : 4);
+  check_workspace(result_bytes_);
 }
 
 template <class Real>
-Utterance<Real> Job::utterance(int64_t term, int64_t n, void* workspace) const {
+Utterance<Real> Job::utterance(int64_t term, int64_t n, void* memory) const {
   const Segment& segment = request_.segments[n];
   const Place& where = place(term, n);
-  auto* results = static_cast<Real*>(workspace);
+  auto* results = static_cast<Real*>(memory);
   return {static_cast<const Real*>(request_.scores.data) +
               segment.sequence * request_.scores.sequence_stride +
               segment.start * request_.scores.frame_stride,
@@ -99,99 +158,93 @@ Utterance<Real> Job::utterance(int64_t term, int64_t n, void* workspace) const {
           where.count_stride};
 }
 
-double Job::score_alone(int64_t term, int64_t n, void* workspace, char& fell_back) {
+Total Job::score_alone(const Task& task, void* results) {
+  const int64_t term = task.term;
+  const int64_t n = order_[task.rank];
+  const int32_t levels = task.footprint.levels;
   const AnyGraph& any = (*request_.terms[term].graphs)[n];
   const auto* chain = std::get_if<CtcChain>(&any);
-  const bool uses_stencil =
-      chain != nullptr && request_.starts_in_float32() && request_.method == Method::kFastest;
-  if (uses_stencil) {
-    const Total total = kernels_->score_ctc(*chain, utterance<float>(term, n, workspace));
-    if (total) return *total;
+  if (task.kernel == Kernel::kStencil) {
+    return kernels_->score_ctc(*chain, utterance<float>(term, n, results), levels);
   }
   const Graph expanded = chain != nullptr ? chain->to_graph() : Graph{};
   const Graph& graph = chain != nullptr ? expanded : std::get<Graph>(any);
   Scratch scratch;
   const double* weights = resolve_weights(graph, request_.terms[term].parameters, scratch);
   if (weights == nullptr) return kNan;
-  if (request_.starts_in_float32() && !uses_stencil) {
-    const Total total =
-        kernels_->score_extended(graph, weights, utterance<float>(term, n, workspace));
-    if (total) return *total;
+  if (task.kernel == Kernel::kExtended) {
+    return kernels_->score_extended(graph, weights, utterance<float>(term, n, results), levels);
   }
-  if (request_.starts_in_float32()) fell_back = 1;
   std::vector<int32_t>* tokens = request_.wants_tokens && term == 0 ? &tokens_[n] : nullptr;
   if (request_.scores.is_double()) {
-    return score_in_logs(graph, weights, utterance<double>(term, n, workspace), request_.semiring,
-                         tokens);
+    return score_in_logs(graph, weights, utterance<double>(term, n, results), levels,
+                         request_.semiring, tokens);
   }
-  return score_in_logs(graph, weights, utterance<float>(term, n, workspace), request_.semiring,
-                       tokens);
+  return score_in_logs(graph, weights, utterance<float>(term, n, results), levels,
+                       request_.semiring, tokens);
 }
 
-// Scores the utterances from order_[first] on that fill one vector. `totals` is by utterance.
-void Job::score_together(int64_t term, int64_t first, void* workspace, Total* totals) const {
-  const GraphBatch& graphs = *request_.terms[term].graphs;
-  const auto& graph = std::get<Graph>(graphs[0]);
-  const int64_t count = std::min<int64_t>(lane_kernels_->width, size() - first);
+// Scores the utterances from the task's rank on that fill one vector.
+void Job::score_together(const Task& task, void* results, Total* totals) const {
+  const Term& term = request_.terms[task.term];
+  const auto& graph = std::get<Graph>((*term.graphs)[0]);
+  const int64_t count = std::min<int64_t>(lane_kernels_->width, size() - task.rank);
   std::vector<Utterance<float>> lanes(count);
-  for (int64_t i = 0; i < count; ++i)
-    lanes[i] = utterance<float>(term, order_[first + i], workspace);
-  std::vector<Total> found(count);
-  Scratch scratch;
-  if (const double* weights = resolve_weights(graph, request_.terms[term].parameters, scratch)) {
-    lane_kernels_->score_scaled(graph, graphs.tiles(), weights,
-                                {lanes.data(), lanes.data() + count}, found.data());
-  } else {
-    std::fill(found.begin(), found.end(), kNan);
+  for (int64_t i = 0; i < count; ++i) {
+    lanes[i] = utterance<float>(task.term, order_[task.rank + i], results);
   }
-  for (int64_t i = 0; i < count; ++i) totals[order_[first + i]] = found[i];
+  Scratch scratch;
+  if (const double* weights = resolve_weights(graph, term.parameters, scratch)) {
+    lane_kernels_->score_scaled(graph, term.graphs->tiles(), weights,
+                                {lanes.data(), lanes.data() + count}, task.footprint.levels,
+                                totals);
+  } else {
+    std::fill_n(totals, count, kNan);
+  }
 }
 
-bool Job::run(void* workspace, double* totals, int8_t* codes) {
-  prefer_huge_pages(workspace, workspace_bytes_);
-  struct Task {
-    int64_t term;
-    int64_t rank;  // in order_
-    bool together;
-  };
-  std::vector<Task> tasks;
-  for (int64_t term = 0; term < num_terms(); ++term) {
-    const bool together = uses_lanes(term);
-    for (int64_t rank = 0; rank < size(); rank += together ? lane_kernels_->width : 1) {
-      tasks.push_back({term, rank, together});
-    }
+// `found` is (terms, ranks).
+void Job::run_task(const Task& task, void* results, Total* found) {
+  if (kChecksFootprints) take_scratch_peak();
+  found += task.term * size() + task.rank;
+  if (task.kernel == Kernel::kScaled) {
+    score_together(task, results, found);
+  } else {
+    *found = score_alone(task, results);
   }
-  // The small tasks come last, to fill the gaps that the large ones leave.
-  std::stable_partition(tasks.begin(), tasks.end(), [](const Task& task) { return task.together; });
+  if (kChecksFootprints && static_cast<int64_t>(take_scratch_peak()) > task.footprint.bytes()) {
+    throw std::logic_error("a kernel took more memory than its footprint allows");
+  }
+}
 
+bool Job::run(void* results, double* totals, int8_t* codes) {
+  prefer_huge_pages(results, result_bytes_);
   std::vector<Total> found(num_terms() * size());
-  std::vector<char> fell_back(found.size());
-  while (!tasks.empty()) {
-    parallel_for(static_cast<int64_t>(tasks.size()), threads_, [&](int64_t i) {
-      const auto [term, rank, together] = tasks[i];
-      if (together) return score_together(term, rank, workspace, found.data() + term * size());
-      const int64_t index = term * size() + order_[rank];
-      found[index] = score_alone(term, order_[rank], workspace, fell_back[index]);
-    });
-    tasks.clear();
-    for (int64_t term = 0; term < num_terms(); ++term) {
-      for (int64_t rank = 0; rank < size(); ++rank) {
-        const int64_t index = term * size() + order_[rank];
-        totals[index] = found[index].value_or(kNan);
-        if (found[index]) continue;
-        fell_back[index] = 1;
-        tasks.push_back({term, rank, false});
+  int8_t* fell_back = codes + size();
+  std::fill_n(fell_back, size(), 0);
+  for (Schedule schedule = schedule_; !schedule.tasks.empty();) {
+    parallel_for(static_cast<int64_t>(schedule.tasks.size()), threads_, schedule.workers,
+                 [&](int64_t i) { run_task(schedule.tasks[i], results, found.data()); });
+    std::vector<Task> again;
+    for (const Task& task : schedule.tasks) {
+      const bool together = task.kernel == Kernel::kScaled;
+      const int64_t end = std::min(task.rank + (together ? lane_kernels_->width : 1), size());
+      for (int64_t rank = task.rank; rank < end; ++rank) {
+        if (const Total& total = found[task.term * size() + rank]) {
+          totals[task.term * size() + order_[rank]] = *total;
+        } else {
+          fell_back[order_[rank]] = 1;
+          again.push_back(make_task(together ? Kernel::kExtended : Kernel::kLogs, task.term, rank));
+        }
       }
     }
+    schedule = Schedule(std::move(again), threads_, allowed_scratch());
   }
   judge(totals);
   bool all_well = true;
   for (int64_t n = 0; n < size(); ++n) {
-    bool any = false;
-    for (int64_t term = 0; term < num_terms(); ++term) any |= fell_back[term * size() + n] != 0;
     codes[n] = static_cast<int8_t>(statuses_[n]);
-    codes[size() + n] = any ? 1 : 0;
-    all_well &= !any && statuses_[n] == Status::kOk;
+    all_well &= fell_back[n] == 0 && statuses_[n] == Status::kOk;
   }
   return all_well;
 }

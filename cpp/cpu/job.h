@@ -1,6 +1,6 @@
 // One call of the scoring primitive on the CPU.
 //
-// The forward call leaves compact posteriors and arc counts in a workspace that the caller owns.
+// The forward call leaves compact posteriors and arc counts in results that the caller owns.
 // The gradient calls weigh them by the upstream gradient, and so write each dense gradient once.
 #pragma once
 
@@ -10,6 +10,7 @@
 #include "cpu/kernels.h"
 #include "cpu/log_domain.h"
 #include "cpu/request.h"
+#include "cpu/schedule.h"
 
 namespace asrloss::cpu {
 
@@ -18,25 +19,27 @@ class Job {
   // Throws std::invalid_argument if anything would be read out of bounds.
   Job(Request request, const Kernels& kernels, int threads);
 
-  int64_t workspace_bytes() const { return workspace_bytes_; }
+  int64_t result_bytes() const { return result_bytes_; }
+  // At most, unless an utterance falls back. The kernels take it themselves.
+  int64_t scratch_bytes() const { return schedule_.bytes; }
 
-  // Writes the (terms, utterances) log totals. `workspace` is aligned to 64 bytes. An utterance
+  // Writes the (terms, utterances) log totals. `results` is aligned to 64 bytes. An utterance
   // that is NaN in one term is NaN in all; one with no path in one term has no gradient in any.
   // `codes` is (2, utterances): the status, and 1 if it was redone in a wider arithmetic. Returns
   // whether they are all zero.
-  bool run(void* workspace, double* totals, int8_t* codes);
+  bool run(void* results, double* totals, int8_t* codes);
 
   const std::vector<std::vector<int32_t>>& tokens() const { return tokens_; }
 
   // `upstream` is (terms, utterances). `gradient` has the shape and type of the scores, and is
   // contiguous with either sequences or frames outermost. Every element is written.
-  void write_score_gradient(const void* workspace, const double* upstream,
+  void write_score_gradient(const void* results, const double* upstream,
                             const ScoreArray& gradient) const;
-  void write_parameter_gradient(const void* workspace, const double* upstream, int64_t term,
+  void write_parameter_gradient(const void* results, const double* upstream, int64_t term,
                                 double* gradient) const;
 
  private:
-  // Where one term and utterance keep their results, in elements of the workspace.
+  // Where one term and utterance keep their results, in elements of the results.
   struct Place {
     int64_t posteriors = 0;
     int64_t counts = kNone;
@@ -46,21 +49,25 @@ class Job {
   int64_t size() const { return request_.size(); }
   int64_t num_terms() const { return request_.num_terms(); }
   const Place& place(int64_t term, int64_t n) const { return places_[term * size() + n]; }
-  bool uses_lanes(int64_t term) const;
+  Kernel first_kernel(int64_t term, int64_t n) const;
+  Task make_task(Kernel kernel, int64_t term, int64_t rank) const;
+  int64_t allowed_scratch() const;
+  void plan();
+  void lay_out_results();
 
-  void lay_out_workspace();
   template <class Real>
-  Utterance<Real> utterance(int64_t term, int64_t n, void* workspace) const;
-  double score_alone(int64_t term, int64_t n, void* workspace, char& fell_back);
-  void score_together(int64_t term, int64_t first, void* workspace, Total* totals) const;
+  Utterance<Real> utterance(int64_t term, int64_t n, void* results) const;
+  Total score_alone(const Task& task, void* results);
+  void score_together(const Task& task, void* results, Total* totals) const;
+  void run_task(const Task& task, void* results, Total* found);
   void judge(double* totals);
 
   template <class Real>
-  void add_segment_gradient(const Real* workspace, const double* upstream, int64_t n,
+  void add_segment_gradient(const Real* results, const double* upstream, int64_t n,
                             int64_t first_frame, int64_t last_frame,
                             const ScoreArray& gradient) const;
   template <class Real>
-  void sum_counts(const Real* workspace, const double* upstream, int64_t term,
+  void sum_counts(const Real* results, const double* upstream, int64_t term,
                   double* gradient) const;
 
   Request request_;
@@ -69,7 +76,8 @@ class Job {
   int threads_;
   std::vector<int64_t> order_;  // longest first
   std::vector<Place> places_;
-  int64_t workspace_bytes_ = 0;
+  int64_t result_bytes_ = 0;
+  Schedule schedule_;  // of the first try
   std::vector<Status> statuses_;
   std::vector<std::vector<int32_t>> tokens_;
 };

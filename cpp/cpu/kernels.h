@@ -21,14 +21,15 @@ struct Kernels {
   // The same arithmetic, bit for bit, in half the lanes; null if there is none.
   const Kernels* narrower;
 
-  Total (*score_ctc)(const CtcChain& chain, const Utterance<float>& utterance);
+  // `levels` of checkpoints (rows.h) are at least one.
+  Total (*score_ctc)(const CtcChain& chain, const Utterance<float>& utterance, int32_t levels);
   // `weights` holds the arcs' log weights, none of them NaN or +inf.
   Total (*score_extended)(const Graph& graph, const double* weights,
-                          const Utterance<float>& utterance);
+                          const Utterance<float>& utterance, int32_t levels);
   // Scores up to `width` utterances at once. Their counts, if wanted, are the lanes of one aligned
   // array of (arcs + 1) vectors.
   void (*score_scaled)(const Graph& graph, const Tiles& tiles, const double* weights,
-                       Range<Utterance<float>> utterances, Total* totals);
+                       Range<Utterance<float>> utterances, int32_t levels, Total* totals);
 };
 
 namespace baseline {

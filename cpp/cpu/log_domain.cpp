@@ -44,7 +44,9 @@ double rounded(double value) { return value; }
 template <class Real>
 double read_frame(const Graph& graph, const Utterance<Real>& utterance, int32_t frame,
                   std::vector<double>& scores) {
-  utterance.read(frame, graph.columns, scores.data(), 1);
+  const Real* row = utterance.frame(frame);
+  std::transform(graph.columns.begin(), graph.columns.end(), scores.begin(),
+                 [&](int32_t column) { return row[column * utterance.column_stride]; });
   const double best = scores.empty() ? 0 : *std::max_element(scores.begin(), scores.end());
   return std::isfinite(best) ? best : 0;
 }
@@ -110,7 +112,10 @@ class LogRecursion {
     occupancy_.swap(earlier_);
     if (utterance_.posteriors == nullptr) return;
     std::transform(frame_.begin(), frame_.end(), utterance_.posteriors + (t - 1) * frame_.size(),
-                   [](double posterior) { return static_cast<Real>(posterior); });
+                   [](double posterior) {
+                     const bool vanishes = std::is_same_v<Real, float> && posterior <= kNegligible;
+                     return static_cast<Real>(vanishes ? 0 : posterior);
+                   });
   }
 
   void conclude(const Number* row) {
@@ -205,7 +210,7 @@ class LogRecursion {
 
 template <class Real>
 double score_in_logs(const Graph& graph, const double* weights, const Utterance<Real>& utterance,
-                     Semiring semiring, std::vector<int32_t>* tokens) {
+                     int32_t levels, Semiring semiring, std::vector<int32_t>* tokens) {
   const auto is_huge = [](double x) { return std::isfinite(x) && std::abs(x) > kHuge; };
   bool any_huge = std::any_of(weights, weights + graph.num_arcs(), is_huge);
   double references = 0;
@@ -220,17 +225,16 @@ double score_in_logs(const Graph& graph, const double* weights, const Utterance<
   const auto run = [&](auto number) {
     LogRecursion<Real, decltype(number)> recursion(graph, weights, utterance, semiring, tokens);
     Scratch scratch;
-    const bool backward = utterance.posteriors != nullptr || tokens != nullptr;
-    return sweep(recursion, utterance.frames, backward, scratch);
+    return sweep(recursion, utterance.frames, levels, scratch);
   };
   const double rest = any_huge ? run(Wide{}) : run(double{});
   if (rest == -kInfinity) return rest;
   return references + rest < kInfinity ? references + rest : kNan;
 }
 
-template double score_in_logs(const Graph&, const double*, const Utterance<float>&, Semiring,
-                              std::vector<int32_t>*);
-template double score_in_logs(const Graph&, const double*, const Utterance<double>&, Semiring,
-                              std::vector<int32_t>*);
+template double score_in_logs(const Graph&, const double*, const Utterance<float>&, int32_t,
+                              Semiring, std::vector<int32_t>*);
+template double score_in_logs(const Graph&, const double*, const Utterance<double>&, int32_t,
+                              Semiring, std::vector<int32_t>*);
 
 }  // namespace asrloss::cpu

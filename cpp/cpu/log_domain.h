@@ -11,10 +11,10 @@
 
 namespace asrloss::cpu {
 
-// `weights` holds the arcs' log weights. In the tropical semiring, `tokens`, if not null, receives
-// the tokens of the best path.
+// `weights` holds the arcs' log weights, and `levels` is as in rows.h. In the tropical semiring,
+// `tokens`, if not null, receives the tokens of the best path.
 template <class Real>
 double score_in_logs(const Graph& graph, const double* weights, const Utterance<Real>& utterance,
-                     Semiring semiring, std::vector<int32_t>* tokens);
+                     int32_t levels, Semiring semiring, std::vector<int32_t>* tokens);
 
 }  // namespace asrloss::cpu

@@ -44,10 +44,11 @@ constexpr int64_t kTaskWork = 4096;  // what a task counts as, in case it does n
 // One call of parallel_for.
 class Region {
  public:
-  Region(int64_t count, const std::function<void(int64_t)>& task)
-      : task_(task), count_(count), unfinished_(count), failed_(count) {}
+  Region(int64_t count, int workers, const std::function<void(int64_t)>& task)
+      : task_(task), count_(count), vacancies_(workers - 1), unfinished_(count), failed_(count) {}
 
   void work(bool is_caller) {
+    if (!is_caller && vacancies_-- <= 0) return;
     const Team::Member member(team_);
     for (int64_t i = next_++; i < count_; i = next_++) {
       if (!team_.stopped()) attempt(i);
@@ -99,6 +100,7 @@ class Region {
 
   const std::function<void(int64_t)>& task_;
   const int64_t count_;
+  std::atomic<int> vacancies_;  // for workers beside the caller
   std::atomic<int64_t> next_{0};
   std::atomic<int64_t> unfinished_;
   Team team_;
@@ -119,14 +121,19 @@ bool has_openmp() {
 }
 
 void parallel_for(int64_t count, int threads, const std::function<void(int64_t)>& task) {
-  if (count <= 1 || threads <= 1 || forked) {
+  parallel_for(count, threads, threads, task);
+}
+
+void parallel_for(int64_t count, int threads, int workers,
+                  const std::function<void(int64_t)>& task) {
+  if (count <= 1 || workers <= 1 || forked) {
     for (int64_t i = 0; i < count; ++i) {
       poll_interrupt(kTaskWork);
       task(i);
     }
     return;
   }
-  Region region(count, task);
+  Region region(count, workers, task);
   const std::thread::id caller = std::this_thread::get_id();
   // The team keeps torch's size even for few tasks: libgomp ends the threads that a region omits.
 #ifdef _OPENMP

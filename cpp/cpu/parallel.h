@@ -11,6 +11,9 @@ bool has_openmp();
 // some throw, the exception of the lowest is thrown when all have ended. An interrupt
 // (fsa/interrupt.h) outranks those, and no task starts after it.
 void parallel_for(int64_t count, int threads, const std::function<void(int64_t)>& task);
+// The same, but only `workers` of the threads take tasks.
+void parallel_for(int64_t count, int threads, int workers,
+                  const std::function<void(int64_t)>& task);
 
 // While it lives, this thread takes subnormal numbers as zero. They are many times slower, and the
 // scaled kernel's lower bound counts on the flush.

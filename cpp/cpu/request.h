@@ -35,6 +35,7 @@ struct Request {
   Method method;
   bool wants_gradient;
   bool wants_tokens;  // of the first term's best paths
+  int64_t budget;     // in bytes, for results and scratch together; 0 if none is set
 
   int64_t size() const { return static_cast<int64_t>(segments.size()); }
   int64_t num_terms() const { return static_cast<int64_t>(terms.size()); }

@@ -6,6 +6,7 @@
 #include <new>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace asrloss::cpu {
@@ -28,6 +29,8 @@ struct Buffer {
 struct Pool {
   std::vector<Buffer> buffers;
   size_t taken = 0;
+  size_t held = 0;  // in bytes, as asked for
+  size_t peak = 0;
 };
 
 thread_local Pool pool;
@@ -50,19 +53,25 @@ void check_workspace(size_t bytes) {
                               " GiB; use fewer or shorter utterances, or a smaller graph");
 }
 
-Scratch::Scratch() : first_(pool.taken) {}
+size_t take_scratch_peak() { return std::exchange(pool.peak, pool.held); }
+
+Scratch::Scratch() : first_(pool.taken), held_before_(pool.held) {}
 
 Scratch::~Scratch() {
   pool.taken = first_;
+  pool.held = held_before_;
+  if (first_ > 0) return;
   size_t kept = 0;
-  for (size_t i = first_; i < pool.buffers.size(); ++i) {
-    if (kept + pool.buffers[i].bytes > kKeptBytes) pool.buffers[i] = {};
-    kept += pool.buffers[i].bytes;
+  for (Buffer& buffer : pool.buffers) {
+    if (kept + buffer.bytes > kKeptBytes) buffer = {};
+    kept += buffer.bytes;
   }
 }
 
 void* Scratch::take_bytes(size_t bytes) {
   check_workspace(bytes);
+  pool.held += bytes;
+  pool.peak = std::max(pool.peak, pool.held);
   if (pool.taken == pool.buffers.size()) pool.buffers.emplace_back();
   Buffer& buffer = pool.buffers[pool.taken++];
   if (buffer.bytes < bytes || !buffer.data) {

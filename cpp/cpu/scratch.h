@@ -13,8 +13,11 @@ void check_workspace(size_t bytes);
 // can cost more than the arithmetic.
 void prefer_huge_pages(void* data, size_t bytes);
 
-// Working memory for one kernel call, valid until the Scratch dies. Each thread keeps a bounded
-// amount between calls, so that a steady training step faults in no pages.
+// The most that this thread's Scratches have held at once since it last asked.
+size_t take_scratch_peak();
+
+// Working memory, valid until the Scratch dies. Only a thread's newest Scratch may be asked. Each
+// thread keeps a bounded amount between calls, so that a steady training step faults in no pages.
 class Scratch {
  public:
   Scratch();
@@ -40,6 +43,7 @@ class Scratch {
   static void* take_bytes(size_t bytes);
 
   size_t first_;
+  size_t held_before_;
 };
 
 }  // namespace asrloss::cpu

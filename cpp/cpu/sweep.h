@@ -10,20 +10,16 @@
 // rounding of large totals can spoil them, and the pass can skip wherever they have vanished.
 #pragma once
 
-#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
-#include "cpu/problem.h"
+#include "cpu/rows.h"
 #include "cpu/scratch.h"
 #include "fsa/interrupt.h"
 
 namespace asrloss::cpu {
 
-// Rows beyond this are recomputed from checkpoints, which is faster than fetching them from memory.
-constexpr int64_t kStoredBytes = int64_t{1} << 20;
-
-// Returns the log total. A Recursion has a type Cell, and:
+// Returns the log total; `levels` is as in rows.h. A Recursion has a type Cell, and:
 //
 //   row_size()                  the cells in a row, which holds v[t] for one t
 //   start(row)                  writes v[0]
@@ -34,50 +30,29 @@ constexpr int64_t kStoredBytes = int64_t{1} << 20;
 //   retreat(before, row, t)     reports frame t - 1 and moves the occupancies from t to t - 1
 //   conclude(row)               follows the occupancies at 0 back to the start
 template <class Recursion>
-double sweep(Recursion& recursion, int32_t frames, bool backward, Scratch& scratch) {
-  using Cell = typename Recursion::Cell;
+double sweep(Recursion& recursion, int32_t frames, int32_t levels, Scratch& scratch) {
   const int64_t size = recursion.row_size();
-  const bool stores_all = backward && frames * size * int64_t{sizeof(Cell)} <= kStoredBytes;
-  int32_t span = std::max(frames, 1);
-  if (backward && !stores_all) span = static_cast<int32_t>(std::ceil(std::sqrt(frames)));
-  span = std::max(span, 1);
-  Cell* checkpoints = scratch.take<Cell>((frames / span + 1) * size);
-  Cell* between = scratch.take<Cell>((backward ? span + 1 : 2) * size);
-
-  Cell* row = checkpoints;
-  recursion.start(row);
-  for (int32_t t = 1, offset = 1; t <= frames; ++t, ++offset) {
-    const Cell* before = row;
-    if (offset == span && !stores_all) {
-      row = checkpoints + t / span * size;
-      offset = 0;
-    } else {
-      row = between + (stores_all ? t : t % 2) * size;
-    }
-    recursion.advance(before, row, t);
-    poll_interrupt(size);
-  }
-  const double total = recursion.finish(row);
-  if (!backward || !std::isfinite(total)) return total;
-
-  for (int32_t last = frames; last > 0;) {
-    const int32_t first = (last - 1) / span * span;
-    const auto row_at = [&](int32_t t) {
-      return t == first ? checkpoints + t / span * size : between + (t - first) * size;
-    };
-    if (!stores_all) {
-      recursion.narrow(last);
-      for (int32_t t = first + 1; t <= last; ++t) {
-        recursion.advance(row_at(t - 1), row_at(t), t);
-        poll_interrupt(size);
-      }
-    }
-    for (; last > first; --last) {
-      recursion.retreat(row_at(last - 1), row_at(last), last);
+  const Rows<typename Recursion::Cell> rows(frames, levels, size, scratch);
+  const auto advance = [&](int32_t from, int32_t to) {
+    for (int32_t t = from + 1; t <= to; ++t) {
+      recursion.advance(rows[t - 1], rows[t], t);
       poll_interrupt(size);
     }
+  };
+  recursion.start(rows[0]);
+  advance(0, frames);
+  const double total = recursion.finish(rows[frames]);
+  if (levels == kForwardOnly || !std::isfinite(total)) return total;
+
+  for (int32_t t = frames; t > 0; --t) {
+    if (const int32_t kept = rows.kept_before(t); kept < t - 1) {
+      recursion.narrow(t);
+      advance(kept, t - 1);
+    }
+    recursion.retreat(rows[t - 1], rows[t], t);
+    poll_interrupt(size);
   }
-  recursion.conclude(checkpoints);
+  recursion.conclude(rows[0]);
   return total;
 }
 

@@ -15,6 +15,11 @@ namespace asrloss::cpu {
 
 constexpr int kTileRows = 8;
 
+// Arc counts are sums over time of outer products. They are taken kHistory frames at a time, from
+// copies that hold each node's frames side by side, so that the sums stay in registers.
+constexpr int64_t kHistory = 32;
+constexpr int64_t kHistoryStride = kHistory + 1;
+
 struct Tile {
   std::array<int32_t, kTileRows> rows;  // nodes; a short tile is filled with node `num_nodes`
   int32_t dense;                        // columns of one source and kTileRows weights

@@ -12,9 +12,9 @@ using TermTuple = std::tuple<std::shared_ptr<cpu::GraphBatch>, Address, int64_t,
 
 Request make_request(const ArrayTuple& scores, const std::vector<Triple>& segments,
                      const std::vector<TermTuple>& terms, Method method, bool tropical,
-                     bool wants_gradient, bool wants_tokens) {
+                     bool wants_gradient, bool wants_tokens, int64_t budget) {
   const auto semiring = tropical ? Semiring::kTropical : Semiring::kLog;
-  Request request{to_array(scores), {}, {}, semiring, method, wants_gradient, wants_tokens};
+  Request request{to_array(scores), {}, {}, semiring, method, wants_gradient, wants_tokens, budget};
   request.segments.reserve(segments.size());
   for (const auto& [sequence, start, length] : segments) {
     request.segments.push_back({sequence, start, length});
@@ -37,24 +37,25 @@ void bind_scoring(py::module_& module) {
       .def(py::init([](const Request& request, const std::string& instruction_set, int threads) {
         return Job(request, cpu::find_kernels(instruction_set), threads);
       }))
-      .def("workspace_bytes", &Job::workspace_bytes)
+      .def("result_bytes", &Job::result_bytes)
+      .def("scratch_bytes", &Job::scratch_bytes)
       .def("tokens", &Job::tokens)
       .def(
           "run",
-          [](Job& job, Address workspace, Address totals, Address codes) {
-            return job.run(at(workspace), at<double>(totals), at<int8_t>(codes));
+          [](Job& job, Address results, Address totals, Address codes) {
+            return job.run(at(results), at<double>(totals), at<int8_t>(codes));
           },
           WithoutGil())
       .def(
           "write_score_gradient",
-          [](const Job& job, Address workspace, Address upstream, const ArrayTuple& gradient) {
-            job.write_score_gradient(at(workspace), at<double>(upstream), to_array(gradient));
+          [](const Job& job, Address results, Address upstream, const ArrayTuple& gradient) {
+            job.write_score_gradient(at(results), at<double>(upstream), to_array(gradient));
           },
           WithoutGil())
       .def(
           "write_parameter_gradient",
-          [](const Job& job, Address workspace, Address upstream, int64_t term, Address gradient) {
-            job.write_parameter_gradient(at(workspace), at<double>(upstream), term,
+          [](const Job& job, Address results, Address upstream, int64_t term, Address gradient) {
+            job.write_parameter_gradient(at(results), at<double>(upstream), term,
                                          at<double>(gradient));
           },
           WithoutGil());

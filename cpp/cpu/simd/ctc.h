@@ -20,18 +20,19 @@ class CtcRecursion {
   CtcRecursion(const CtcChain& chain, const Emissions& emissions, const Utterance<float>& utterance,
                Scratch& scratch)
       : emissions_(emissions),
-        posteriors_(utterance.posteriors),
-        num_slots_(static_cast<int64_t>(chain.columns.size())),
         frames_(utterance.frames),
         length_(chain.length()),
         blank_slot_(chain.slots.back()),
         cells_(length_ / kWidth + 1),
         high_(cells_),
-        goal_position_(length_ - 1),
-        goal_time_(frames_),
-        slots_(scratch.take_zeros<int32_t>(int64_t{cells_} * kWidth)),
+        lag_(frames_ - (length_ - 1)),
+        slots_(scratch.take_zeros<int32_t>((cells_ + int64_t{1}) * kWidth)),
         skips_(scratch.take_zeros<Ints>(cells_)),
-        occupancy_(scratch.take_zeros<Occupancy>(cells_)) {
+        occupancy_(scratch.take_zeros<Occupancy>(cells_)),
+        posteriors_(utterance, static_cast<int64_t>(chain.columns.size()), slots_, cells_ + 1,
+                    scratch) {
+    // All the blanks are summed into one more block.
+    std::fill_n(slots_ + int64_t{cells_} * kWidth, kWidth, blank_slot_);
     for (int32_t i = 0; i < length_; ++i) {
       slots_[i] = chain.slots[i];
       skips_[i / kWidth][i % kWidth] = i > 0 && chain.slots[i] != chain.slots[i - 1] ? -1 : 0;
@@ -78,29 +79,28 @@ class CtcRecursion {
   bool measures_drift() const { return measures_drift_; }
   double drift() const { return lane_sum(drift_); }
 
-  void narrow(int32_t t) {
-    goal_position_ = low_ * kWidth;
-    goal_time_ = t;
-  }
+  void narrow(int32_t t) { lag_ = std::min(lag_, t - low_ * kWidth); }
 
   void retreat(const Cell* before, const Cell* /*row*/, int32_t t) {
     ++before;
-    float* posteriors = posteriors_ + (t - 1) * num_slots_;
-    std::fill_n(posteriors, num_slots_, 0.0F);
+    Floats* reported = posteriors_.of(t - 1);
+    Occupancy* occupancy = occupancy_;
+    const Ints* skips = skips_;
+    const float correction = correction_;
+    const bool measures_drift = measures_drift_;
     Floats blanks{};
-    Floats tokens{};
     Floats moved_above{};
-    for (int32_t c = high_ - 1; c >= low_; --c) {
-      const Floats in_blank = occupancy_[c].blank * correction_;
-      const Floats in_token = occupancy_[c].token * correction_;
+    for (int64_t c = high_ - 1, low = low_; c >= low; --c) {
+      const Floats in_blank = occupancy[c].blank * correction;
+      const Floats in_token = occupancy[c].token * correction;
       blanks += in_blank;
-      tokens += in_token;
-      add_posteriors(posteriors, slots_ + int64_t{c} * kWidth, in_token);
+      reported[c * kWidth] = in_token;
 
-      const Cell& cell = before[c];
+      const Ints skips_blank = skips[c];
+      const Cell cell = before[c];
       const Extended previous = shifted(before[c - 1].token, cell.token);
       const Extended both = cell.blank + previous;
-      const Extended entering = select(skips_[c], both, cell.blank);
+      const Extended entering = select(skips_blank, both, cell.blank);
       const Extended all = cell.token + entering;
       const Floats from_token = scaled_to(cell.token, all.exponent);
       const Floats from_entering = scaled_to(entering, all.exponent);
@@ -108,21 +108,21 @@ class CtcRecursion {
       const Floats from_previous = scaled_to(previous, both.exponent);
       const Floats token_unit = in_token / all.mantissa;
       const Floats entered = token_unit * from_entering;
-      const Floats both_unit = (skips_[c] ? in_blank + entered : in_blank) / both.mantissa;
+      const Floats both_unit = (skips_blank ? in_blank + entered : in_blank) / both.mantissa;
       const Floats moved = both_unit * from_previous;
-      occupancy_[c].blank = mul_add(both_unit, from_blank, skips_[c] ? Floats{} : entered);
-      occupancy_[c].token = mul_add(token_unit, from_token, window<1>(moved, moved_above));
-      if (measures_drift_) {
+      occupancy[c].blank = mul_add(both_unit, from_blank, skips_blank ? Floats{} : entered);
+      occupancy[c].token = mul_add(token_unit, from_token, window<1>(moved, moved_above));
+      if (measures_drift) {
         drift_ += token_unit * lost(from_token, from_entering, all.mantissa) +
                   both_unit * lost(from_blank, from_previous, both.mantissa);
       }
       moved_above = moved;
     }
+    reported[int64_t{cells_} * kWidth] = blanks;
+    correction_ = posteriors_.end_frame(t - 1, low_, high_, cells_);
     if (low_ > 0) occupancy_[--low_] = {Floats{}, window<1>(Floats{}, moved_above)};
     while (high_ - low_ > 1 && is_empty(low_)) ++low_;
     while (high_ - low_ > 1 && is_empty(high_ - 1)) --high_;
-    posteriors[blank_slot_] += lane_sum(blanks);
-    correction_ = 1 / lane_sum(blanks + tokens);
   }
 
   void conclude(const Cell* /*row*/) {}
@@ -147,11 +147,10 @@ class CtcRecursion {
   }
 
   // A path advances at most one position a frame, so only a band of cells can be reached from the
-  // start and still reach both the end and the goal.
+  // start and still reach the end, or on the way back the cells that are occupied.
   template <bool kNormalise>
   void advance(const Cell* before, Cell* row, int32_t t) const {
-    const int32_t lowest = std::max(length_ - 1 - (frames_ - t), goal_position_ - (goal_time_ - t));
-    const int32_t low = std::max(lowest, 0) / kWidth;
+    const int32_t low = std::max(t - lag_, 0) / kWidth;
     const int32_t high = std::min(high_, t / kWidth + 1);
     const Emissions::Frame frame = emissions_.frame(t - 1);
     const Extended blank = emissions_.everywhere(t - 1, blank_slot_);
@@ -173,24 +172,22 @@ class CtcRecursion {
 
   Floats drift_{};
   const Emissions& emissions_;
-  float* posteriors_;
-  int64_t num_slots_;
   int32_t frames_;
   int32_t length_;
   int32_t blank_slot_;
   int32_t cells_;
   int32_t low_ = 0;  // the occupied cells are [low_, high_)
   int32_t high_;
-  int32_t goal_position_;
-  int32_t goal_time_;
+  int32_t lag_;  // at time t, no position below t - lag_ matters
   bool measures_drift_ = false;
   float correction_ = 1;  // keeps rounding from adding up in the sum of the occupancies
   int32_t* slots_;
   Ints* skips_;
   Occupancy* occupancy_;
+  Posteriors posteriors_;
 };
 
-inline Total score_ctc(const CtcChain& chain, const Utterance<float>& utterance) {
+inline Total score_ctc(const CtcChain& chain, const Utterance<float>& utterance, int32_t levels) {
   const FlushSubnormals flush;
   Scratch scratch;
   const Emissions emissions(chain.columns, utterance, scratch);
@@ -198,9 +195,11 @@ inline Total score_ctc(const CtcChain& chain, const Utterance<float>& utterance)
   if (utterance.frames < chain.fewest_frames()) return -kInfinity;
   const double steps = utterance.frames + 1.0;
   if (steps * (emissions.most_bits_lost_per_frame() + 4) > kExponentBudget) return std::nullopt;
-  const double total = sweep_without_drift(
-      utterance, static_cast<int64_t>(chain.columns.size()), scratch,
-      [&](const Utterance<float>& each) { return CtcRecursion(chain, emissions, each, scratch); });
+  const double total =
+      sweep_without_drift(utterance, static_cast<int64_t>(chain.columns.size()), levels, scratch,
+                          [&](const Utterance<float>& each, Scratch& memory) {
+                            return CtcRecursion(chain, emissions, each, memory);
+                          });
   if (!masks_are_harmless(emissions.highest_mask(), steps * std::log(3.0), total)) {
     return std::nullopt;
   }

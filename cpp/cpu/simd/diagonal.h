@@ -5,9 +5,8 @@ namespace asrloss::cpu::ASRLOSS_ISA {
 
 class DiagonalRecursion {
  public:
-  // A row is all its mantissas and then all its exponents, each with a block of zeros on both
-  // sides, since a diagonal's load may begin or end outside the nodes.
   using Cell = float;
+  using View = DiagonalSums;
 
   DiagonalRecursion(const Graph& graph, const Diagonals& plan, const double* weights,
                     const Emissions& emissions, const Utterance<float>& utterance, Scratch& scratch)
@@ -22,9 +21,13 @@ class DiagonalRecursion {
         terms_(scratch.take<Extended>(plan.most_diagonals)),
         occupancy_(scratch.take_zeros<float>(half_) + kWidth),
         earlier_(scratch.take_zeros<float>(half_) + kWidth),
-        counts_(utterance.counts == nullptr
-                    ? nullptr
-                    : scratch.take_zeros<double>(static_cast<int64_t>(plan.arcs.size()))) {
+        posteriors_(utterance, static_cast<int64_t>(graph.columns.size()), plan.slots.data(),
+                    plan.emitting_blocks, scratch),
+        occupied_{0, plan.emitting_blocks} {
+    if (utterance.counts != nullptr) {
+      recent_counts_ = scratch.take_zeros<Floats>(static_cast<int64_t>(plan.origins.size()));
+      counts_ = scratch.take_zeros<double>(static_cast<int64_t>(plan.arcs.size()));
+    }
     std::array<double, kWidth> logs{};
     for (size_t diagonal = 0; diagonal < plan.origins.size(); ++diagonal) {
       for (int lane = 0; lane < kWidth; ++lane) {
@@ -41,19 +44,21 @@ class DiagonalRecursion {
     for (int32_t block = 0; block < plan_.emitting_blocks; ++block) {
       Extended value = extended_zero();
       if (block == 0) value.exponent[0] = 0;
-      write(row, block, value);
+      view().write(row, block, value);
     }
     close(row, 0);
   }
 
   void advance(const float* before, float* row, int32_t t) {
+    const View arcs = view();
     const Emissions::Frame frame = emissions_.frame(t - 1);
-    for (int32_t block = 0; block < plan_.emitting_blocks; ++block) {
+    const int32_t* slots = plan_.slots.data();
+    for (int64_t block = 0, end = plan_.emitting_blocks; block < end; ++block) {
       Extended value = extended_zero();
-      if (is_live(block, t)) {
-        value = normalised(gather(block, before) * frame.at(slots_of(block)));
+      if (arcs.is_live(block, t)) {
+        value = normalised(arcs.sum(block, before) * frame.at(slots + block * kWidth));
       }
-      write(row, block, value);
+      arcs.write(row, block, value);
     }
     close(row, t);
   }
@@ -63,7 +68,7 @@ class DiagonalRecursion {
     final_flows_.resize(graph_.num_arcs() - first);
     double best = -kInfinity;
     for (int32_t arc = first; arc < graph_.num_arcs(); ++arc) {
-      const Extended value = read(row, plan_.positions[graph_.sources[arc]]);
+      const Extended value = view().read(row, plan_.positions[graph_.sources[arc]]);
       final_flows_[arc - first] = log_of(value.mantissa[0], value.exponent[0]) + log_weights_[arc];
       best = std::max(best, final_flows_[arc - first]);
     }
@@ -89,24 +94,27 @@ class DiagonalRecursion {
 
   void retreat(const float* before, const float* row, int32_t t) {
     open(row);
-    const auto num_slots = static_cast<int64_t>(graph_.columns.size());
-    float* posteriors = utterance_.posteriors + (t - 1) * num_slots;
-    std::fill_n(posteriors, num_slots, 0.0F);
-    Floats sum{};
-    for (int32_t block = 0; block < plan_.emitting_blocks; ++block) {
-      const Floats mass = take_occupancy(block) * correction_;
+    const View arcs = view();
+    Floats* reported = posteriors_.of(t - 1);
+    const float correction = correction_;
+    Span next{plan_.emitting_blocks, 0};
+    for (int64_t block = occupied_.low, end = occupied_.high; block < end; ++block) {
+      const Floats mass = take_occupancy(block) * correction;
       if (!any_above(mass, kNegligible)) continue;
-      sum += mass;
-      add_posteriors(posteriors, slots_of(block), mass);
-      divide(block, mass, before, earlier_);
+      reported[block * kWidth] = mass;
+      divide(arcs, block, mass, before, earlier_);
+      next.cover(arcs.blocks[block]);
     }
+    correction_ = posteriors_.end_frame(t - 1, occupied_.low, occupied_.high);
     std::swap(occupancy_, earlier_);
-    correction_ = 1 / lane_sum(sum);
+    occupied_ = next;
+    if (counts_ != nullptr && t % kFramesInFloat32 == 0) add_recent_counts();
   }
 
   void conclude(const float* row) {
     open(row);
     if (counts_ == nullptr) return;
+    add_recent_counts();
     const auto report = [&](int64_t arc, double count) {
       utterance_.counts[arc * utterance_.count_stride] = static_cast<float>(count);
     };
@@ -119,54 +127,43 @@ class DiagonalRecursion {
   }
 
  private:
-  Extended read(const float* row, int64_t position) const {
-    return {load<Floats>(row + kWidth + position), load<Ints>(row + half_ + kWidth + position)};
-  }
+  static constexpr int32_t kFramesInFloat32 = 16;  // then arc counts go on in float64
 
-  void write(float* row, int64_t block, Extended value) const {
-    store(row + (block + 1) * kWidth, value.mantissa);
-    store(row + half_ + (block + 1) * kWidth, value.exponent);
-  }
+  struct Span {  // of emitting blocks
+    int32_t low;
+    int32_t high;
 
-  const int32_t* slots_of(int64_t block) const { return plan_.slots.data() + block * kWidth; }
-
-  bool is_live(int32_t block, int32_t t) const {
-    const Diagonals::Block& range = plan_.blocks[block];
-    return range.earliest <= t && range.remaining <= utterance_.frames - t;
-  }
-
-  // The sum over the arcs into a block. Leaves each diagonal's term in `terms_`.
-  Extended gather(int32_t block, const float* row) {
-    const int32_t first = plan_.blocks[block].first;
-    const int32_t count = plan_.blocks[block].last - first;
-    const int32_t* origins = plan_.origins.data() + first;
-    const Extended* weights = weights_ + first;
-    Extended* terms = terms_;
-    Ints exponent = splat(kZero);
-    for (int32_t i = 0; i < count; ++i) {
-      const Extended source = read(row, origins[i]);
-      const Extended term{source.mantissa * weights[i].mantissa,
-                          source.exponent + weights[i].exponent};
-      exponent = max(exponent, term.exponent);
-      terms[i] = term;
+    void cover(const Diagonals::Block& reader) {
+      low = std::min(low, reader.low);
+      high = std::max(high, reader.high);
     }
-    Floats sum = splat(0x1p-60F);  // lost in any real sum, it keeps the mantissa of zero positive
-    for (int32_t i = 0; i < count; ++i) {
-      sum = mul_add(terms[i].mantissa, from_biased_exponent(terms[i].exponent - (exponent - 127)),
-                    sum);
-    }
-    return {sum, exponent};
+  };
+
+  // Loops keep this copy in registers, where a member would be read again after every store.
+  View view() const {
+    return {plan_.blocks.data(), plan_.origins.data(), weights_, terms_, half_, utterance_.frames};
   }
 
   // Computes the non-emitting blocks. A load may overlap blocks that come later, so all are
   // cleared first.
   void close(float* row, int32_t t) {
-    write(row, -1, extended_zero());
-    for (int32_t block = plan_.emitting_blocks; block <= blocks_; ++block) {
-      write(row, block, extended_zero());
+    const View arcs = view();
+    const int32_t first = plan_.emitting_blocks;
+    const int32_t last = blocks_;
+    arcs.write(row, -1, extended_zero());
+    for (int32_t block = first; block <= last; ++block) arcs.write(row, block, extended_zero());
+    for (int32_t block = first; block < last; ++block) {
+      if (arcs.is_live(block, t)) arcs.write(row, block, normalised(arcs.sum(block, row)));
     }
-    for (int32_t block = plan_.emitting_blocks; block < blocks_; ++block) {
-      if (is_live(block, t)) write(row, block, normalised(gather(block, row)));
+  }
+
+  void add_recent_counts() {
+    for (size_t diagonal = 0; diagonal < plan_.origins.size(); ++diagonal) {
+      for (const int first : {0, kHalf}) {
+        double* counts = counts_ + diagonal * kWidth + first;
+        store(counts, load<Doubles>(counts) + widen(recent_counts_[diagonal], first));
+      }
+      recent_counts_[diagonal] = Floats{};
     }
   }
 
@@ -186,14 +183,16 @@ class DiagonalRecursion {
     }
   }
 
-  // Adds what the mantissa of `sum`, just gathered, lacks of the same sum in float64.
-  void measure_drift(int32_t block, const float* row, Extended sum, Floats unit) {
+  // Adds what the mantissa of a block's sum lacks of the same sum in float64.
+  void measure_drift(int64_t block, const float* row, Floats unit) {
+    const View arcs = view();
+    const Extended sum = arcs.gather<0>(block, row, terms_);
     Doubles low = -widen(sum.mantissa, 0);
     Doubles high = -widen(sum.mantissa, kHalf);
     const int32_t first = plan_.blocks[block].first;
     for (int64_t diagonal = first; diagonal < plan_.blocks[block].last; ++diagonal) {
       const Floats source = scaled_to(
-          {read(row, plan_.origins[diagonal]).mantissa, terms_[diagonal - first].exponent},
+          {arcs.read(row, plan_.origins[diagonal]).mantissa, terms_[diagonal - first].exponent},
           sum.exponent);
       const double* weights = exact_weights_.data() + diagonal * kWidth;
       low = mul_add(widen(source, 0), load<Doubles>(weights), low);
@@ -203,25 +202,58 @@ class DiagonalRecursion {
   }
 
   // Shares `mass` among the arcs into a block, adding each flow to its source in `out`.
-  void divide(int32_t block, Floats mass, const float* row, float* out) {
-    const Extended sum = gather(block, row);
+  template <int kCount>
+  [[gnu::always_inline]] void divide(const View& arcs, int64_t block, Floats mass, const float* row,
+                                     float* out) {
+    Extended few[std::max(kCount, 1)];  // NOLINT(modernize-avoid-c-arrays)
+    Extended* terms = kCount > 0 ? few : arcs.terms;
+    const Extended sum = arcs.gather<kCount>(block, row, terms);
     const Floats unit = mass / sum.mantissa;
-    const int32_t first = plan_.blocks[block].first;
-    if (measures_drift()) measure_drift(block, row, sum, unit);
-    for (int64_t diagonal = first; diagonal < plan_.blocks[block].last; ++diagonal) {
-      const Floats flow = unit * scaled_to(terms_[diagonal - first], sum.exponent);
-      float* sources = out + plan_.origins[diagonal];
-      store(sources, load<Floats>(sources) + flow);
-      if (counts_ == nullptr) continue;
-      double* counts = counts_ + diagonal * kWidth;
-      for (int lane = 0; lane < kWidth; ++lane) counts[lane] += flow[lane];
+    const int32_t first = arcs.blocks[block].first;
+    const int32_t count = arcs.count<kCount>(block);
+    Floats* counts = recent_counts_;
+    // Overlapping loads and stores would stall, so flows from nearby are turned in registers.
+    Floats here{};
+    Floats below{};
+#pragma GCC unroll 4
+    for (int32_t i = 0; i < count; ++i) {
+      const Floats flow = unit * scaled_to(terms[i], sum.exponent);
+      if (counts != nullptr) counts[first + i] += flow;
+      const int64_t distance = block * kWidth - arcs.origins[first + i];
+      if (distance >= 0 && distance < kWidth) {
+        const Ints lanes = lane_numbers() + static_cast<int32_t>(distance);
+        const Floats turned = permuted(flow, lanes);
+        here = lanes < kWidth ? here + turned : here;
+        below = lanes < kWidth ? below : below + turned;
+      } else {
+        add(out + arcs.origins[first + i], flow);
+      }
+    }
+    add(out + (block - 1) * kWidth, below);
+    add(out + block * kWidth, here);
+    if (measures_drift()) measure_drift(block, row, unit);
+  }
+
+  [[gnu::always_inline]] void divide(const View& arcs, int64_t block, Floats mass, const float* row,
+                                     float* out) {
+    switch (arcs.count<0>(block)) {
+      case 2:
+        return divide<2>(arcs, block, mass, row, out);
+      case 3:
+        return divide<3>(arcs, block, mass, row, out);
+      default:
+        return divide<0>(arcs, block, mass, row, out);
     }
   }
+
+  static void add(float* to, Floats values) { store(to, load<Floats>(to) + values); }
 
   void open(const float* row) {
     for (int32_t block = blocks_ - 1; block >= plan_.emitting_blocks; --block) {
       const Floats mass = take_occupancy(block);
-      if (any_above(mass, kNegligible)) divide(block, mass, row, occupancy_);
+      if (!any_above(mass, kNegligible)) continue;
+      divide(view(), block, mass, row, occupancy_);
+      occupied_.cover(plan_.blocks[block]);
     }
   }
 
@@ -237,14 +269,17 @@ class DiagonalRecursion {
   Extended* terms_;
   float* occupancy_;
   float* earlier_;
-  double* counts_;
+  Posteriors posteriors_;
+  Span occupied_;
+  Floats* recent_counts_ = nullptr;
+  double* counts_ = nullptr;
   std::vector<double> final_flows_;
   std::vector<double> exact_weights_;  // the mantissas of weights_, if the drift is measured
   float correction_ = 1;  // keeps rounding from adding up in the sum of the occupancies
 };
 
 inline Total score_extended(const Graph& graph, const double* weights,
-                            const Utterance<float>& utterance) {
+                            const Utterance<float>& utterance, int32_t levels) {
   const FlushSubnormals flush;
   Scratch scratch;
   const Emissions emissions(graph.columns, utterance, scratch);
@@ -270,11 +305,11 @@ inline Total score_extended(const Graph& graph, const double* weights,
                       (utterance.frames + 2.0) * emissions.most_bits_lost_per_frame() + 4 * steps;
   if (highest > kRange || bits > kExponentBudget) return std::nullopt;
 
-  const double total = sweep_without_drift(utterance, static_cast<int64_t>(graph.columns.size()),
-                                           scratch, [&](const Utterance<float>& each) {
-                                             return DiagonalRecursion(graph, plan, weights,
-                                                                      emissions, each, scratch);
-                                           });
+  const double total =
+      sweep_without_drift(utterance, static_cast<int64_t>(graph.columns.size()), levels, scratch,
+                          [&](const Utterance<float>& each, Scratch& memory) {
+                            return DiagonalRecursion(graph, plan, weights, emissions, each, memory);
+                          });
   if (!masks_are_harmless(highest_mask, growth, total)) return std::nullopt;
   return emissions.references() + total;
 }

@@ -65,20 +65,15 @@ class Emissions {
 
   Emissions(const std::vector<int32_t>& columns, const Utterance<float>& utterance,
             Scratch& scratch)
-      : count_(static_cast<int32_t>(
-            round_up(std::max<int32_t>(static_cast<int32_t>(columns.size()), 1), kWidth) / kWidth)),
+      : reader_(columns, utterance.column_stride, scratch),
+        count_(reader_.vectors()),
         // One more, since a permute reads vectors in pairs.
         table_(scratch.take<Extended>(int64_t{utterance.frames} * count_ + 1)) {
     table_[int64_t{utterance.frames} * count_] = extended_zero();
-    // A frame is read well before it is converted, so that its stores have left the pipeline, and
-    // the arithmetic overlaps the wait for later frames.
-    constexpr int32_t kLag = 4;
-    auto* scores = scratch.take<Floats>(int64_t{kLag} * count_);
-    std::fill_n(reinterpret_cast<float*>(scores), kLag * count_ * kWidth, -kFloatInfinity);
-    for (int32_t t = 0; t < utterance.frames + kLag; ++t) {
-      Floats* frame = scores + int64_t{t % kLag} * count_;
-      if (t >= kLag) convert(frame, table_ + int64_t{t - kLag} * count_);
-      if (t < utterance.frames) utterance.read(t, columns, reinterpret_cast<float*>(frame), 1);
+    constexpr int32_t kFramesAhead = 8;
+    for (int32_t t = -kFramesAhead; t < utterance.frames; ++t) {
+      if (t + kFramesAhead < utterance.frames) reader_.prefetch(utterance.frame(t + kFramesAhead));
+      if (t >= 0) convert(utterance.frame(t), table_ + int64_t{t} * count_);
     }
   }
 
@@ -94,17 +89,36 @@ class Emissions {
   double most_bits_lost_per_frame() const { return lane_max(-lowest_) / kLn2 + 1; }
 
  private:
-  void convert(const Floats* scores, Extended* out) {
-    Floats best = scores[0];
-    for (int32_t i = 1; i < count_; ++i) best = max(best, scores[i]);
+  void convert(const float* frame, Extended* out) {
+    const ColumnReader reader = reader_;
+    const int32_t count = count_;
+    Floats best = splat(-kFloatInfinity);
+    Floats least = splat(kFloatInfinity);
+    Ints faults{};
+    for (int32_t i = 0; i < count; ++i) {
+      const Floats score = out[i].mantissa = reader.read(frame, i);
+      best = max(best, score);
+      least = score > -kFloatInfinity ? min(least, score) : least;
+      faults |= ~(score < kFloatInfinity);
+    }
+    faults_ = faults ? splat(1.0F) : faults_;
     float reference = lane_max(best);
     if (!(std::abs(reference) < kFloatInfinity)) reference = 0;
     references_ += reference;
+    if (any_above(reference - least, kRange)) {
+      note_masks(out, reference);
+    } else {
+      lowest_ = min(least - reference, lowest_);
+    }
+    for (int32_t i = 0; i < count; ++i) {
+      out[i] = exp_of_difference(out[i].mantissa, splat(reference));
+    }
+  }
+
+  void note_masks(const Extended* scores, float reference) {
     for (int32_t i = 0; i < count_; ++i) {
-      const Floats score = scores[i];
+      const Floats score = scores[i].mantissa;
       const Floats difference = score - reference;
-      out[i] = exp_of_difference(score, splat(reference));
-      faults_ = score < kFloatInfinity ? faults_ : splat(1.0F);
       // A difference that overflows still belongs to a mask, and not to a true -inf.
       const Floats finite = score > -kFloatInfinity
                                 ? max(difference, splat(std::numeric_limits<float>::lowest()))
@@ -118,6 +132,7 @@ class Emissions {
   Floats highest_mask_ = splat(-kFloatInfinity);
   Floats lowest_{};
   double references_ = 0;
+  ColumnReader reader_;
   int32_t count_;  // vectors per frame
   Extended* table_;
 };

@@ -17,9 +17,6 @@ constexpr int32_t kExponentBudget = 1 << 28;
 // it is taken as zero, and `masks_are_harmless` decides afterwards whether that was right.
 constexpr float kRange = 22000;
 
-// Occupancy that is not worth following: 2^40 times below float32's rounding of a frame's sum.
-constexpr float kNegligible = 0x1p-64F;
-
 struct Extended {
   Floats mantissa;
   Ints exponent;
@@ -93,11 +90,6 @@ inline Extended exp_of_weights(const double* weights, int64_t count) {
   return exp_extended(rounded, join(low - widen(rounded, 0), high - widen(rounded, kHalf)));
 }
 
-// Adds each lane of `occupancy` to the posterior of its slot.
-inline void add_posteriors(float* posteriors, const int32_t* slots, Floats occupancy) {
-  for (int lane = 0; lane < kWidth; ++lane) posteriors[slots[lane]] += occupancy[lane];
-}
-
 // Rounding is usually even-handed, but a term below half a unit in the last place is always lost,
 // and a confident model has such terms in every frame. This is the most that a log total can lose
 // when each frame rounds `roundings` times along a path.
@@ -110,20 +102,23 @@ inline bool drift_matters(double drift, double total) {
   return drift > 5e-6 * std::max(1.0, std::abs(total));
 }
 
-// Sweeps a recursion in extended range, which measures its drift on the way back. `make(utterance)`
-// gives the recursion. Returns the log total, without the emissions' references.
+// Sweeps a recursion in extended range, which measures its drift on the way back. `make(utterance,
+// scratch)` gives the recursion. Returns the log total, without the emissions' references.
 template <class Make>
-double sweep_without_drift(Utterance<float> utterance, int64_t num_slots, Scratch& scratch,
-                           const Make& make) {
-  auto recursion = make(utterance);
-  const double total = sweep(recursion, utterance.frames, utterance.posteriors != nullptr, scratch);
-  if (!recursion.measures_drift() || utterance.posteriors != nullptr) {
-    return total + recursion.drift();
+double sweep_without_drift(Utterance<float> utterance, int64_t num_slots, int32_t levels,
+                           Scratch& scratch, const Make& make) {
+  if (utterance.posteriors == nullptr) {
+    Scratch brief;
+    auto recursion = make(utterance, brief);
+    const double total = sweep(recursion, utterance.frames, kForwardOnly, brief);
+    if (!recursion.measures_drift()) return total;
   }
-  utterance.posteriors = scratch.take<float>(utterance.frames * num_slots);
-  auto again = make(utterance);
-  sweep(again, utterance.frames, true, scratch);
-  return total + again.drift();
+  if (utterance.posteriors == nullptr) {
+    utterance.posteriors = scratch.take<float>(utterance.frames * num_slots);
+  }
+  auto recursion = make(utterance, scratch);
+  const double total = sweep(recursion, utterance.frames, levels, scratch);
+  return total + recursion.drift();
 }
 
 // With every emission at most 1, let e^growth bound the weight of all paths together. Those that

@@ -22,6 +22,7 @@
 #include "cpu/diagonals.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
+#include "cpu/rows.h"
 #include "cpu/scratch.h"
 #include "cpu/sweep.h"
 
@@ -40,11 +41,15 @@ ASRLOSS_PRAGMA(GCC target(ASRLOSS_TARGET))
 // clang-format off
 #include "cpu/simd/vector.h"
 #include "cpu/simd/extended.h"
+#include "cpu/simd/transpose.h"
 #include "cpu/simd/emissions.h"
+#include "cpu/simd/posteriors.h"
 #include "cpu/simd/ctc.h"
+#include "cpu/simd/diagonal_sums.h"
 #include "cpu/simd/diagonal.h"
 #include "cpu/simd/tile_products.h"
 #include "cpu/simd/scaled_weights.h"
+#include "cpu/simd/lanes.h"
 #include "cpu/simd/scaled.h"
 // clang-format on
 

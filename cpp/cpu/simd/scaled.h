@@ -30,28 +30,25 @@ constexpr int32_t kMostGrowth = 20;
 class ScaledRecursion {
  public:
   ScaledRecursion(const Graph& graph, const Tiles& tiles, const double* weights,
-                  Range<Utterance<float>> lanes, Scratch& scratch)
-      : graph_(graph),
+                  Range<Utterance<float>> utterances, int32_t levels, Scratch& scratch)
+      : lanes_(graph, utterances, scratch),
+        graph_(graph),
         tiles_(tiles),
         log_weights_(weights),
-        lanes_(lanes),
         scratch_(scratch),
         nodes_(graph.num_nodes()),
-        num_slots_(std::max<int64_t>(static_cast<int64_t>(graph.columns.size()), 1)),
+        frames_(lanes_.longest()),
         floor_(kRaised * static_cast<float>(graph.max_arcs_into_node() + 2)),
-        counts_(reinterpret_cast<Floats*>(lanes.first->counts)),
+        counts_(reinterpret_cast<Floats*>(utterances.first->counts)),
         slots_(graph.slots),
-        final_flows_((graph.num_arcs() - graph.first_final_arc()) * lanes.size()) {
-    for (const Utterance<float>& lane : lanes) frames_ = std::max(frames_, lane.frames);
+        rows_(frames_, levels, nodes_ + 1 + lanes_.padded_slots(), scratch),
+        scales_(scratch.take<Floats>(frames_ + int64_t{1})),
+        values_(scratch.take<Floats>(nodes_ + 1)) {
     slots_.resize(nodes_ + 1);
-    emissions_ = scratch.take<Floats>(frames_ * num_slots_);
-    scales_ = scratch.take<Floats>(frames_ + int64_t{1});
-    rows_ = scratch.take<Floats>((frames_ + 1) * (nodes_ + 1));
   }
 
   void run(Total* totals) {
     if (!weights_.convert(graph_, tiles_, log_weights_, scratch_)) return;
-    convert_emissions();
     forward();
     const Floats agreement = backward();
     double roundings = 0;
@@ -60,13 +57,13 @@ class ScaledRecursion {
     }
     std::vector<int> drifting;
     for (int lane = 0; lane < lanes_.size(); ++lane) {
-      const int32_t frames = lanes_.first[lane].frames;
+      const int32_t frames = lanes_.lengths()[lane];
       totals_[lane] += frames * (weights_.shift * kLn2);
       // All but the leak guard against overflow, and against drift too large to normalise away.
       const bool certified = leak_[lane] * (frames + 1.0) < 1e-5 && overgrown_[lane] == 0 &&
                              std::isfinite(totals_[lane]) && counted_[lane] < kFloatInfinity &&
                              std::abs(agreement[lane] - 1) < 0.01F;
-      if (faults_[lane] != 0) {
+      if (lanes_.has_nan(lane)) {
         totals[lane] = kNan;
       } else if (certified) {
         totals[lane] = totals_[lane];
@@ -82,45 +79,29 @@ class ScaledRecursion {
   }
 
  private:
-  Floats* row(int32_t t) const { return rows_ + t * (nodes_ + 1); }
+  // Row t holds a[t], a place for the tiles' filler, and then the emissions of frame t - 1.
+  Floats* emissions_at(int32_t t) const { return rows_[t] + nodes_ + 1; }
 
-  // Each frame is divided by its best emission. Lanes that have ended read zeros.
-  void convert_emissions() {
-    for (int32_t t = 0; t < frames_; ++t) {
-      Floats* frame = emissions_ + t * num_slots_;
-      for (int64_t slot = 0; slot < num_slots_; ++slot) frame[slot] = splat(-kFloatInfinity);
-      for (int lane = 0; lane < lanes_.size(); ++lane) {
-        const Utterance<float>& utterance = lanes_.first[lane];
-        if (t >= utterance.frames) continue;
-        utterance.read(t, graph_.columns, reinterpret_cast<float*>(frame) + lane, kWidth);
-      }
-    }
-    for (int32_t t = 0; t < frames_; ++t) {
-      Floats* frame = emissions_ + t * num_slots_;
-      Floats best = frame[0];
-      Ints faults{};
-      for (int64_t slot = 0; slot < num_slots_; ++slot) {
-        best = max(best, frame[slot]);
-        faults |= ~(frame[slot] < kFloatInfinity);
-      }
-      faults_ |= faults;
-      best = best > -kFloatInfinity ? best : Floats{};
-      for (int64_t slot = 0; slot < num_slots_; ++slot) {
-        const Floats emission = scaled_to(exp_of_difference(frame[slot], best), Ints{});
-        frame[slot] = faults ? Floats{} : emission;
-      }
-      for (int lane = 0; lane < kWidth; ++lane) totals_[lane] += best[lane];
+  // While a stage's tiles keep the arithmetic busy, their share of `row` comes in from memory.
+  [[gnu::always_inline]] static void prefetch_share(const Floats* row, int64_t tile) {
+    constexpr int kVectorsInLine = 16 / kWidth;
+    for (int i = 0; i < kTileRows; i += kVectorsInLine) {
+      __builtin_prefetch(row + tile * kTileRows + i, 0, 2);
     }
   }
 
+  // Writes to `values_`: tiles write in no useful order, and there the cache is warm.
   template <bool kEmits>
-  Floats forward_tiles(int32_t first, int32_t last, const Floats* from, const Floats* emissions,
-                       Floats floor, Floats* to) const {
+  Floats forward_tiles(int32_t first, int32_t last, const Floats* from, const Floats* row) const {
     const TiledMatrix& matrix = tiles_.forward;
     const int32_t* slots = slots_.data();
+    const Floats* emissions = row + nodes_ + 1;
+    const Floats floor = splat(floor_);
+    Floats* to = values_;
     Floats sum{};
     for (int32_t index = first; index < last; ++index) {
       const Tile& tile = matrix.tiles[index];
+      prefetch_share(row, index);
       const TileSums sums = multiply(matrix, tile, weights_.upper, from);
       Floats tile_sum{};
 #pragma GCC unroll 8
@@ -137,77 +118,83 @@ class ScaledRecursion {
     return sum;
   }
 
-  void forward() {
+  // What a step took out of the values: the log of the best emission, and a power of two.
+  struct Step {
+    Floats reference;
+    Ints power;
+  };
+
+  // Writes row t from row t - 1.
+  Step advance(int32_t t) {
+    poll_interrupt(graph_.num_arcs());
     const std::vector<int32_t>& stages = tiles_.forward.stages;
-    const Floats floor = splat(floor_);
-    std::array<int64_t, kWidth> powers{};  // of two, that each lane has been scaled by
+    Floats* row = rows_[t];
+    Floats* values = values_;
+    Floats reference{};
+    Floats sum = splat(std::ldexp(1.0F, kTop));
+    if (t == 0) {
+      for (int32_t node = 0; node < graph_.num_emitting(); ++node) values[node] = splat(floor_);
+      values[0] = sum;
+    } else {
+      reference = lanes_.read(t - 1, emissions_at(t));
+      sum = forward_tiles<true>(0, stages[1], rows_[t - 1], row);
+    }
+    sum += forward_tiles<false>(stages[1], stages.back(), values, row);
+    const Ints power = min(kTop + 127 - ((bits_of(sum) >> 23) & 0xFF), splat(100));
+    const Floats scale = scales_[t] = from_biased_exponent(power + 127);
+    for (int64_t node = 0, end = nodes_; node < end; ++node) {
+      row[node] = max(splat(kTiniest), values[node] * scale);
+    }
+    return {reference, power};
+  }
+
+  void forward() {
+    std::array<double, kWidth> references{};
+    std::array<double, kWidth> powers{};  // of two, that each lane has been scaled by
     powers.fill(kTop);
-    // Tiles write in no useful order, so they write here, where the cache is warm.
-    auto* values = scratch_.take<Floats>(nodes_ + 1);
     for (int32_t t = 0; t <= frames_; ++t) {
-      poll_interrupt(graph_.num_arcs());
-      Floats sum = splat(std::ldexp(1.0F, kTop));
-      if (t == 0) {
-        for (int32_t node = 0; node < graph_.num_emitting(); ++node) values[node] = floor;
-        values[0] = sum;
-      } else {
-        sum = forward_tiles<true>(0, stages[1], row(t - 1), emissions_ + (t - 1) * num_slots_,
-                                  floor, values);
-      }
-      sum += forward_tiles<false>(stages[1], stages.back(), values, nullptr, floor, values);
-      const Ints power = min(kTop + 127 - ((bits_of(sum) >> 23) & 0xFF), splat(100));
-      const Floats scale = scales_[t] = from_biased_exponent(power + 127);
-      Floats* scaled = row(t);
-      for (int64_t node = 0, end = nodes_; node < end; ++node) {
-        scaled[node] = max(splat(kTiniest), values[node] * scale);
-      }
+      const Step step = advance(t);
+      for (int lane = 0; lane < kWidth; ++lane) references[lane] += step.reference[lane];
+      for (int lane = 0; lane < kWidth; ++lane) powers[lane] += step.power[lane];
+      overgrown_ |= (step.power < -kMostGrowth) & (t <= lanes_.lengths());
+      if (!lanes_.any_ends_at(t)) continue;
       for (int lane = 0; lane < lanes_.size(); ++lane) {
-        powers[lane] += power[lane];
-        if (power[lane] < -kMostGrowth && t <= lanes_.first[lane].frames) overgrown_[lane] = 1;
-        if (t != lanes_.first[lane].frames) continue;
-        totals_[lane] += finish(lane, scaled) - static_cast<double>(powers[lane]) * kLn2;
+        if (t != lanes_.lengths()[lane]) continue;
+        ends_[lane] = over_final_arcs(rows_[t], lane);
+        totals_[lane] =
+            references[lane] + (weights_.best_final + std::log(ends_[lane]) - powers[lane] * kLn2);
       }
     }
   }
 
-  double* final_flows(int lane) {
-    return final_flows_.data() + lane * (final_flows_.size() / lanes_.size());
-  }
-
-  // Returns a lane's scaled log total, and keeps each final arc's weight divided by it.
-  double finish(int lane, const Floats* values) {
-    const int32_t first = graph_.first_final_arc();
-    const int32_t count = graph_.num_arcs() - first;
-    if (count == 0) return -kInfinity;
-    const double* weights = log_weights_ + first;
-    const double best = *std::max_element(weights, weights + count);
-    double* flows = final_flows(lane);
+  template <class Vector>
+  double over_final_arcs(const Vector* values, int lane) const {
     double sum = 0;
-    for (int32_t i = 0; i < count; ++i) {
-      flows[i] = std::exp(weights[i] - best);
-      sum += flows[i] * values[graph_.sources[first + i]][lane];
+    const double* weight = weights_.finals;
+    for (int32_t arc = graph_.first_final_arc(); arc < graph_.num_arcs(); ++arc) {
+      sum += *weight++ * values[graph_.sources[arc]][lane];
     }
-    for (int32_t i = 0; i < count; ++i) flows[i] /= sum;
-    return best + std::log(sum);
+    return sum;
   }
 
   // Repeats the forward pass, with the same scales, for the kHalf lanes from `first` on. Gives
   // each its total divided by the float32 one.
   void repeat_in_float64(const double* weights, int first, double* ratios) {
     const TiledMatrix& matrix = tiles_.forward;
-    auto* before = scratch_.take_zeros<Doubles>(nodes_ + 1);
-    auto* values = scratch_.take_zeros<Doubles>(nodes_ + 1);
-    auto* emissions = scratch_.take<Doubles>(num_slots_);
-    const int last = std::min(first + kHalf, static_cast<int>(lanes_.size()));
+    Scratch scratch;
+    auto* before = scratch.take_zeros<Doubles>(nodes_ + 1);
+    auto* values = scratch.take_zeros<Doubles>(nodes_ + 1);
+    auto* emissions = scratch.take_zeros<Doubles>(lanes_.padded_slots());
+    const int last = std::min(first + kHalf, lanes_.size());
     int32_t frames = 0;
-    for (int lane = first; lane < last; ++lane)
-      frames = std::max(frames, lanes_.first[lane].frames);
+    for (int lane = first; lane < last; ++lane) frames = std::max(frames, lanes_.lengths()[lane]);
     values[0] = widen(scales_[0], first) * std::ldexp(1.0, kTop);
     for (int32_t t = 0; t <= frames; ++t, std::swap(before, values)) {
       poll_interrupt(graph_.num_arcs());
-      for (int64_t slot = 0; t > 0 && slot < num_slots_; ++slot) {
-        emissions[slot] =
-            widen(emissions_[(t - 1) * num_slots_ + slot], first) * widen(scales_[t], first);
+      Floats* narrow = emissions_at(t);
+      if (t > 0 && !rows_.keeps_all()) lanes_.read(t - 1, narrow);
+      for (int64_t slot = 0; t > 0 && slot < lanes_.num_slots(); ++slot) {
+        emissions[slot] = widen(narrow[slot], first) * widen(scales_[t], first);
       }
       for (int32_t index = t == 0 ? matrix.stages[1] : 0; index < matrix.stages.back(); ++index) {
         const Tile& tile = matrix.tiles[index];
@@ -220,127 +207,121 @@ class ScaledRecursion {
         }
       }
       for (int lane = first; lane < last; ++lane) {
-        if (t != lanes_.first[lane].frames) continue;
-        const double* flow = final_flows(lane);
-        for (int32_t arc = graph_.first_final_arc(); arc < graph_.num_arcs(); ++arc) {
-          ratios[lane] += *flow++ * values[graph_.sources[arc]][lane - first];
-        }
+        if (t != lanes_.lengths()[lane]) continue;
+        ratios[lane] = over_final_arcs(values, lane - first) / ends_[lane];
       }
     }
   }
 
-  // Puts b[T] of the lanes that end at t into `finals`, and returns whether there are any.
-  bool seed(int32_t t, Floats* finals) {
-    bool any = false;
+  // Puts b[T] of the lanes that end at t into `finals`.
+  void seed(int32_t t, Floats* finals) {
+    const Floats* values = rows_[t];
+    std::memset(finals, 0, (nodes_ + 1) * sizeof(Floats));
     for (int lane = 0; lane < lanes_.size(); ++lane) {
-      if (t != lanes_.first[lane].frames) continue;
-      if (!std::exchange(any, true)) std::memset(finals, 0, (nodes_ + 1) * sizeof(Floats));
-      const double* flow = final_flows(lane);
-      for (int32_t arc = graph_.first_final_arc(); arc < graph_.num_arcs(); ++arc, ++flow) {
+      if (t != lanes_.lengths()[lane]) continue;
+      const double* weight = weights_.finals;
+      for (int32_t arc = graph_.first_final_arc(); arc < graph_.num_arcs(); ++arc) {
         const int32_t node = graph_.sources[arc];
-        finals[node][lane] += static_cast<float>(*flow);
-        if (counts_ != nullptr) counts_[arc][lane] = static_cast<float>(*flow * row(t)[node][lane]);
+        const double flow = *weight++ / ends_[lane];
+        finals[node][lane] += static_cast<float>(flow);
+        if (counts_ != nullptr) counts_[arc][lane] = static_cast<float>(flow * values[node][lane]);
       }
     }
-    return any;
   }
 
-  void backward_stage(int32_t stage, const Floats* from, const Floats* finals, Floats* to) const {
+  // Writes a stage's b to `to`, and returns its sum.
+  Floats backward_stage(int32_t stage, const Floats* from, const Floats* finals, const Floats* row,
+                        Floats* to) const {
     const TiledMatrix& matrix = tiles_.backward;
+    Floats sum{};
     for (int32_t index = matrix.stages[stage]; index < matrix.stages[stage + 1]; ++index) {
       const Tile& tile = matrix.tiles[index];
+      prefetch_share(row, index);
       const TileSums sums = multiply(matrix, tile, weights_.lower, from);
+      Floats tile_sum{};
 #pragma GCC unroll 8
       for (int i = 0; i < kTileRows; ++i) {
-        to[tile.rows[i]] = finals == nullptr ? sums.rows[i] : sums.rows[i] + finals[tile.rows[i]];
+        const int32_t node = tile.rows[i];
+        const Floats value = finals == nullptr ? sums.rows[i] : sums.rows[i] + finals[node];
+        to[node] = value;
+        tile_sum += value;
       }
+      sum += tile_sum;
     }
+    return sum;
   }
 
   // Returns the lower bound divided by the upper one.
   Floats backward() {
+    Scratch scratch;
     // What an arc's weight multiplies, by destination: s e b of the next frame for an emitting
     // node, and b of this frame for a non-emitting one.
-    auto* ahead = scratch_.take_zeros<Floats>(nodes_ + 1);
-    auto* emitting = scratch_.take<Floats>(nodes_ + 1);  // b of the emitting nodes
-    auto* finals = scratch_.take<Floats>(nodes_ + 1);
-    auto* posteriors = scratch_.take_zeros<Floats>(num_slots_);
+    auto* ahead = scratch.take_zeros<Floats>(nodes_ + 1);
+    auto* emitting = scratch.take<Floats>(nodes_ + 1);  // b of the emitting nodes
+    auto* finals = scratch.take<Floats>(nodes_ + 1);
+    auto* posteriors = scratch.take_zeros<Floats>(lanes_.padded_slots());
     if (counts_ != nullptr) {
       std::memset(counts_, 0, (graph_.num_arcs() + size_t{1}) * sizeof(Floats));
-      past_values_ = scratch_.take<Floats>(nodes_ * kHistoryStride);
-      past_ahead_ = scratch_.take_zeros<Floats>((nodes_ + 1) * kHistoryStride);
+      past_values_ = scratch.take<Floats>(nodes_ * kHistoryStride);
+      past_ahead_ = scratch.take_zeros<Floats>((nodes_ + 1) * kHistoryStride);
     }
     for (int32_t t = frames_;; --t) {
       poll_interrupt(graph_.num_arcs());
-      const Floats* seeds = seed(t, finals) ? finals : nullptr;
+      const Floats* values = rows_[t];
+      const Floats* seeds = lanes_.any_ends_at(t) ? finals : nullptr;
+      if (seeds != nullptr) seed(t, finals);
+      Floats sum{};
       for (int32_t stage = graph_.num_stages() - 1; stage >= 0; --stage) {
-        backward_stage(stage, ahead, seeds, stage == 0 ? emitting : ahead);
+        sum += backward_stage(stage, ahead, seeds, values, stage == 0 ? emitting : ahead);
       }
-      add_leak(t, emitting, ahead);
+      const Floats scale = scales_[t];
+      leak_ += sum * (scale * floor_ + kTiniest);
+      for (const auto& [source, destination] : weights_.raised_arcs) {
+        leak_ += values[source] * ahead[destination] * kRaised;
+      }
       if (counts_ != nullptr) record(t, ahead);
       if (t == 0) break;
-      const Floats* emissions = emissions_ + (t - 1) * num_slots_;
-      const Floats scale = scales_[t];
-      const Floats* values = row(t);
+      const Floats* emissions = emissions_at(t);
       const int32_t* slots = slots_.data();
       for (int32_t node = 1, end = graph_.num_emitting(); node < end; ++node) {
-        ahead[node] = emitting[node] * scale * emissions[slots[node]];
-        posteriors[slots[node]] = mul_add(values[node], emitting[node], posteriors[slots[node]]);
+        const int32_t slot = slots[node];
+        const Floats value = emitting[node];
+        ahead[node] = value * scale * emissions[slot];
+        posteriors[slot] = mul_add(values[node], value, posteriors[slot]);
       }
-      report(t - 1, posteriors);
+      report(t - 1, emissions, posteriors);
+      for (int32_t again = rows_.kept_before(t) + 1; again < t; ++again) advance(again);
     }
     return emitting[0] * scales_[0] * std::ldexp(1.0F, kTop);
   }
 
   // Writes a frame's posteriors to their utterances, and clears them.
-  void report(int32_t frame, Floats* posteriors) {
-    const auto count = static_cast<int64_t>(graph_.columns.size());
-    const Floats* emissions = emissions_ + frame * num_slots_;
+  void report(int32_t frame, const Floats* emissions, Floats* posteriors) {
     Floats sum{};
     Floats raised{};
-    for (int64_t slot = 0; slot < count; ++slot) {
-      sum += posteriors[slot];
-      raised += emissions[slot] < kRaised ? posteriors[slot] : Floats{};
+    for (int64_t slot = 0, end = lanes_.num_slots(); slot < end; ++slot) {
+      const Floats posterior = posteriors[slot];
+      sum += posterior;
+      raised += emissions[slot] < kRaised ? posterior : Floats{};
+      // The floor must not give a score of -inf a gradient.
+      posteriors[slot] = emissions[slot] > 0 ? posterior : Floats{};
     }
     leak_ += raised;
-    const Floats correction = correction_ = sum > 0.5F ? 1 / sum : splat(1.0F);
-    for (int64_t slot = 0; slot < count; ++slot) {
-      // The floor must not give a score of -inf a gradient.
-      posteriors[slot] = emissions[slot] > 0 ? posteriors[slot] * correction : Floats{};
-    }
-    for (int lane = 0; lane < lanes_.size(); ++lane) {
-      if (frame >= lanes_.first[lane].frames || lanes_.first[lane].posteriors == nullptr) continue;
-      float* out = lanes_.first[lane].posteriors + frame * count;
-      const float* in = reinterpret_cast<const float*>(posteriors) + lane;
-      for (int64_t slot = 0; slot < count; ++slot) out[slot] = in[slot * kWidth];
-    }
-    std::memset(posteriors, 0, count * sizeof(Floats));
-  }
-
-  void add_leak(int32_t t, const Floats* emitting, const Floats* ahead) {
-    Floats sum{};
-    Floats other{};  // two sums halve the wait for each addition
-    const int32_t split = graph_.num_emitting();
-    for (int64_t node = 0, end = nodes_; node < end; ++node) {
-      sum += (node < split ? emitting : ahead)[node];
-      std::swap(sum, other);
-    }
-    sum += other;
-    leak_ += sum * (scales_[t] * floor_ + kTiniest);
-    for (const auto& [source, destination] : weights_.raised_arcs) {
-      leak_ += row(t)[source] * ahead[destination] * kRaised;
-    }
+    correction_ = sum > 0.5F ? 1 / sum : splat(1.0F);
+    lanes_.write(frame, posteriors, correction_);
   }
 
   // Every arc that leaves at time t has flow a[t][source] * weight * ahead[destination]. Frames
   // are grouped by t alone, so that a lane's sums do not depend on the lengths of the others.
   void record(int32_t t, const Floats* ahead) {
-    const Floats* values = row(t);
+    const Floats* values = rows_[t];
     const int64_t place = t % kHistory;
     const Floats correction = correction_;
-    for (int64_t node = 0; node < nodes_; ++node) {
-      past_values_[node * kHistoryStride + place] = values[node];
-      past_ahead_[node * kHistoryStride + place] = ahead[node] * correction;
+    Floats* past_values = past_values_ + place;
+    Floats* past_ahead = past_ahead_ + place;
+    for (int64_t node = 0, end = nodes_; node < end; ++node) {
+      past_values[node * kHistoryStride] = values[node];
+      past_ahead[node * kHistoryStride] = ahead[node] * correction;
     }
     if (place != 0) return;
     const int64_t frames = std::min<int64_t>(kHistory, frames_ + 1 - t);
@@ -351,37 +332,35 @@ class ScaledRecursion {
     }
   }
 
-  Ints faults_{};
   Ints overgrown_{};
   Floats correction_ = splat(1.0F);  // undoes the drift that rounding gives the occupancies' sum
   Floats leak_{};
   Floats counted_{};  // the sum of all counts, to notice an overflow
+  Lanes lanes_;
   const Graph& graph_;
   const Tiles& tiles_;
   const double* log_weights_;
-  Range<Utterance<float>> lanes_;
   Scratch& scratch_;
-  int64_t nodes_;  // rows have one more, for the tiles' filler
-  int64_t num_slots_;
-  int32_t frames_ = 0;
+  int64_t nodes_;
+  int32_t frames_;
   float floor_;
   Floats* counts_;
   std::vector<int32_t> slots_;
-  std::vector<double> final_flows_;
   std::array<double, kWidth> totals_{};
+  std::array<double, kWidth> ends_{};  // each lane's sum over the final arcs, as it was scaled
   ScaledWeights weights_;
-  Floats* emissions_ = nullptr;
-  Floats* scales_ = nullptr;
-  Floats* rows_ = nullptr;
+  Rows<Floats> rows_;
+  Floats* scales_;
+  Floats* values_;
   Floats* past_values_ = nullptr;
   Floats* past_ahead_ = nullptr;
 };
 
 inline void score_scaled(const Graph& graph, const Tiles& tiles, const double* weights,
-                         Range<Utterance<float>> utterances, Total* totals) {
+                         Range<Utterance<float>> utterances, int32_t levels, Total* totals) {
   const FlushSubnormals flush;
   Scratch scratch;
-  ScaledRecursion(graph, tiles, weights, utterances, scratch).run(totals);
+  ScaledRecursion(graph, tiles, weights, utterances, levels, scratch).run(totals);
 }
 
 }  // namespace asrloss::cpu::ASRLOSS_ISA

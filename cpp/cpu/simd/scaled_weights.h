@@ -13,6 +13,8 @@ struct ScaledWeights {
   float* upper = nullptr;   // as the forward tiles read them, raised where they underflow
   float* lower = nullptr;   // as the backward tiles read them
   std::vector<std::pair<int32_t, int32_t>> raised_arcs;  // source and destination
+  double best_final = 0;  // a log, by which the final arcs are divided
+  double* finals = nullptr;
 
   // Returns false if a weight is too high for float32.
   bool convert(const Graph& graph, const Tiles& tiles, const double* logs, Scratch& scratch) {
@@ -34,6 +36,11 @@ struct ScaledWeights {
       }
     }
     by_arc[graph.num_arcs()] = 0;
+    best_final = highest(inner, graph.num_arcs());
+    finals = scratch.take<double>(graph.num_arcs() - inner);
+    for (int64_t arc = inner; arc < graph.num_arcs(); ++arc) {
+      finals[arc - inner] = std::exp(logs[arc] - best_final);
+    }
 
     const std::vector<int32_t>& entering = tiles.forward.arcs;
     upper = scratch.take<float>(static_cast<int64_t>(entering.size()));

@@ -60,11 +60,6 @@ inline int32_t most_roundings(const TiledMatrix& matrix, int32_t stage) {
   return most;
 }
 
-// Arc counts are sums over time of outer products. They are taken kHistory frames at a time, from
-// copies that hold each node's frames side by side, so that the sums stay in registers.
-constexpr int64_t kHistory = 32;
-constexpr int64_t kHistoryStride = kHistory + 1;
-
 // Adds weight[arc] * sum over f of from[source][f] * to[destination][f] to counts[arc], for each
 // arc of the tile. Returns the sum of all that it added.
 inline Floats count_arcs(const TiledMatrix& matrix, const Tile& tile, const float* arc_weights,

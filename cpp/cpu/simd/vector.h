@@ -43,6 +43,14 @@ inline Vector min(Vector a, Vector b) {
   return a < b ? a : b;
 }
 
+#if ASRLOSS_WIDTH == 16  // GCC would compare and blend.
+inline Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(0xFFFF, a, b); }
+inline Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(0xFFFF, a, b); }
+#elif ASRLOSS_WIDTH == 8
+inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+inline Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+#endif
+
 // a * b + c. The compiler is told to fuse nothing by itself, so that widths agree bit for bit.
 inline Floats mul_add(Floats a, Floats b, Floats c) {
 #if ASRLOSS_WIDTH == 16
@@ -77,19 +85,56 @@ inline Floats join(Doubles low, Doubles high) {
   return vector;
 }
 
+// The given lanes of `low` followed by `high`.
+template <int... kLanes, class Vector>
+inline Vector pick(Vector low, Vector high) {
+#if defined(__clang__)
+  return __builtin_shufflevector(low, high, kLanes...);
+#else
+  return __builtin_shuffle(low, high, Ints{kLanes...});
+#endif
+}
+
 template <int kFirst, class Vector, int... kLanes>
 inline Vector window(Vector low, Vector high, std::integer_sequence<int, kLanes...> /*lanes*/) {
-#if defined(__clang__)
-  return __builtin_shufflevector(low, high, (kFirst + kLanes)...);
-#else
-  return __builtin_shuffle(low, high, Ints{(kFirst + kLanes)...});
-#endif
+  return pick<(kFirst + kLanes)...>(low, high);
 }
 
 // kWidth lanes of `low` followed by `high`, from lane kFirst on.
 template <int kFirst, class Vector>
 inline Vector window(Vector low, Vector high) {
   return window<kFirst>(low, high, std::make_integer_sequence<int, kWidth>{});
+}
+
+template <int... kLanes>
+inline Ints lane_numbers(std::integer_sequence<int, kLanes...> /*lanes*/) {
+  return Ints{kLanes...};
+}
+inline Ints lane_numbers() { return lane_numbers(std::make_integer_sequence<int, kWidth>{}); }
+
+// Lane i is that of `vector` at indices[i] modulo kWidth.
+inline Floats permuted(Floats vector, Ints indices) {
+#if ASRLOSS_WIDTH == 16
+  return _mm512_maskz_permutexvar_ps(0xFFFF, reinterpret_cast<__m512i>(indices), vector);
+#elif ASRLOSS_WIDTH == 8
+  return _mm256_permutevar8x32_ps(vector, reinterpret_cast<__m256i>(indices));
+#else
+  indices &= 3;
+  return Floats{vector[indices[0]], vector[indices[1]], vector[indices[2]], vector[indices[3]]};
+#endif
+}
+
+// Reads only `count` floats, fewer than kWidth, and puts `rest` in the other lanes.
+inline Floats load_first(const float* from, int32_t count, float rest) {
+#if ASRLOSS_WIDTH == 16
+  return _mm512_mask_loadu_ps(splat(rest), static_cast<__mmask16>((1 << count) - 1), from);
+#elif ASRLOSS_WIDTH == 8
+  const Ints wanted = lane_numbers() < count;
+  return wanted ? _mm256_maskload_ps(from, reinterpret_cast<__m256i>(wanted)) : splat(rest);
+#else
+  return Floats{count > 0 ? from[0] : rest, count > 1 ? from[1] : rest, count > 2 ? from[2] : rest,
+                rest};
+#endif
 }
 
 template <int kStep = kWidth / 2>

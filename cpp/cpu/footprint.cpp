@@ -1,0 +1,110 @@
+#include "cpu/footprint.h"
+
+#include <algorithm>
+
+#include "cpu/problem.h"
+#include "cpu/rows.h"
+
+namespace asrloss::cpu {
+namespace {
+
+// Past these sizes, computing rows again costs less than keeping them. The stencil recomputes only
+// the few cells that are occupied. A row of the scaled kernel is dear, but so are fresh pages.
+constexpr int64_t kStencilRowBytes = int64_t{1} << 20;
+constexpr int64_t kGraphRowBytes = int64_t{16} << 20;
+constexpr int64_t kAmpleRowBytes = int64_t{128} << 20;
+
+constexpr int64_t kSmallArrays = 4096;
+
+struct Size {
+  int64_t nodes;
+  int64_t arcs;
+  int64_t slots;
+  int64_t stages;
+  int64_t own_bytes;  // of the graph, if the task must make it first
+};
+
+Size size_of(const AnyGraph& any) {
+  if (const auto* chain = std::get_if<CtcChain>(&any)) {
+    const int64_t length = chain->length() + 1;
+    return {2 * length, 5 * length, static_cast<int64_t>(chain->columns.size()), 1, 1024 * length};
+  }
+  const auto& graph = std::get<Graph>(any);
+  return {graph.num_nodes(), graph.num_arcs(), static_cast<int64_t>(graph.columns.size()),
+          graph.num_stages(), 0};
+}
+
+int64_t bytes_of_rows(const Footprint& footprint) {
+  return Spacing(footprint.frames, footprint.levels).num_rows() * footprint.row_bytes;
+}
+
+Footprint fastest(int64_t fixed_bytes, int64_t row_bytes, int32_t frames, int64_t kept_bytes) {
+  Footprint footprint{fixed_bytes + kSmallArrays, row_bytes, frames, 1};
+  if (bytes_of_rows(footprint) <= kept_bytes) return footprint;
+  for (int32_t levels = 2; levels <= kMostLevels; ++levels) {
+    footprint = footprint.deepened(levels);
+    if (!footprint.is_huge()) break;
+  }
+  return footprint;
+}
+
+// Emissions, the posteriors that measuring a drift needs, and a tile of occupancies.
+int64_t one_utterance_bytes(int64_t slots, int64_t positions, int32_t frames, int width) {
+  const int64_t padded = round_up(slots + 1, width);
+  return (frames + int64_t{1}) * (8 * padded + 4 * slots) + (16 + 4 * width) * padded +
+         4 * width * positions;
+}
+
+}  // namespace
+
+int64_t Footprint::bytes() const { return fixed_bytes + bytes_of_rows(*this); }
+
+bool Footprint::is_huge() const { return bytes_of_rows(*this) > kAmpleRowBytes; }
+
+Footprint Footprint::deepened(int32_t wanted) const {
+  Footprint best = *this;
+  for (Footprint next = *this; levels != kForwardOnly && next.levels++ < wanted;) {
+    if (next.bytes() < best.bytes()) best = next;
+  }
+  return best;
+}
+
+Footprint stencil_footprint(const CtcChain& chain, int32_t frames, int width) {
+  const int64_t positions = (chain.length() / width + int64_t{3}) * width;
+  const auto slots = static_cast<int64_t>(chain.columns.size());
+  return fastest(one_utterance_bytes(slots, positions, frames, width) + 16 * positions,
+                 16 * positions, frames, kStencilRowBytes);
+}
+
+Footprint extended_footprint(const AnyGraph& graph, int32_t frames, int width) {
+  const Size size = size_of(graph);
+  const int64_t positions = size.nodes + (size.stages + 2) * width;
+  // At worst each arc is a diagonal, with a lane each for its weight, term, count and plan.
+  const int64_t plan = (44 * width + 48) * size.arcs + 40 * positions;
+  return fastest(size.own_bytes + plan + one_utterance_bytes(size.slots, positions, frames, width),
+                 8 * positions, frames, kGraphRowBytes);
+}
+
+Footprint scaled_footprint(const Graph& graph, const Tiles& tiles, int32_t frames, int width,
+                           bool wants_counts) {
+  const int64_t vector = int64_t{4} * width;
+  const int64_t nodes = graph.num_nodes() + 1;
+  const int64_t slots = round_up(static_cast<int64_t>(graph.columns.size()) + 1, width);
+  const auto entering = static_cast<int64_t>(tiles.forward.arcs.size());
+  const auto leaving = static_cast<int64_t>(tiles.backward.arcs.size());
+  const int64_t weights = int64_t{20} * graph.num_arcs() + 12 * entering + 4 * leaving;
+  const int64_t spare_rows = 4 + (wants_counts ? 2 * kHistoryStride : 0);
+  const int64_t vectors = spare_rows * nodes + 3 * slots + frames + 1;
+  return fastest(weights + vectors * vector + 4 * nodes + 8 * slots, (nodes + slots) * vector,
+                 frames, kAmpleRowBytes);
+}
+
+Footprint logs_footprint(const AnyGraph& graph, int32_t frames, bool backward) {
+  const Size size = size_of(graph);
+  const int64_t fixed = size.own_bytes + 24 * size.arcs + 16 * (size.nodes + size.slots);
+  Footprint footprint = fastest(fixed, 16 * size.nodes, frames, kGraphRowBytes);
+  if (!backward) footprint.levels = kForwardOnly;
+  return footprint;
+}
+
+}  // namespace asrloss::cpu
