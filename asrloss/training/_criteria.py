@@ -92,6 +92,6 @@ class Objective(nn.Module):
             if weight or part is self._parts[0] or list(part.criterion.parameters()):
                 part.settings.schedule(part.criterion, progress)
                 loss, its_stats = part.criterion(scores, its_targets, segments, return_stats=True)
-                losses.append(weight * loss * its_stats._kept_frames)
+                losses.append((loss if weight == 1 else weight * loss) * its_stats._kept_frames)
                 stats.append(its_stats)
-        return torch.stack(losses).sum(), stats[0]
+        return sum(losses[1:], losses[0]), stats[0]

@@ -1,6 +1,7 @@
 """What a criterion must give in order to be chosen by name."""
 
 import abc
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -52,7 +53,7 @@ class Part:
 
     def weight(self, progress: float) -> float:
         factors = [np.interp(progress, *np.transpose(points)) for points in self.schedules]
-        return float(np.prod(factors))
+        return float(math.prod(factors))
 
 
 class CriterionConfig(Section):
