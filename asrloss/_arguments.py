@@ -50,11 +50,15 @@ def limit(name: str, value: Any, default: int) -> int:
     return int(value)
 
 
-def scale(name: str, value: Any) -> float:
-    """`value` as a finite float that is not negative."""
+def real(name: str, value: Any) -> float:
     if not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {describe(value)}")
-    if not 0 <= float(value) < math.inf:
+    return float(value)
+
+
+def scale(name: str, value: Any) -> float:
+    """`value` as a finite float that is not negative."""
+    if not 0 <= real(name, value) < math.inf:
         raise ValueError(f"{name} must be finite and not negative, not {value}")
     return float(value)
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import torch
 
-from asrloss._arguments import check_format, choice, describe, integer, limit, scale
+from asrloss._arguments import check_format, choice, describe, integer, limit, real, scale
 from asrloss.decoding._word_tree import Words, lexicon_tree, piece_tree, token_tree
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames, Lengths, Scores
@@ -150,12 +149,9 @@ class BeamDecoder:
         return self._unit
 
     def _options(self, nbest: int) -> native.SearchOptions:
-        for name, value in (("word_penalty", self.word_penalty), ("beam", self.beam)):
-            if not isinstance(value, Real):
-                raise TypeError(f"{name} must be a number, not {describe(value)}")
-        if not math.isfinite(self.word_penalty):
+        if not math.isfinite(real("word_penalty", self.word_penalty)):
             raise ValueError(f"word_penalty must be finite, not {self.word_penalty}")
-        if not self.beam > 0:
+        if not real("beam", self.beam) > 0:
             raise ValueError(f"beam must be above 0, not {self.beam}")
         return native.SearchOptions(
             scale("lm_weight", self.lm_weight),

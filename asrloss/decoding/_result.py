@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch.distributed as dist
+from asrloss._ranks import of_all_ranks
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,8 @@ class Result:
 
     def gather(self) -> Result:
         """The join of every rank's result, in order of rank. Every rank must call it."""
-        if not (dist.is_available() and dist.is_initialized()):
-            return self
-        everyone = [Result()] * dist.get_world_size()
-        dist.all_gather_object(everyone, self)
-        return Result.join(everyone)
+        everyone = of_all_ranks(self)
+        return Result.join(everyone) if len(everyone) > 1 else self
 
     def with_outputs(self, **outputs: list[Any]) -> Result:
         return replace(self, outputs={**self.outputs, **outputs})

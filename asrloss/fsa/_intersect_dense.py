@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import copy
 import operator
-from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 
-from asrloss._arguments import counts, describe
+from asrloss._arguments import counts, describe, real
 from asrloss.fsa._checks import check_columns, checked
 from asrloss.fsa._dense import DenseFsaVec
 from asrloss.fsa._dense_search import NO_LIMIT, Beams, Search, build_lattice
@@ -131,9 +130,7 @@ def _check_count(a_fsas: Fsa, b_fsas: DenseFsaVec) -> None:
 
 
 def _beam(name: str, value: Any) -> float:
-    if not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {describe(value)}")
-    if not float(value) > 0:
+    if not real(name, value) > 0:
         raise ValueError(f"{name} must be positive, not {value}")
     return float(value)
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from numbers import Real
 
 import numpy as np
 import torch
 
-from asrloss._arguments import describe, integer
+from asrloss._arguments import integer, real
 from asrloss.fsa import _totals
 from asrloss.fsa._arc_maps import derive
 from asrloss.fsa._checks import checked
@@ -66,9 +65,7 @@ def random_paths(fsas: Fsa, use_double_scores: bool, num_paths: int) -> RaggedTe
 def prune_on_arc_post(fsas: Fsa, threshold_prob: float, use_double_scores: bool) -> Fsa:
     """The graphs without the arcs whose posterior is below `threshold_prob`. All states stay."""
     checked("fsas", fsas)
-    if not isinstance(threshold_prob, Real):
-        raise TypeError(f"threshold_prob must be a number, not {describe(threshold_prob)}")
-    if not 0 < threshold_prob < 1:
+    if not 0 < real("threshold_prob", threshold_prob) < 1:
         raise ValueError(f"threshold_prob must lie between 0 and 1, not {threshold_prob}")
     with torch.no_grad():
         posteriors = _totals.get_arc_post(fsas, use_double_scores, True).numpy(force=True)

@@ -7,12 +7,11 @@ import os
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain
-from numbers import Real
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from asrloss._arguments import check_format
+from asrloss._arguments import check_format, real
 from asrloss._text import StrPath, normalize, split_fields
 from asrloss.graphs._entries import Entries, check_entries, to_slots, without_collection
 from asrloss.graphs._lang import Lang
@@ -222,9 +221,7 @@ class Lexicon:
         silence_prob: float,
         oov: str | None,
     ) -> Lexicon:
-        if not isinstance(silence_prob, Real):
-            raise TypeError(f"silence_prob must be a number, not {silence_prob!r}")
-        if not 0 <= float(silence_prob) <= 1:
+        if not 0 <= real("silence_prob", silence_prob) <= 1:
             raise ValueError(f"silence_prob must be between 0 and 1, not {silence_prob}")
         self._speller = speller
         self._tally = (0, 0)

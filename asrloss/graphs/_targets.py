@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -76,6 +76,7 @@ class PreparedTargets:
 
 
 Targets = torch.Tensor | np.ndarray | PreparedTargets | Fsa | Sequence[Any]
+Respell = Callable[[Slot], Slot]
 
 
 def as_batch(targets: Targets) -> Targets:
@@ -88,8 +89,12 @@ def as_batch(targets: Targets) -> Targets:
 
 
 def prepare(
-    targets: Targets, target_lengths: Integers | None, lexicon: Lexicon | None
+    targets: Targets,
+    target_lengths: Integers | None,
+    lexicon: Lexicon | None,
+    respell: Respell | None = None,
 ) -> PreparedTargets:
+    """`respell` changes each word of a string, after its length is taken."""
     lengths = None if target_lengths is None else counts("target_lengths", target_lengths)
     if isinstance(targets, np.ndarray) and targets.dtype.kind in "UO":
         targets = targets.tolist()
@@ -111,7 +116,7 @@ def prepare(
         _refuse_lengths(lengths, "strings")
         if lexicon is None:
             raise ValueError("targets are strings, so the criterion needs lexicon= to spell them")
-        return _from_texts(targets, lexicon)
+        return _from_texts(targets, lexicon, respell)
     if targets and lengths is not None and not _is_nested(targets):
         return _from_array(np.asarray(targets), lengths)
     return _from_lists(targets, lengths)
@@ -216,7 +221,7 @@ def _from_lists(targets: Sequence[Any], lengths: list[int] | None) -> PreparedTa
     return _from_tokens(np.array(tokens, np.int64), [len(row) for row in rows])
 
 
-def _from_texts(texts: Sequence[Any], lexicon: Lexicon) -> PreparedTargets:
+def _from_texts(texts: Sequence[Any], lexicon: Lexicon, respell: Respell | None) -> PreparedTargets:
     transcripts, lengths, oov = [], [], 0
     for n, text in enumerate(texts):
         if not isinstance(text, str):
@@ -224,19 +229,13 @@ def _from_texts(texts: Sequence[Any], lexicon: Lexicon) -> PreparedTargets:
                 f"targets: utterance {n} is {describe(text)}, but the first is a string"
             )
         words, unknown = lexicon._spell(text, n)
-        transcripts.append(words)
+        transcripts.append(words if respell is None else list(map(respell, words)))
         lengths.append(
             sum(len(w[0][0]) if len(w) == 1 else min(len(ids) for ids, _ in w) for w in words)
         )
         oov += unknown
-    prepared = PreparedTargets._of(*spell_lattices(transcripts, lexicon), lengths, oov)
+    silence = -1 if lexicon._silence_id is None else lexicon._silence_id
+    lattices = native.spell(transcripts, silence, lexicon.silence_prob, torch.get_num_threads())
+    prepared = PreparedTargets._of(*lattices, lengths, oov)
     prepared._names = lexicon._names
     return prepared
-
-
-def spell_lattices(
-    transcripts: Sequence[Sequence[Slot]], lexicon: Lexicon
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Arcs, weights and splits for spelled words, with the lexicon's optional silence."""
-    silence = -1 if lexicon.silence is None else lexicon.tokens[lexicon.silence]
-    return native.spell(transcripts, silence, lexicon.silence_prob, torch.get_num_threads())

@@ -79,12 +79,19 @@ class BaseCriterion(StoredModule, abc.ABC):
 
     @contextmanager
     def _held_fixed(self) -> Iterator[None]:
-        """For `gradcheck`: while "held" is in `_derived`, no call may differ from the last."""
-        self._derived["held"] = True
+        """For `gradcheck`: while "held" is in `_derived`, no call may differ from the last.
+
+        That entry keeps, by name, what the first call detached on purpose.
+        """
+        self._derived["held"] = {}
         try:
             yield
         finally:
             del self._derived["held"]
+
+    def _is_training_step(self) -> bool:
+        """Whether this call may move a running prior or a schedule."""
+        return self.training and torch.is_grad_enabled() and "held" not in self._derived
 
     def _prepare(self, targets: Targets, target_lengths: Integers | None) -> PreparedTargets:
         return prepare(targets, target_lengths, self.lexicon)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -193,17 +192,7 @@ class CTCLoss(Criterion):
         return -self.prior_scale * widen(self.log_prior)
 
     def _learns_prior(self) -> bool:
-        learning = self.training and torch.is_grad_enabled()
-        return learning and self.prior_scale > 0 and self.prior_momentum > 0
-
-    @contextmanager
-    def _held_fixed(self) -> Iterator[None]:
-        """For `gradcheck`: the prior stays as it is."""
-        before, self.training = self.training, False
-        try:
-            yield
-        finally:
-            self.training = before
+        return self.prior_scale > 0 and self.prior_momentum > 0 and self._is_training_step()
 
     def _read(self, frames: Frames) -> Frames:
         if not (self.from_logits or self.prior_scale):

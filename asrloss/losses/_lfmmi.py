@@ -295,15 +295,6 @@ class LFMMILoss(Criterion):
             return value.detach()
         return held.setdefault(name, value.detach().clone())
 
-    @contextmanager
-    def _held_fixed(self) -> Iterator[None]:
-        """For `gradcheck`: what is detached on purpose keeps its value from the first call."""
-        self._derived["held"] = {}
-        try:
-            yield
-        finally:
-            del self._derived["held"]
-
 
 def _score_boosted(frames: Frames, denominator: Term, boosts: torch.Tensor) -> Scored:
     # Each frame's best comes out first, or a large offset would round the boost away.

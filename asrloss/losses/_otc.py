@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from numbers import Real
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 
-from asrloss._arguments import Integers, describe
+from asrloss._arguments import Integers, real
 from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
 from asrloss.engine._score import Term
 from asrloss.graphs._lattices import native_lattices
 from asrloss.graphs._lexicon import Lexicon
 from asrloss.graphs._spellers import Slot
-from asrloss.graphs._targets import PreparedTargets, Targets, spell_lattices
+from asrloss.graphs._targets import PreparedTargets, Targets, prepare
 from asrloss.graphs._topology import Topology, check_tokens
 from asrloss.losses._star import StarCriterion, Stars, sum_tokens
+
+_ANY_WORD = (native.WORD_START, native.ANY_WORD), 0.0
 
 
 class OTCLoss(StarCriterion):
@@ -55,13 +55,7 @@ class OTCLoss(StarCriterion):
         self.bypass_weight = _log_weight("bypass_weight", bypass_weight)
 
     def _prepare(self, targets: Targets, target_lengths: Integers | None) -> PreparedTargets:
-        prepared = super()._prepare(targets, target_lengths)
-        if prepared._weights is None or self.lexicon is None or prepared is targets:
-            return prepared
-        lexicon, texts = self.lexicon, cast(Sequence[str], targets)
-        transcripts = [[_marked(word) for word in lexicon._spell(text)[0]] for text in texts]
-        prepared._labels, prepared._weights, prepared._splits = spell_lattices(transcripts, lexicon)
-        return prepared
+        return prepare(targets, target_lengths, self.lexicon, respell=_marked)
 
     def _stars(self, scores: Frames, topology: Topology, targets: PreparedTargets) -> Stars:
         check_tokens(_unmarked(targets, topology.tokens[0]), topology)
@@ -84,8 +78,7 @@ class OTCLoss(StarCriterion):
 
 def _marked(word: Slot) -> Slot:
     """A word's spellings, and the star as one more, each behind a label for the word's start."""
-    spellings = (*word, ((native.ANY_WORD,), 0.0))
-    return tuple(((native.WORD_START, *ids), weight) for ids, weight in spellings)
+    return (*[((native.WORD_START, *ids), weight) for ids, weight in word], _ANY_WORD)
 
 
 def _unmarked(targets: PreparedTargets, stand_in: int) -> PreparedTargets:
@@ -104,8 +97,6 @@ def _unmarked(targets: PreparedTargets, stand_in: int) -> PreparedTargets:
 
 
 def _log_weight(name: str, value: Any) -> float:
-    if not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {describe(value)}")
-    if not float(value) < math.inf:
+    if not real(name, value) < math.inf:
         raise ValueError(f"{name} must be finite or -inf, not {value}")
     return float(value)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from asrloss._ranks import of_all_ranks
 from asrloss.engine._devices import upload
 from asrloss.engine._frames import Frames
 from asrloss.engine._score import NO_PATH, Scored, Status
@@ -48,11 +49,7 @@ class Totals:
 
     def all_reduce(self, group: Any = None) -> "Totals":
         """The sum over the ranks of `group`; these totals outside distributed training."""
-        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-            return self
-        everyone = [Totals()] * torch.distributed.get_world_size(group)
-        torch.distributed.all_gather_object(everyone, self, group)
-        return sum(everyone, Totals())
+        return sum(of_all_ranks(self, group), Totals())
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

@@ -88,8 +88,7 @@ class STCLoss(StarCriterion):
 
     def _losses(self, frames: Frames, targets: PreparedTargets) -> tuple[torch.Tensor, Scored]:
         losses = super()._losses(frames, targets)
-        counts = self.training and torch.is_grad_enabled() and "held" not in self._derived
-        if counts and self.steps is not None:
+        if self.steps is not None and self._is_training_step():
             self.steps.add_(1)
         return losses
 
