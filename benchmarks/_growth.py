@@ -15,36 +15,39 @@ from benchmarks._table import Table
 FACTOR = 10
 # Each base gives both threads whole vectors, or a larger call would only fill idle lanes.
 BASES = {
-    "CTC": (_problems.ctc, Shape(16, 2000, 32, (80, 80), ragged=False)),
+    "CTC": (_problems.ctc, Shape(4, 8000, 32, (300, 300), ragged=False)),
     "Denominator": (
         _problems.denominator,
         Shape(32, 100, 85, states=3000, arcs=20_000, ragged=False),
     ),
 }
-_TABLE = Table(
-    {"Graph": 11, "Scores": 0, "Base, ms": 0, "10x frames": 0, "10x batch": 0, "10x arcs": 0}
-)
+_SIZES = ("frames", "batch", "arcs", "arcs and states")
+_TABLE = Table({"Graph": 11, "Scores": 0, "Base, ms": 0, **{f"10x {size}": 0 for size in _SIZES}})
 
 
-def grown(base: Shape) -> list[Shape]:
-    """States grow with the arcs, as they do in a longer transcript or a richer model."""
+def _shapes(base: Shape) -> dict[str, Shape]:
     units = (FACTOR * base.units[0], FACTOR * base.units[1])
-    return [
-        replace(base, frames=FACTOR * base.frames),
-        replace(base, batch=FACTOR * base.batch),
-        replace(base, units=units, states=FACTOR * base.states, arcs=FACTOR * base.arcs),
-    ]
+    more_arcs = replace(base, arcs=FACTOR * base.arcs)
+    shapes = {
+        "base": base,
+        "frames": replace(base, frames=FACTOR * base.frames),
+        "batch": replace(base, batch=FACTOR * base.batch),
+        "arcs and states": replace(more_arcs, units=units, states=FACTOR * base.states),
+    }
+    # A transcript cannot have more arcs without more states.
+    return {**shapes, "arcs": more_arcs} if base.arcs else shapes
 
 
 def report(options: Options) -> Iterator[str]:
     yield _TABLE.header()
     for (name, (builder, base)), kind in product(BASES.items(), options.kinds):
-        problems = [builder(shape, kind == "peaky") for shape in (base, *grown(base))]
-        for problem in problems:
+        problems = {size: builder(shape, kind == "peaky") for size, shape in _shapes(base).items()}
+        for problem in problems.values():
             found = evaluate(problem)  # which is the warm-up too
             if options.float64:
                 gradient_error(problem, found, ends_only=True)
-        calls = {k: partial(step, each.loss, each.scores) for k, each in enumerate(problems)}
-        first, *others = median_seconds(calls, problems, options.repeats).values()
-        ratios = (f"{seconds / first:.1f}x" for seconds in others)
-        yield _TABLE.row(name, kind, f"{1e3 * first:.1f}", *ratios)
+        calls = {size: partial(step, each.loss, each.scores) for size, each in problems.items()}
+        seconds = median_seconds(calls, list(problems.values()), options.repeats)
+        ratios = {size: f"{each / seconds['base']:.1f}x" for size, each in seconds.items()}
+        cells = (ratios.get(size, "-") for size in _SIZES)
+        yield _TABLE.row(name, kind, f"{1e3 * seconds['base']:.1f}", *cells)

@@ -11,7 +11,7 @@ import click
 import torch
 from torch import Tensor
 
-from asrloss.engine._devices import find_gpu
+from asrloss.cli._check import current_gpu
 from benchmarks._accuracy import evaluate, gradient_error
 from benchmarks._measure import median_seconds, step
 from benchmarks._options import KINDS, WSJ_GRAPH, WrongResult
@@ -77,17 +77,15 @@ def main(names: tuple[str, ...], repeats: int, wsj_graph: Path) -> None:
 
     The exit status is 1 if a result is wrong; a missed goal is only reported.
     """
-    if not torch.cuda.is_available():
-        raise click.ClickException("torch sees no GPU")
-    device = torch.device("cuda", torch.cuda.current_device())
-    if find_gpu(device) is None:
-        raise click.ClickException("the CUDA kernels cannot run, for the reason in the warning")
+    device, description = current_gpu()
+    if device is None:
+        raise click.ClickException(f"there is no GPU to time: {description}")
     table = workloads(wsj_graph)
     wsj = table["den-wsj"]
     table["den-wsj"] = replace(wsj, shape=replace(wsj.shape, batch=128, frames=700))
     unit = table["ctc-bpe"].build("random")
 
-    click.echo(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, medians of {repeats}")
+    click.echo(f"{description}, torch {torch.__version__}, medians of {repeats}")
     click.echo(
         _ROW("workload", "scores", "ms", "torch ms", "Y ms", "grad error", "fallbacks", "goal")
     )

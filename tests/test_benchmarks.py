@@ -42,7 +42,7 @@ def small(tmp_path):
 
 @pytest.fixture
 def run(monkeypatch, small, tmp_path):
-    tiny = problems.Shape(3, 50, 7, (2, 2), states=8, arcs=20, ragged=False)
+    tiny = problems.Shape(3, 50, 7, (2, 2), states=60, arcs=120, ragged=False)
     for name in benchmarks._dense.SHAPES:
         monkeypatch.setitem(benchmarks._dense.SHAPES, name, tiny)
     for table in (benchmarks._memory.WORKLOADS, benchmarks._growth.BASES):
