@@ -1,6 +1,7 @@
 """Commands that are interrupted, misused or run far from where their model was trained."""
 
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -87,7 +88,12 @@ def test_an_error_in_a_worker_has_no_traceback():
     prepare()
     for folder in Path("exp/cache").glob("train-*/features"):
         shutil.rmtree(folder)
+    before = multiprocessing.active_children()
     assert "No such file" in refusal("data.workers=1")
+    # As the command's exit would. Left to the garbage collector, the loader waits five seconds.
+    for worker in set(multiprocessing.active_children()).difference(before):
+        worker.terminate()
+        worker.join()
 
 
 @pytest.mark.parametrize("error", [MemoryError(), torch.cuda.OutOfMemoryError("Tried 2 GiB")])

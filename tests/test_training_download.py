@@ -7,12 +7,14 @@ import shutil
 import tarfile
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from click.testing import CliRunner
 from training_runs import SMALL, fresh_corpus, pristine, read_run  # noqa: F401
 
 from asrloss.cli._main import main
+from asrloss.training.corpora import _download
 
 LEXICON = "/11/librispeech-lexicon.txt"
 TRAIN, TEST = "/31/train-clean-5.tar.gz", "/31/dev-clean-2.tar.gz"
@@ -105,3 +107,8 @@ def test_a_dropped_connection_leaves_nothing_that_looks_whole(server):
 )
 def test_a_part_that_cannot_be_had(server, part, message):
     assert message in run(server, "data.download=true", f"data.train={part}").output
+
+
+def test_a_failure_that_has_no_message_is_named(server, monkeypatch):
+    monkeypatch.setattr(_download, "urlopen", mock.Mock(side_effect=TimeoutError))
+    assert "failed (TimeoutError)" in run(server, "data.download=true").output

@@ -139,9 +139,11 @@ def _explain(error: Mapping[str, Any]) -> str:
         section, _, inner = key.partition(".")
         return f"in a file, write '{key}' as {section}: {{{inner}: ...}}"
     message = error["msg"].removeprefix("Value error, ")
+    if not key:
+        return message
     holds_keys = isinstance(value, dict) and bool(value)
-    if not key or (holds_keys and error["type"] == "value_error"):  # Settings that disagree.
-        return f"{key}: {message}" if key else message
+    if holds_keys and error["type"] == "value_error":  # The keys of a section disagree.
+        return f"{key}: {message}"
     if holds_keys or error["type"] == "extra_forbidden":
         while isinstance(value, dict) and value:
             inner, value = next(iter(value.items()))

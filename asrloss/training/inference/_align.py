@@ -66,7 +66,7 @@ def align(
         if not rows:
             raise ValueError(message)
         report(message)
-    report(f"Aligned {len(rows)} utterances; wrote {folder}")
+    report(f"Aligned {len(rows)} utterance{'' if len(rows) == 1 else 's'}; wrote {folder}")
 
 
 def _transcripts(audio: list[Path], text: str | None) -> list[str]:
