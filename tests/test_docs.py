@@ -3,6 +3,7 @@
 import inspect
 import re
 import shlex
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import asrloss
 import asrloss.fsa as k2
 from asrloss.cli._main import main
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text("utf-8")
     for pattern in ("README.md", "docs/*.md", "recipes/README.md", "recipes/*/README.md")
@@ -105,9 +106,7 @@ def test_every_page_is_in_a_table_of_contents():
 
 def test_the_files_that_pages_and_sources_name_exist():
     spans = [span for page in PAGES for span in code_spans(prose(page))]
-    named = {
-        span for span in spans if re.fullmatch(r"(asrloss|cpp|tests|benchmarks)/[\w./]+", span)
-    }
+    named = set(filter(re.compile(r"(asrloss|cpp|tests|benchmarks)/[\w./]+").fullmatch, spans))
     for folder in ("asrloss", "benchmarks", "configs", "cpp", "recipes", "tests"):
         for path in (ROOT / folder).rglob("*"):
             if path.suffix in (".py", ".yaml", ".h", ".cpp", ".cu", ".cuh"):
@@ -118,13 +117,9 @@ def test_the_files_that_pages_and_sources_name_exist():
 def test_the_api_page_has_every_public_name():
     ragged = [f"ragged.{name}" for name in k2.ragged.__all__ if name not in k2.__all__]
     for module, names in ((asrloss, asrloss.__all__), (k2, [*k2.__all__, *ragged])):
-        spans = code_spans(API[module])
-        shown = {span.split("(")[0] for span in spans}
-        assert [name for name in names if name not in shown] == []
-        functions = [name for name in names if inspect.isfunction(eval(name, vars(module).copy()))]
-        assert [
-            name for name in functions if not any(s.startswith(f"{name}(") for s in spans)
-        ] == []
+        for name in names:
+            ending = r"\(" if inspect.isfunction(attrgetter(name)(module)) else "[(`]"
+            assert re.search(f"`{name}{ending}", API[module]), name
 
 
 def test_the_manual_names_every_public_member():
