@@ -10,6 +10,7 @@ from asrloss.decoding._decoder import BeamDecoder, Hypothesis
 from asrloss.engine._devices import build_info
 from asrloss.engine._score import Status
 from asrloss.engine._segments import Segments
+from asrloss.engine._workspace import get_workspace_budget, set_workspace_budget
 from asrloss.fsa import Fsa
 from asrloss.fsa._score import graph_score
 from asrloss.graphs._bigram import LearnedBigram
@@ -29,6 +30,7 @@ from asrloss.losses._spans import Span
 from asrloss.losses._stats import Stats, Totals
 from asrloss.losses._stc import STCLoss
 from asrloss.losses._word_piece import WordPieceLoss
+from asrloss.losses._workspace import workspace_size
 
 __all__ = [
     "ASGLoss",
@@ -58,8 +60,11 @@ __all__ = [
     "build_info",
     "ctc_loss",
     "fsa",
+    "get_workspace_budget",
     "gradcheck",
     "graph_score",
+    "set_workspace_budget",
+    "workspace_size",
 ]
 
 # Pickles must name each class by its public path, so that the private modules are free to move.

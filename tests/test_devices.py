@@ -104,7 +104,7 @@ def on_meta():
     with (
         mock.patch.dict(_devices.gpus, {META: IdleGpu()}),
         mock.patch.object(_frames, "_check_scores"),
-        mock.patch.object(_score, "_check_readable"),
+        mock.patch.object(_score, "check_readable"),
     ):
         yield META
 

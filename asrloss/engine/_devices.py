@@ -17,7 +17,9 @@ from asrloss.engine._runtime import INSTRUCTION_SETS, kernels, native
 _KERNELS = "asrloss.engine._kernels"
 _REBUILD = "install asrloss again with ASRLOSS_CUDA=1"
 
-gpus: dict[torch.device, Gpu | None] = {torch.device("cpu"): None}
+CPU = torch.device("cpu")
+
+gpus: dict[torch.device, Gpu | None] = {CPU: None}
 
 
 def build_info() -> dict[str, Any]:

@@ -102,6 +102,9 @@ class GpuJob:
         self._table = gpu.send(self._job)
         self.codes = gpu.empty(2, shape[1], dtype=torch.int8)
 
+    def sizes(self) -> tuple[int, int]:
+        return self._job.bytes() + self._job.result_bytes(), self._job.scratch_bytes()
+
     def run(self) -> tuple[torch.Tensor, torch.Tensor]:
         gpu, job = self._gpu, self._job
         totals = gpu.empty(*self._shape, dtype=torch.float64)
@@ -116,16 +119,14 @@ class GpuJob:
         on_host = results.cpu()
         return self._job.tokens(on_host.data_ptr())
 
-    def write_score_gradient(
-        self, results: torch.Tensor, upstream: torch.Tensor, gradient: Array
-    ) -> None:
+    def write_score_gradient(self, results: torch.Tensor, upstream: int, gradient: Array) -> None:
         with self._gpu.queue() as queue:
-            self._job.write_score_gradient(results.data_ptr(), upstream.data_ptr(), gradient, queue)
+            self._job.write_score_gradient(results.data_ptr(), upstream, gradient, queue)
 
     def write_parameter_gradient(
-        self, results: torch.Tensor, upstream: torch.Tensor, term: int, gradient: torch.Tensor
+        self, results: torch.Tensor, upstream: int, term: int, gradient: torch.Tensor
     ) -> None:
         with self._gpu.queue() as queue:
             self._job.write_parameter_gradient(
-                results.data_ptr(), upstream.data_ptr(), term, gradient.data_ptr(), queue
+                results.data_ptr(), upstream, term, gradient.data_ptr(), queue
             )

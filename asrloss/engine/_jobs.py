@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+import array
+import ctypes
+from typing import Any, Protocol
 
 import torch
 
-from asrloss.engine._runtime import kernels, native
+from asrloss.engine._runtime import native
 
 Array = tuple[int, int, tuple[int, ...], tuple[int, ...]]  # address, element type, shape, strides
 
@@ -15,56 +17,101 @@ _ELEMENTS = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat1
 
 def describe_array(scores: torch.Tensor, batch_first: bool) -> Array:
     """A tensor as the engine sees it, which is always batch first."""
-    shape, strides = tuple(scores.shape), scores.stride()
-    if not batch_first:
-        shape, strides = (shape[1], shape[0], shape[2]), (strides[1], strides[0], strides[2])
-    return scores.data_ptr(), _ELEMENTS[scores.dtype], shape, strides
+    shape, strides = scores.shape, scores.stride()
+    if batch_first:
+        return scores.data_ptr(), _ELEMENTS[scores.dtype], tuple(shape), strides
+    (frames, sequences, columns), (frame, sequence, column) = shape, strides
+    layout = (sequences, frames, columns), (sequence, frame, column)
+    return scores.data_ptr(), _ELEMENTS[scores.dtype], *layout
+
+
+def as_tensor(values: array.array[Any], dtype: torch.dtype, shape: tuple[int, int]) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    ctypes.memmove(tensor.data_ptr(), values.buffer_info()[0], len(values) * values.itemsize)
+    return tensor
 
 
 class Job(Protocol):
     """Owns what a call needs, but for its posteriors and arc counts: autograd keeps those."""
 
-    codes: torch.Tensor  # these two are as in `Scored`, once the job has run
-    all_well: bool
+    all_well: bool  # this and `codes` are as in `Scored`, once the job has run
+
+    @property
+    def codes(self) -> torch.Tensor: ...
+
+    def sizes(self) -> tuple[int, int]:
+        """The bytes of what lasts until the backward pass, and of what only `run` needs."""
 
     def run(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The (terms, utterances) totals, and the results that the gradients are made from."""
 
     def tokens(self, results: torch.Tensor) -> list[list[int]]: ...
 
-    def write_score_gradient(
-        self, results: torch.Tensor, upstream: torch.Tensor, gradient: Array
-    ) -> None: ...
+    def write_score_gradient(self, results: torch.Tensor, upstream: int, gradient: Array) -> None:
+        """`upstream` is the address of (terms, utterances) float64s, beside the results."""
 
     def write_parameter_gradient(
-        self, results: torch.Tensor, upstream: torch.Tensor, term: int, gradient: torch.Tensor
+        self, results: torch.Tensor, upstream: int, term: int, gradient: torch.Tensor
     ) -> None: ...
 
 
 class CpuJob:
-    def __init__(self, request: native.Request, shape: tuple[int, int]) -> None:
-        self._job = native.Job(request, kernels.instruction_set, torch.get_num_threads())
-        self._shape = shape
-        self.codes = torch.empty(2, shape[1], dtype=torch.int8, device="cpu")
-        self.all_well = False
+    all_well = False
+
+    def __init__(self, job: native.Job, shape: tuple[int, int]) -> None:
+        self._job, self._shape = job, shape
+        self._codes = array.array("b", bytes(2 * shape[1]))
+
+    @property
+    def codes(self) -> torch.Tensor:
+        return as_tensor(self._codes, torch.int8, (2, self._shape[1]))
+
+    def sizes(self) -> tuple[int, int]:
+        return self._job.result_bytes(), self._job.scratch_bytes()
 
     def run(self) -> tuple[torch.Tensor, torch.Tensor]:
+        totals, results = self.run_on_host()
+        return as_tensor(totals, torch.float64, self._shape), results
+
+    def run_on_host(self) -> tuple[array.array[float], torch.Tensor]:
+        """As `run`, with the totals flat and not yet a tensor, which takes time to make."""
         results = torch.empty(self._job.result_bytes(), dtype=torch.uint8, device="cpu")
-        totals = torch.empty(self._shape, dtype=torch.float64, device="cpu")
-        self.all_well = self._job.run(results.data_ptr(), totals.data_ptr(), self.codes.data_ptr())
+        totals = array.array("d", bytes(8 * self._shape[0] * self._shape[1]))
+        outputs = totals.buffer_info()[0], self._codes.buffer_info()[0]
+        self.all_well = self._job.run(results.data_ptr(), *outputs)
         return totals, results
 
     def tokens(self, results: torch.Tensor) -> list[list[int]]:
         return self._job.tokens()
 
-    def write_score_gradient(
-        self, results: torch.Tensor, upstream: torch.Tensor, gradient: Array
-    ) -> None:
-        self._job.write_score_gradient(results.data_ptr(), upstream.data_ptr(), gradient)
+    def write_score_gradient(self, results: torch.Tensor, upstream: int, gradient: Array) -> None:
+        self._job.write_score_gradient(results.data_ptr(), upstream, gradient)
 
     def write_parameter_gradient(
-        self, results: torch.Tensor, upstream: torch.Tensor, term: int, gradient: torch.Tensor
+        self, results: torch.Tensor, upstream: int, term: int, gradient: torch.Tensor
     ) -> None:
-        self._job.write_parameter_gradient(
-            results.data_ptr(), upstream.data_ptr(), term, gradient.data_ptr()
-        )
+        self._job.write_parameter_gradient(results.data_ptr(), upstream, term, gradient.data_ptr())
+
+
+class DryJob:
+    """Stands in for a job that is only being sized. Its totals and gradients mean nothing."""
+
+    all_well = True
+
+    def __init__(self, job: Job, shape: tuple[int, int], device: torch.device) -> None:
+        self.sizes, self._shape = job.sizes, shape
+        self.codes = torch.zeros(2, shape[1], dtype=torch.int8, device=device)
+
+    def run(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.codes.new_zeros(self._shape, dtype=torch.float64), self.codes
+
+    def tokens(self, results: torch.Tensor) -> list[list[int]]:
+        return [[] for _ in range(self._shape[1])]
+
+    def write_score_gradient(self, results: torch.Tensor, upstream: int, gradient: Array) -> None:
+        pass
+
+    def write_parameter_gradient(
+        self, results: torch.Tensor, upstream: int, term: int, gradient: torch.Tensor
+    ) -> None:
+        pass

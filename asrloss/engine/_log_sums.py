@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from asrloss.engine._score import FirstDerivative
+from asrloss.engine._autograd import FirstDerivative
 
 # Temporaries are this large at most: they stay in a CPU's cache, and keep a GPU busy.
 _CPU_ELEMENTS, _GPU_ELEMENTS = 2**17, 2**24

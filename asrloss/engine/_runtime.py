@@ -25,6 +25,7 @@ except ModuleNotFoundError as error:
 class _Kernels:
     instruction_set: str
     method: native.Method
+    budget: int = 0  # of a call's workspace, in bytes; 0 for none
 
 
 INSTRUCTION_SETS = native.instruction_sets()

@@ -1,19 +1,22 @@
-"""The scoring primitive, with the backward pass that every criterion uses."""
+"""The scoring primitive."""
 
 from __future__ import annotations
 
 import enum
+import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.autograd import forward_ad
 
+from asrloss.engine._autograd import Finished, Sum, SummedTotals, Totals, empty_gradient
 from asrloss.engine._devices import upload
 from asrloss.engine._frames import Frames
 from asrloss.engine._gpu import GpuJob
-from asrloss.engine._jobs import CpuJob, Job, describe_array
+from asrloss.engine._jobs import CpuJob, DryJob, Job, as_tensor, describe_array
 from asrloss.engine._runtime import kernels, native
+from asrloss.engine._workspace import tally
 
 
 class Status(str, enum.Enum):
@@ -82,16 +85,47 @@ def score(frames: Frames, terms: Sequence[Term], tropical: bool = False) -> Scor
 
     An utterance with no path in one term gets a zero gradient from all of them.
     """
+    job, inputs = _plan(frames, terms, tropical)
+    return _scored(Finished(job, *job.run(), frames.batch_first), inputs)
+
+
+def score_sum(
+    frames: Frames, terms: Sequence[Term], loss: Sum
+) -> tuple[torch.Tensor | None, Scored]:
+    """`score`, and `loss` of its totals if the host knows that all went well.
+
+    Only without that loss are the totals differentiable.
+    """
+    job, inputs = _plan(frames, terms, tropical=False)
+    if not isinstance(job, CpuJob):
+        return None, _scored(Finished(job, *job.run(), frames.batch_first), inputs)
+    values, results = job.run_on_host()
+    totals = as_tensor(values, torch.float64, (len(terms), len(frames.rows)))
+    if not job.all_well:
+        return None, _scored(Finished(job, totals, results, frames.batch_first), inputs)
+    finished = Finished(job, values, results, frames.batch_first)
+    value = SummedTotals.apply((finished, loss), *inputs) if _records(inputs) else loss.of(values)
+    return value, Scored(totals, job.codes, all_well=True)
+
+
+def _plan(
+    frames: Frames, terms: Sequence[Term], tropical: bool
+) -> tuple[Job, list[torch.Tensor | None]]:
+    """The job, and the scores and parameters, which must outlive its run."""
     parameters = _place(frames, terms)
     recording = torch.is_grad_enabled()
     counted = [recording and each is not None and each.requires_grad for each in parameters]
-    wants_gradient = (recording and frames.scores.requires_grad) or any(counted)
-    job = _make_job(frames, terms, parameters, counted, tropical, wants_gradient)
-    if wants_gradient:
-        totals = _Totals.apply(job, frames.batch_first, frames.scores, *parameters)
-    else:
-        totals, _ = job.run()
-    return Scored(totals, job.codes, job.all_well)
+    inputs = [frames.scores, *parameters]
+    return _make_job(frames, terms, parameters, counted, tropical, _records(inputs)), inputs
+
+
+def _scored(finished: Finished, inputs: Sequence[torch.Tensor | None]) -> Scored:
+    totals = Totals.apply(finished, *inputs) if _records(inputs) else finished.totals
+    return Scored(totals, finished.job.codes, finished.job.all_well)
+
+
+def _records(inputs: Sequence[torch.Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
 
 @torch.no_grad()
@@ -100,10 +134,9 @@ def posteriors(frames: Frames, term: Term, tropical: bool = False) -> torch.Tens
     parameters = _place(frames, [term])
     job = _make_job(frames, [term], parameters, [False], tropical, wants_gradient=True)
     totals, results = job.run()
-    gradient = _empty_gradient(frames.scores, frames.dtype)
-    job.write_score_gradient(
-        results, torch.ones_like(totals), describe_array(gradient, frames.batch_first)
-    )
+    gradient = empty_gradient(frames.scores, frames.dtype)
+    ones = torch.ones_like(totals)
+    job.write_score_gradient(results, ones.data_ptr(), describe_array(gradient, frames.batch_first))
     return gradient
 
 
@@ -124,12 +157,12 @@ def best_tokens(frames: Frames, term: Term) -> list[list[int]]:
 
 def _place(frames: Frames, terms: Sequence[Term]) -> list[torch.Tensor | None]:
     """The terms' parameters as the kernels read them. They must outlive the job's run."""
-    _check_readable("scores", frames.scores)
+    check_readable("scores", frames.scores)
     placed: list[torch.Tensor | None] = []
     for _, weights in terms:
         if weights is not None:
             weights = upload(widen(weights), frames.scores.device).resolve_neg().contiguous()
-            _check_readable("the parameters", weights)
+            check_readable("the parameters", weights)
         placed.append(weights)
     return placed
 
@@ -151,15 +184,34 @@ def _make_job(
     ]
     scores = describe_array(frames.scores, frames.batch_first)
     request = native.Request(
-        scores, frames.rows, rows, kernels.method, tropical, wants_gradient, wants_tokens, 0
+        scores,
+        frames.rows,
+        rows,
+        kernels.method,
+        tropical,
+        wants_gradient,
+        wants_tokens,
+        kernels.budget,
     )
     shape = len(terms), len(frames.rows)
+    job: Job
     if frames.gpu is None:
-        return CpuJob(request, shape)
-    return GpuJob(frames.gpu, request, shape, [term.graphs for term in terms], tropical)
+        job = CpuJob(native.Job(request, kernels.instruction_set, torch.get_num_threads()), shape)
+    else:
+        job = GpuJob(frames.gpu, request, shape, [term.graphs for term in terms], tropical)
+    if (counting := tally.get()) is not None:
+        counting.add(*job.sizes())
+        return DryJob(job, shape, frames.scores.device)
+    if kernels.budget and sum(job.sizes()) > kernels.budget:
+        warnings.warn(
+            f"a call cannot fit the workspace budget of {kernels.budget} bytes, and runs in the "
+            "least that it can, which asrloss.workspace_size tells",
+            stacklevel=1,  # one place, so that it is shown once
+        )
+    return job
 
 
-def _check_readable(name: str, tensor: torch.Tensor) -> None:
+def check_readable(name: str, tensor: torch.Tensor) -> None:
     """The engine reads memory behind torch's back, which some of torch's modes would not notice."""
     if tensor.numel() and not tensor.data_ptr():
         raise TypeError(
@@ -170,65 +222,3 @@ def _check_readable(name: str, tensor: torch.Tensor) -> None:
         raise RuntimeError("torch.jit.trace cannot record asrloss; call it outside the trace")
     if forward_ad.unpack_dual(tensor).tangent is not None:
         raise RuntimeError(f"asrloss has no forward-mode derivative, but {name} has a tangent")
-
-
-class _Totals(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        job: Job,
-        batch_first: bool,
-        scores: torch.Tensor,
-        *parameters: torch.Tensor | None,
-    ) -> torch.Tensor:
-        totals, results = job.run()
-        ctx.job, ctx.batch_first = job, batch_first
-        ctx.save_for_backward(results, scores, *parameters)
-        return totals
-
-    @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        results, *inputs = ctx.saved_tensors
-        # A plain copy: autograd may pass an expanded, negated or symbolically zero tensor.
-        weights = results.new_empty(upstream.shape, dtype=torch.float64).copy_(upstream.detach())
-        gradients: list[torch.Tensor | None] = []
-        for index, (tensor, wanted) in enumerate(
-            zip(inputs, ctx.needs_input_grad[2:], strict=True)
-        ):
-            if not wanted:
-                gradients.append(None)
-                continue
-            if index == 0:
-                gradient = _empty_gradient(tensor, tensor.dtype)
-                array = describe_array(gradient, ctx.batch_first)
-                ctx.job.write_score_gradient(results, weights, array)
-            else:
-                gradient = torch.empty_like(tensor)
-                ctx.job.write_parameter_gradient(results, weights, index - 1, gradient)
-            if torch.is_grad_enabled():
-                gradient = FirstDerivative.apply(gradient, upstream, *inputs)
-            gradients.append(gradient)
-        return None, None, *gradients
-
-
-def _empty_gradient(scores: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Contiguous, with the same outermost dimension as `scores`, which saves autograd a copy."""
-    outer, inner, columns = scores.shape
-    if scores.stride(0) < scores.stride(1):
-        return scores.new_empty((inner, outer, columns), dtype=dtype).transpose(0, 1)
-    return scores.new_empty((outer, inner, columns), dtype=dtype)
-
-
-class FirstDerivative(torch.autograd.Function):
-    """Ties a gradient to all that it depends on, so that differentiating it is always an error.
-
-    `once_differentiable` would not do: behind a `log_softmax` it lets a wrong result through.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, gradient: torch.Tensor, *causes: torch.Tensor | None) -> torch.Tensor:
-        return gradient.clone()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> None:
-        raise RuntimeError("asrloss has no second derivatives: its losses differentiate only once")

@@ -69,5 +69,24 @@ class DeviceJob:
         self, results: int, upstream: int, term: int, gradient: int, queue: _Queue, /
     ) -> None: ...
 
+class SmallCtc:
+    def write_gradient(self, upstream: Sequence[float], gradient: _Array, /) -> None: ...
+
+def small_ctc(
+    scores: _Array,
+    targets: object,
+    input_lengths: object,
+    target_lengths: object,
+    blank: object,
+    num_tokens: object,
+    reduction: object,
+    sums: bool,
+    loss: int,
+    wants_gradient: bool,
+    method: Method,
+    instruction_set: str,
+    threads: int,
+    /,
+) -> SmallCtc | None: ...
 def has_openmp() -> bool: ...
 def instruction_sets() -> list[str]: ...

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from asrloss.engine._autograd import FirstDerivative
 from asrloss.engine._runtime import native
-from asrloss.engine._score import FirstDerivative
 
 
 def state_scores(

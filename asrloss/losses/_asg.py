@@ -86,6 +86,9 @@ class ASGLoss(Criterion):
         denominator = self._search_space(topology)
         return [Term(topology.numerators(targets), denominator.parameters), denominator]
 
+    def _factors(self, targets: PreparedTargets) -> tuple[float, ...]:
+        return -1.0, 1.0
+
     def _to_tokens(self, topology: Topology, labels: list[int]) -> list[int]:
         return unpack_labels(topology, labels)[0]
 

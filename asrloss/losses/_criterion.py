@@ -12,9 +12,10 @@ import torch
 
 from asrloss._arguments import Integers, choice, describe
 from asrloss._module import StoredModule
+from asrloss.engine._autograd import Sum
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames, Lengths, Scores
-from asrloss.engine._score import Scored, Term, best_tokens, score
+from asrloss.engine._score import Scored, Term, best_tokens, score, score_sum
 from asrloss.engine._search import Path, SearchGraph
 from asrloss.engine._segments import Segments
 from asrloss.graphs._lexicon import Lexicon
@@ -104,6 +105,10 @@ class BaseCriterion(StoredModule, abc.ABC):
         scored = score(frames, self._terms_for(frames.columns, targets))
         return self._combine(scored.totals), scored
 
+    def _factors(self, targets: PreparedTargets) -> tuple[float, ...] | None:
+        """By term, if `_losses` is just the sum of the totals times these. That is faster."""
+        return None
+
     def _hypothesis_graphs(self, frames: Frames, targets: PreparedTargets) -> Term:
         """For `MinimumRiskLoss`: the numerators, with every weight that `_read` does not add."""
         return self._terms_for(frames.columns, targets)[0]
@@ -182,39 +187,33 @@ class BaseCriterion(StoredModule, abc.ABC):
             target_lengths: needed for a tensor of targets.
         """
         frames, targets = self._batch(scores, targets, input_lengths, target_lengths)
-        losses, scored = self._losses(frames, targets)
-
+        reduction = choice("reduction", self.reduction, _REDUCTIONS)
         kept_frames: int | torch.Tensor = sum(frames.lengths)
+        factors = self._factors(targets) if frames.device.type == "cpu" else None
+        if factors is None:
+            loss, (losses, scored) = None, self._losses(frames, targets)
+        else:
+            shape = (len(targets),) if reduction == "none" and frames.batched else ()
+            summed = Sum(factors, _divisors(reduction, frames, targets), frames.dtype, shape)
+            loss, scored = score_sum(frames, self._terms_for(frames.columns, targets), summed)
+            if loss is not None and not return_stats:
+                return loss
+            losses = self._combine(scored.totals)
+
         if not scored.all_well:
             if self.zero_infinity:  # masks can make a loss too large for the type of the scores
                 scored = scored.without(losses.detach().to(frames.dtype).isposinf())
             no_path = scored.no_path
             losses = losses.masked_fill(no_path, 0.0 if self.zero_infinity else math.inf)
-            if self.zero_infinity and (return_stats or self.reduction == "frame"):
+            if self.zero_infinity and (return_stats or reduction == "frame"):
                 lengths = frames.upload(frames.lengths, torch.int64)
                 kept_frames = lengths.masked_fill(no_path, 0).sum()
-        loss = frames.deliver(self._reduce(losses, frames, targets, kept_frames))
+        if loss is None:
+            loss = frames.deliver(_reduce(reduction, losses, frames, targets, kept_frames))
         if not return_stats:
             return loss
         counts = Totals(utterances=len(targets), oov=targets._oov, clipped=frames.clipped)
-        return loss, Stats._of_call(frames, losses.detach(), scored, kept_frames, counts)
-
-    def _reduce(
-        self,
-        losses: torch.Tensor,
-        frames: Frames,
-        targets: PreparedTargets,
-        kept_frames: int | torch.Tensor,
-    ) -> torch.Tensor:
-        reduction = choice("reduction", self.reduction, _REDUCTIONS)
-        if reduction == "none":
-            return losses if frames.batched else losses[0]
-        if reduction == "mean":
-            divisors = [max(1, length) * len(targets) for length in targets._lengths]
-            return (losses / frames.upload(divisors, torch.float64)).sum()
-        if reduction == "sum":
-            return losses.sum()
-        return losses.sum() / (kept_frames + (kept_frames == 0))
+        return loss, Stats._of_call(frames, losses, scored, kept_frames, counts)
 
     @eager
     @torch.no_grad()
@@ -272,6 +271,29 @@ class BaseCriterion(StoredModule, abc.ABC):
     def extra_repr(self) -> str:
         shown = [name for name in vars(self) if not name.startswith("_") and name != "training"]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
+
+
+def _divisors(reduction: str, frames: Frames, targets: PreparedTargets) -> list[int]:
+    """For each utterance's loss, if all are kept."""
+    if reduction == "mean":
+        return [max(1, length) * len(targets) for length in targets._lengths]
+    return [max(1, sum(frames.lengths)) if reduction == "frame" else 1] * len(targets)
+
+
+def _reduce(
+    reduction: str,
+    losses: torch.Tensor,
+    frames: Frames,
+    targets: PreparedTargets,
+    kept_frames: int | torch.Tensor,
+) -> torch.Tensor:
+    if reduction == "none":
+        return losses if frames.batched else losses[0]
+    if reduction == "mean":
+        return (losses / frames.upload(_divisors(reduction, frames, targets), torch.float64)).sum()
+    if reduction == "sum":
+        return losses.sum()
+    return losses.sum() / (kept_frames + (kept_frames == 0))
 
 
 class Criterion(BaseCriterion):

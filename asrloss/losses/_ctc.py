@@ -13,6 +13,7 @@ from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.engine._log_sums import log_sums
 from asrloss.engine._score import Scored, Term, score, widen
+from asrloss.engine._small_ctc import small_ctc
 from asrloss.graphs._lexicon import Lexicon
 from asrloss.graphs._targets import PreparedTargets, Targets
 from asrloss.graphs._topology import TOPOLOGIES, Topology, ctc_topology
@@ -125,8 +126,14 @@ class CTCLoss(Criterion):
         return_stats: bool = False,
     ) -> Any:
         call: Any = scores, targets, input_lengths, target_lengths
-        if _compiles(*call) and not return_stats and self._has_operator:
-            return self._through_operator(call)
+        if self._has_operator and not return_stats:
+            if torch.compiler.is_compiling():
+                if _ctc_op.takes(*call):
+                    return self._through_operator(call)
+            elif self.lexicon is None and self.topology == "standard" and not self._has_options():
+                options = self.blank, self.reduction, self.num_tokens, self.batch_first
+                if (loss := small_ctc(call, *options)) is not None:
+                    return loss
         return super().forward(*call, return_stats=return_stats)
 
     forward.__doc__ = Criterion.forward.__doc__
@@ -159,8 +166,14 @@ class CTCLoss(Criterion):
             self.log_prior.copy_(log_prior)
         return loss
 
+    def _has_options(self) -> bool:
+        return bool(self.delay_penalty or self.prior_scale or self.from_logits)
+
+    def _factors(self, targets: PreparedTargets) -> tuple[float, ...] | None:
+        return (-1.0,) if self._has_operator and not self._has_options() else None
+
     def _losses(self, frames: Frames, targets: PreparedTargets) -> tuple[torch.Tensor, Scored]:
-        if not (self.delay_penalty or self.prior_scale or self.from_logits):
+        if not self._has_options():
             return super()._losses(frames, targets)
         term, threads = self._hypothesis_graphs(frames, targets), torch.get_num_threads()
         if self.prior_scale:
@@ -241,7 +254,10 @@ def ctc_loss(
 ) -> torch.Tensor:
     """`CTCLoss` as a function, with the arguments of `torch.nn.functional.ctc_loss`."""
     call: Any = log_probs, targets, input_lengths, target_lengths
-    if _compiles(*call):
+    if not torch.compiler.is_compiling():
+        if (loss := small_ctc(call, blank, reduction)) is not None:
+            return loss
+    elif _ctc_op.takes(*call):
         zeroes = bool(zero_infinity)
         return _ctc_op.call(call, blank=blank, reduction=reduction, zero_infinity=zeroes)[0]
     return _eager_ctc_loss(call, blank, reduction, zero_infinity)
@@ -250,10 +266,6 @@ def ctc_loss(
 @eager
 def _eager_ctc_loss(call: Any, blank: int, reduction: str, zero_infinity: bool) -> torch.Tensor:
     return CTCLoss(blank, reduction, zero_infinity).forward(*call)
-
-
-def _compiles(*call: Any) -> bool:
-    return torch.compiler.is_compiling() and _ctc_op.takes(*call)
 
 
 def _from_operator(

@@ -235,6 +235,13 @@ class LFMMILoss(Criterion):
             self._derived["leaky"] = key, graphs
         return Term(graphs, term.parameters)
 
+    def _has_frame_terms(self) -> bool:
+        return bool(self.boost or self.xent_regularize or self.l2_regularize)
+
+    def _factors(self, targets: PreparedTargets) -> tuple[float, ...] | None:
+        plain = targets._graphs is None and not self._has_frame_terms()
+        return (-1.0, self.den_scale) if plain and type(self.den_scale) is float else None
+
     def _losses(self, frames: Frames, targets: PreparedTargets) -> tuple[torch.Tensor, Scored]:
         learned = isinstance(self.lm, LearnedBigram) and self.lm.scores.requires_grad
         if learned and targets._graphs is not None:
@@ -242,7 +249,7 @@ class LFMMILoss(Criterion):
                 "targets are graphs, which cannot train a LearnedBigram, since its weights are "
                 "not in them; give LFMMILoss a fixed lm, or a denominator and no lm"
             )
-        if not (self.boost or self.xent_regularize or self.l2_regularize):
+        if not self._has_frame_terms():
             return super()._losses(frames, targets)
         numerator, denominator = self._terms_for(frames.columns, targets)
         frames, classes = frames.padded(), self._num_classes()

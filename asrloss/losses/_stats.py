@@ -1,7 +1,7 @@
 """What a criterion reports beside its loss."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -52,6 +52,40 @@ class Totals:
         return sum(of_all_ranks(self, group), Totals())
 
 
+class _Call(NamedTuple):
+    """What the fields of `Stats` are made from. It must not keep the scores alive."""
+
+    lengths: list[int]
+    dtype: torch.dtype
+    device: torch.device
+    losses: torch.Tensor
+    scored: Scored
+    counts: Totals
+
+    def tensors(self) -> dict[str, torch.Tensor | None]:
+        """These do not wait for the device."""
+        # The type first: not every device has float64.
+        terms = self.scored.totals.to(self.dtype).to(self.device)
+        lengths = torch.tensor(self.lengths, dtype=torch.int64, device="cpu")
+        return {
+            "loss": self.losses.to(self.dtype, copy=True).to(self.device),
+            "frames": upload(lengths, self.device),
+            "numerator": terms[0] if len(terms) > 1 else None,
+            "denominator": terms[1] if len(terms) > 1 else None,
+        }
+
+    def read(self, kept_frames: int | torch.Tensor) -> dict[str, Any]:
+        status, fallbacks = self.scored.read()
+        totals = dataclasses.replace(
+            self.counts,
+            loss=float(self.losses.sum()),
+            frames=int(kept_frames),
+            dropped=sum(each in NO_PATH for each in status),
+            fallbacks=fallbacks,
+        )
+        return {"status": status, "totals": totals}
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Stats:
     """One call's details, in the order of the targets. Its tensors are (N,) and detached.
@@ -85,33 +119,25 @@ class Stats:
         kept_frames: int | torch.Tensor,
         counts: Totals,
     ) -> "Stats":
-        """Without `status` and `totals`, which are made when they are first read."""
-        stats, terms = cls.__new__(cls), frames.deliver(scored.totals.detach())
-        lengths = torch.tensor(frames.lengths, dtype=torch.int64, device="cpu")
-        vars(stats).update(
-            loss=frames.deliver(losses).clone(),
-            frames=upload(lengths, frames.device),
-            numerator=terms[0] if len(terms) > 1 else None,
-            denominator=terms[1] if len(terms) > 1 else None,
-            backend="cpu" if frames.gpu is None else frames.gpu.name,
-            _kept_frames=kept_frames,
-            _unread=(losses.sum(), scored._replace(totals=terms), counts),
+        """Most fields are made when they are first read, which in most steps is never."""
+        stats = cls.__new__(cls)
+        scored = scored._replace(totals=scored.totals.detach())
+        # A copy, since the caller may change a float64 loss in place.
+        call = _Call(
+            frames.lengths, frames.dtype, frames.device, losses.detach().clone(), scored, counts
         )
+        backend = "cpu" if frames.gpu is None else frames.gpu.name
+        vars(stats).update(backend=backend, _kept_frames=kept_frames, _call=call)
         return stats
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("status", "totals") or "_unread" not in vars(self):
+        call: _Call | None = vars(self).get("_call")
+        if call is None or name not in self.__dataclass_fields__:
             raise AttributeError(f"Stats has no attribute {name!r}")
-        loss, scored, counts = vars(self)["_unread"]
-        status, fallbacks = scored.read()
-        totals = dataclasses.replace(
-            counts,
-            loss=float(loss),
-            frames=int(self._kept_frames),
-            dropped=sum(each in NO_PATH for each in status),
-            fallbacks=fallbacks,
-        )
-        vars(self).update(status=status, totals=totals)
+        if name in ("status", "totals"):
+            vars(self).update(call.read(self._kept_frames))
+        else:
+            vars(self).update(call.tensors())
         return vars(self)[name]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ namespace {
 #ifdef __SANITIZE_ADDRESS__
 constexpr bool kChecksFootprints = true;
 #else
-constexpr bool kChecksFootprints = true;  // XXX
+constexpr bool kChecksFootprints = false;
 #endif
 
 // The arcs' log weights, or null if one is NaN or +inf.

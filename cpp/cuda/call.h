@@ -26,9 +26,8 @@ struct alignas(16) Wide {
   double low;
 };
 
-// In the order in which they run.
+// In the order in which they run, after the scaled tier that large shared graphs start in.
 enum class Tier : uint8_t {
-  kScaled,    // float32 probabilities, with a certificate; for large shared graphs
   kExtended,  // float32 mantissas
   kRepeat,    // float64 mantissas, forward only, for a total so near zero that its drift matters
   kLogs,
@@ -148,7 +147,7 @@ struct Lanes {
   int64_t weights = 0;
   int64_t first_link = 0;
   int32_t count = 0;
-  int32_t width = 0;  // `count`, rounded up to whole warps
+  int32_t width = 0;  // `count`, rounded up to whole warps unless memory is short
   int32_t frames = 0;
   bool wants_counts = false;
   Span<const int32_t> lengths;  // (width); -1 where there is no item

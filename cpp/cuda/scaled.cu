@@ -59,13 +59,14 @@ struct StepArguments {
 // One lane of one direction at one time.
 class Step {
  public:
-  ASRLOSS_DEVICE Step(const StepArguments& arguments, int32_t direction, int32_t t, int32_t lane)
+  ASRLOSS_DEVICE Step(const StepArguments& arguments, int32_t direction, int32_t t, int32_t lane,
+                      int32_t frames)
       : arguments_(arguments),
         graph_(arguments.lanes.graph),
         direction_(direction),
         t_(t),
         lane_(lane),
-        is_first_(t == (direction == 0 ? 0 : arguments.lanes.lengths[lane])) {}
+        is_first_(t == (direction == 0 ? 0 : frames)) {}
 
   // A compensated sum, whose error does not grow with the number of links.
   ASRLOSS_DEVICE float gather(int32_t node, int32_t first, int32_t last, int32_t step) const {
@@ -128,7 +129,8 @@ __global__ void __launch_bounds__(kWarpsInStep* kWarp) scaled_step(const StepArg
   const int32_t stage = direction == 0 ? arguments.turn : graph.num_stages - 1 - arguments.turn;
   const int32_t t = direction == 0 ? arguments.step : lanes.frames - arguments.step;
   const int32_t lane = static_cast<int32_t>(blockIdx.y) * kWarp + lane_in_warp();
-  const bool is_live = t <= lanes.lengths[lane];
+  const int32_t frames = lane < lanes.width ? lanes.lengths[lane] : -1;
+  const bool is_live = t <= frames;
 
   const int32_t last_node = graph.stages[stage + 1];
   const int32_t narrow_blocks = (last_node - graph.stages[stage] + kWarpsInStep - 1) / kWarpsInStep;
@@ -141,7 +143,7 @@ __global__ void __launch_bounds__(kWarpsInStep* kWarp) scaled_step(const StepArg
     node = links.wide[i];
   }
 
-  const Step step(arguments, direction, t, lane);
+  const Step step(arguments, direction, t, lane, frames);
   uint32_t bits = 0;
   if (is_live && node < last_node) {
     const int32_t first = links.first[node];
@@ -182,7 +184,8 @@ void sweep_lanes(const Call& call, const Lanes& lanes, cudaStream_t stream) {
     for (arguments.turn = 0; arguments.turn < lanes.turns.size; ++arguments.turn) {
       const Turn turn = lanes.turns[arguments.turn];
       const Shape shape{divide_up(turn.nodes, kWarpsInStep) + turn.wide_nodes, kStepThreads,
-                        kStepThreads * int32_t{sizeof(uint32_t)}, lanes.width / kWarp, 2};
+                        kStepThreads * int32_t{sizeof(uint32_t)},
+                        static_cast<int32_t>(divide_up(lanes.width, kWarp)), 2};
       launch("scaled_step", scaled_step, shape, stream, arguments);
     }
   }

@@ -5,6 +5,7 @@
 #include <string>
 #include <utility>
 
+#include "cpu/problem.h"
 #include "fsa/groups.h"
 
 namespace asrloss::device {
@@ -61,7 +62,19 @@ Job::Job(Request request, std::vector<std::shared_ptr<const PackedGraphs>> graph
   call.wants_gradient = request_.wants_gradient;
   plan_.shared_bytes = limits.shared_bytes;
   add_items();
+  plan_rows();
+  const int64_t excess = table_bytes_ + result_bytes_ + scratch_bytes_ - request_.budget;
+  if (request_.budget > 0 && excess > 0) {
+    // Each further set of lanes adds its lengths to the table.
+    limits_.row_bytes = rows_bytes_ - excess - kLine * static_cast<int64_t>(items_.size());
+    plan_rows();
+  }
+}
 
+void Job::plan_rows() {
+  lanes_.clear();
+  waves_.clear();
+  rows_bytes_ = 0;
   for (int64_t term = 0; term < request_.num_terms(); ++term) {
     if (starts_scaled(term)) add_lanes(term);
   }
@@ -103,15 +116,7 @@ bool Job::starts_scaled(int64_t term) const {
   if (!request_.starts_in_float32() || request_.method != Method::kFastest) return false;
   if (!request_.terms[term].graphs->is_shared()) return false;
   const cuda::DeviceGraph& graph = (*graphs_.at(term))[0].graph;
-  if (graph.num_arcs < limits_.scaled_arcs * graph.num_stages) return false;
-  // It needs a whole warp of lanes, where blocks can take their turns one utterance at a time.
-  cuda::Lanes least;
-  least.graph = graph;
-  least.width = kWarp;
-  for (const Segment& segment : request_.segments) {
-    least.frames = std::max(least.frames, static_cast<int32_t>(segment.length));
-  }
-  return limits_.scaled_arcs == 0 || bytes_of(least) <= limits_.row_bytes;
+  return graph.num_arcs >= limits_.scaled_arcs * graph.num_stages;
 }
 
 void Job::add_items() {
@@ -163,21 +168,21 @@ void Job::add_items() {
 }
 
 void Job::add_lanes(int64_t term) {
+  if (request_.size() == 0) return;
+  cuda::Lanes widest;
+  widest.graph = graph_of(term * request_.size()).graph;
+  widest.frames = plan_.most_frames;
+  widest.width = static_cast<int32_t>(std::min(cpu::round_up(request_.size(), kWarp), kMostLanes));
+  // Whole warps for as long as one fits, and then fewer lanes, beside which threads stay idle.
+  const int32_t least = limits_.scaled_arcs == 0 ? kWarp : 1;
+  while (widest.width > least && bytes_of(widest) > limits_.row_bytes) {
+    widest.width -= widest.width > kWarp ? kWarp : widest.width / 2;
+  }
   const int64_t last = (term + 1) * request_.size();
-  for (int64_t first = term * request_.size(); first < last; first += kWarp) {
-    const int64_t count = std::min<int64_t>(kWarp, last - first);
+  for (int64_t first = term * request_.size(); first < last; first += widest.width) {
+    const int64_t count = std::min<int64_t>(widest.width, last - first);
     int32_t frames = 0;
     for (int64_t i = first; i < first + count; ++i) frames = std::max(frames, items_[i].frames);
-    if (first > term * request_.size()) {
-      cuda::Lanes wider = lanes_.back();
-      wider.width += kWarp;
-      wider.count += static_cast<int32_t>(count);
-      wider.frames = std::max(wider.frames, frames);
-      if (wider.width <= kMostLanes && bytes_of(wider) <= limits_.row_bytes) {
-        lanes_.back() = wider;
-        continue;
-      }
-    }
     cuda::Lanes& lanes = lanes_.emplace_back();
     lanes.graph = graph_of(first).graph;
     lanes.turns = view(graph_of(first).turns);
@@ -185,7 +190,7 @@ void Job::add_lanes(int64_t term) {
     lanes.weights = items_[first].weights;
     lanes.first_link = weights_[lanes.weights].first_link;
     lanes.count = static_cast<int32_t>(count);
-    lanes.width = kWarp;
+    lanes.width = static_cast<int32_t>(widest.width < kWarp ? count : cpu::round_up(count, kWarp));
     lanes.frames = frames;
     lanes.wants_counts = items_[first].first_count >= 0;
   }

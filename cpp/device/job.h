@@ -17,9 +17,9 @@ namespace asrloss::device {
 
 struct Limits {
   int32_t shared_bytes;  // for one block
-  int64_t row_bytes;     // past this, items take turns with the memory for their rows
+  int64_t row_bytes;     // past this, items take turns with the memory for rows; a budget lowers it
   // A shared graph with this many arcs for each stage starts in the scaled tier. With 0 every one
-  // does, even past `row_bytes`.
+  // does, with a whole warp of lanes even past `row_bytes`.
   int64_t scaled_arcs;
 };
 
@@ -50,6 +50,7 @@ class Job {
   const PackedGraph& graph_of(int64_t item) const;
   bool starts_scaled(int64_t term) const;
   void add_items();
+  void plan_rows();
   void add_lanes(int64_t term);
   void add_waves(cuda::Tier tier);
   cuda::Wave empty_wave(cuda::Tier tier, int64_t first) const;

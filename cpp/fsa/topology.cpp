@@ -199,15 +199,21 @@ Graph expand(const Topology& topology, const Acceptor& tokens) {
 }
 
 CtcChain to_chain(const Acceptor& linear, int32_t blank) {
-  CtcChain chain;
-  chain.slots.reserve(linear.arcs().size());
-  for (const Arc& arc : linear.arcs())
-    chain.slots.push_back(arc.label == kFinal ? blank : arc.label);
-  chain.columns = compact(chain.slots.data(), chain.slots.data() + chain.slots.size());
-  return chain;
+  std::vector<int32_t> tokens;
+  tokens.reserve(linear.arcs().size());
+  for (const Arc& arc : linear.arcs()) {
+    if (arc.label != kFinal) tokens.push_back(arc.label);
+  }
+  return CtcChain::of(std::move(tokens), blank);
 }
 
 }  // namespace
+
+CtcChain CtcChain::of(std::vector<int32_t> tokens, int32_t blank) {
+  tokens.push_back(blank);
+  std::vector<int32_t> columns = compact(tokens.data(), tokens.data() + tokens.size());
+  return {std::move(columns), std::move(tokens)};
+}
 
 int32_t CtcChain::fewest_frames() const {
   int32_t frames = length();

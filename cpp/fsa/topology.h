@@ -16,6 +16,8 @@ struct CtcChain {
   std::vector<int32_t> columns;  // as in Graph
   std::vector<int32_t> slots;    // each token's place in `columns`, then the blank's
 
+  static CtcChain of(std::vector<int32_t> tokens, int32_t blank);
+
   int32_t length() const { return static_cast<int32_t>(slots.size()) - 1; }
   int32_t fewest_frames() const;
   Graph to_graph() const;

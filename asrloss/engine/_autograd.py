@@ -1,0 +1,125 @@
+"""The backward pass that every criterion uses. A job has already run when it gets here."""
+
+from __future__ import annotations
+
+import array
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from asrloss.engine._jobs import Job, describe_array
+
+
+class Finished(NamedTuple):
+    """A job that has run. Being no tensor itself, it hides its tensors from autograd."""
+
+    job: Job
+    totals: Any
+    results: torch.Tensor
+    batch_first: bool
+
+
+class Totals(torch.autograd.Function):
+    """The job's totals, as a function of the scores and parameters."""
+
+    @staticmethod
+    def forward(ctx: Any, finished: Finished, *inputs: torch.Tensor | None) -> torch.Tensor:
+        ctx.job, ctx.batch_first = finished.job, finished.batch_first
+        ctx.save_for_backward(finished.results, *inputs)
+        return finished.totals
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        # A plain copy: autograd may pass an expanded, negated or symbolically zero tensor.
+        weights = torch.empty(upstream.shape, dtype=torch.float64, device=upstream.device)
+        return _gradients(ctx, weights.copy_(upstream.detach()).data_ptr(), upstream)
+
+
+class Sum(NamedTuple):
+    """How totals on the host make a loss: each times its term's factor, and then divided."""
+
+    factors: Sequence[float]  # by term
+    divisors: Sequence[int]  # by utterance
+    dtype: torch.dtype
+    shape: tuple[int, ...]  # () adds the utterances up, and (utterances,) keeps them apart
+
+    def losses(self, totals: Sequence[float]) -> list[float]:
+        """Each utterance's, undivided, from the flat (terms, utterances) `totals`."""
+        size = len(self.divisors)
+        losses = [self.factors[0] * total for total in totals[:size]]
+        for term, factor in enumerate(self.factors[1:], 1):
+            losses = [loss + factor * totals[term * size + n] for n, loss in enumerate(losses)]
+        return losses
+
+    def of(self, totals: Sequence[float]) -> torch.Tensor:
+        losses = [x / by for x, by in zip(self.losses(totals), self.divisors, strict=True)]
+        return torch.tensor(losses if self.shape else sum(losses), dtype=self.dtype, device="cpu")
+
+
+class SummedTotals(torch.autograd.Function):
+    """`Totals` and a `Sum` as one step: each step of autograd costs as much as a small job."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Finished, Sum], *inputs: torch.Tensor | None) -> torch.Tensor:
+        (ctx.job, totals, results, ctx.batch_first), ctx.sum = call
+        ctx.save_for_backward(results, *inputs)
+        return ctx.sum.of(totals)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        factors, divisors, _, shape = ctx.sum
+        each = read_numbers(upstream) * (1 if shape else len(divisors))
+        shares = [value / divisor for value, divisor in zip(each, divisors, strict=True)]
+        weights = array.array("d", [factor * share for factor in factors for share in shares])
+        return _gradients(ctx, weights.buffer_info()[0], upstream)
+
+
+def _gradients(ctx: Any, weights: int, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """`weights` is the address of the (terms, utterances) float64 gradient of the totals."""
+    results, *inputs = ctx.saved_tensors
+    gradients: list[torch.Tensor | None] = [None] * (1 + len(inputs))
+    for index, tensor in enumerate(inputs):
+        if not ctx.needs_input_grad[1 + index]:
+            continue
+        if index == 0:
+            gradient = empty_gradient(tensor)
+            ctx.job.write_score_gradient(
+                results, weights, describe_array(gradient, ctx.batch_first)
+            )
+        else:
+            gradient = torch.empty_like(tensor)
+            ctx.job.write_parameter_gradient(results, weights, index - 1, gradient)
+        if torch.is_grad_enabled():
+            gradient = FirstDerivative.apply(gradient, upstream, *inputs)
+        gradients[1 + index] = gradient
+    return tuple(gradients)
+
+
+def read_numbers(upstream: torch.Tensor) -> list[float]:
+    """Autograd may pass a lazily negated or symbolically zero tensor, which `tolist` misreads."""
+    return upstream.clone().tolist() if upstream.ndim else [upstream.item()]
+
+
+def empty_gradient(scores: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Contiguous, with the same outermost dimension as `scores`, which saves autograd a copy."""
+    outer, inner, columns = scores.shape
+    outer_stride, inner_stride, _ = scores.stride()
+    if outer_stride < inner_stride:
+        return scores.new_empty((inner, outer, columns), dtype=dtype).transpose(0, 1)
+    return scores.new_empty((outer, inner, columns), dtype=dtype)
+
+
+class FirstDerivative(torch.autograd.Function):
+    """Ties a gradient to all that it depends on, so that differentiating it is always an error.
+
+    `once_differentiable` would not do: behind a `log_softmax` it lets a wrong result through.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, gradient: torch.Tensor, *causes: torch.Tensor | None) -> torch.Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> None:
+        raise RuntimeError("asrloss has no second derivatives: its losses differentiate only once")

@@ -1,0 +1,87 @@
+"""A short cut for a small call of plain CTC, where checks in Python would take most of the time.
+
+It declines whatever is unusual, bad arguments included, and the general path then deals with that.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from asrloss.engine._autograd import FirstDerivative, empty_gradient, read_numbers
+from asrloss.engine._devices import CPU, gpus
+from asrloss.engine._jobs import describe_array
+from asrloss.engine._runtime import kernels, native
+from asrloss.engine._score import check_readable
+from asrloss.engine._workspace import tally
+
+_MOST_SCORES = 1 << 16  # beyond, the short cut gains little, and declining late would cost more
+
+
+def small_ctc(
+    arguments: tuple[Any, Any, Any, Any],
+    blank: Any,
+    reduction: Any,
+    num_tokens: int | None = None,
+    batch_first: bool = False,
+) -> torch.Tensor | None:
+    """The loss that `CTCLoss` gives for the `arguments` of its call, or None."""
+    scores, targets, input_lengths, target_lengths = arguments
+    if not (
+        type(scores) is torch.Tensor
+        and scores.dtype is torch.float32
+        and scores.is_cpu
+        and scores.layout is torch.strided
+        and scores.ndim == 3
+        and not scores.is_nested
+        and not scores.is_neg()
+        and scores.numel() <= _MOST_SCORES
+        and (target_lengths is not None or type(targets) is not torch.Tensor)
+        and gpus[CPU] is None
+        and not kernels.budget
+        and tally.get() is None
+    ):
+        return None
+    check_readable("scores", scores)
+    wants_gradient = scores.requires_grad and torch.is_grad_enabled()
+    array = describe_array(scores, batch_first)
+    sums = type(reduction) is not str or reduction != "none"
+    loss = scores.new_empty(() if sums else array[2][:1])
+    call = native.small_ctc(
+        array,
+        targets.tolist() if type(targets) is torch.Tensor else targets,
+        input_lengths.tolist() if type(input_lengths) is torch.Tensor else input_lengths,
+        target_lengths.tolist() if type(target_lengths) is torch.Tensor else target_lengths,
+        blank,
+        num_tokens,
+        reduction,
+        sums,
+        loss.data_ptr(),
+        wants_gradient,
+        kernels.method,
+        kernels.instruction_set,
+        torch.get_num_threads(),
+    )
+    if call is None:
+        return None
+    return _Loss.apply(scores, (loss, call, batch_first)) if wants_gradient else loss
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, scores: torch.Tensor, done: tuple[torch.Tensor, native.SmallCtc, bool]
+    ) -> torch.Tensor:
+        loss, ctx.call, ctx.batch_first = done
+        ctx.save_for_backward(scores)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None]:
+        (scores,) = ctx.saved_tensors
+        gradient = empty_gradient(scores)
+        ctx.call.write_gradient(read_numbers(upstream), describe_array(gradient, ctx.batch_first))
+        if torch.is_grad_enabled():
+            gradient = FirstDerivative.apply(gradient, upstream, scores)
+        return gradient, None
