@@ -68,6 +68,12 @@ GROUPS["all"] = [*GROUPS["speed"], *GROUPS["memory"], *OTHERS]
     default=sys.platform == "linux",
     help="Measure peak memory in a fresh process (Linux only).",
 )
+@click.option(
+    "--budget",
+    type=click.IntRange(1),
+    metavar="MB",
+    help="Run under this workspace budget; see asrloss.set_workspace_budget.",
+)
 @click.option("--float64/--no-float64", default=True, help="Check against float64 before timing.")
 @click.option(
     "--wsj-graph",
@@ -115,7 +121,7 @@ GROUPS["all"] = [*GROUPS["speed"], *GROUPS["memory"], *OTHERS]
     is_flag=True,
     help="Put each complete table into docs/benchmarks.md, and with speed draw its chart.",
 )
-def main(names: tuple[str, ...], update_page: bool, **flags: Any) -> None:
+def main(names: tuple[str, ...], budget: int | None, update_page: bool, **flags: Any) -> None:
     """Measure what is named, or else speed and ctc-small. docs/benchmarks.md tells how.
 
     \b
@@ -137,11 +143,15 @@ def main(names: tuple[str, ...], update_page: bool, **flags: Any) -> None:
     The exit status is 1 if a result is wrong; a missed bar is only reported.
     """
     options = Options(**flags)
-    if update_page and not (options.kinds == KINDS and options.memory and options.float64):
-        raise click.UsageError("--update-page needs both kinds of scores, --memory and --float64")
+    is_whole = options.kinds == KINDS and options.memory and options.float64
+    if update_page and (budget or not is_whole):
+        raise click.UsageError(
+            "--update-page needs both kinds of scores, --memory and --float64, and no --budget"
+        )
     names = names or ("speed", "ctc-small")
     chosen = {each for name in names for each in GROUPS.get(name, [name])}
     torch.set_num_threads(THREADS)
+    asrloss.set_workspace_budget(budget and budget * 10**6)
     setting = _setting(options)
     click.echo(setting)
 

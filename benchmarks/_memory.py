@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import product
 
+import torch
+
+import asrloss
 from benchmarks import _problems
-from benchmarks._accuracy import evaluate, gradient_error
+from benchmarks._accuracy import Evaluation, evaluate, gradient_error
 from benchmarks._draws import Shape
 from benchmarks._measure import first_call_megabytes, median_seconds, step
-from benchmarks._options import Options
+from benchmarks._options import Options, WrongResult
+from benchmarks._problems import Problem
 from benchmarks._table import Table, figure, verdict
 
 # The builder, the shape and the most megabytes. Full lengths are the worst case.
@@ -20,26 +23,62 @@ WORKLOADS = {
     ),
     "mmi-pieces": (_problems.mmi_pieces, Shape(8, 300, 5001, (40, 70), ragged=False), 1000),
 }
+BUDGET_SHARE = 0.9  # of the workspace that a call takes without a budget
 _MOST_REPEATS = 3
-_TABLE = Table({"Workload": 12, "Scores": 0, "ms": 5, "MB": 4, "Gradient error": 0, "Target": 15})
+_TABLE = Table(
+    {
+        "Workload": 12,
+        "Scores": 0,
+        "Budget": 0,
+        "`workspace_size`": 0,
+        "Gradient": 0,
+        "Measured": 0,
+        "ms": 5,
+        "Gradient error": 0,
+        "Target": 15,
+    }
+)
+
+
+def _row(name: str, kind: str, problem: Problem, error: float | None, options: Options) -> str:
+    builder, shape, limit = WORKLOADS[name]
+    call = partial(step, problem.loss, problem.scores)
+    seconds = median_seconds({name: call}, [problem], min(options.repeats, _MOST_REPEATS))
+    build = partial(builder, shape, kind == "peaky")
+    megabytes = first_call_megabytes(build) if options.memory else None
+    sizes = (asrloss.get_workspace_budget(), problem.workspace_size(), problem.scores.nbytes)
+    return _TABLE.row(
+        f"`{name}`",
+        kind,
+        *("-" if size is None else f"{size / 1e6:.0f}" for size in sizes),
+        figure(megabytes, ".0f"),
+        f"{1e3 * seconds[name]:.0f}",
+        figure(error, ".0e"),
+        "-" if megabytes is None else f"{verdict(megabytes <= limit)}: {limit} MB",
+    )
+
+
+def _check_same(found: Evaluation, expected: Evaluation) -> None:
+    if found.loss != expected.loss or not all(
+        map(torch.equal, found.gradients.values(), expected.gradients.values())
+    ):
+        raise WrongResult("a budget changes the loss or the gradient")
 
 
 def report(names: Sequence[str], options: Options) -> Iterator[str]:
+    """Unless a budget is set, each workload gets a last row under one."""
     yield _TABLE.header()
-    for name, kind in product(names, options.kinds):
-        builder, shape, limit = WORKLOADS[name]
-        build = partial(builder, shape, kind == "peaky")
-        problem = build()
-        found = evaluate(problem)
-        error = gradient_error(problem, found, ends_only=True) if options.float64 else None
-        call = partial(step, problem.loss, problem.scores)
-        seconds = median_seconds({name: call}, [problem], min(options.repeats, _MOST_REPEATS))
-        megabytes = first_call_megabytes(build) if options.memory else None
-        yield _TABLE.row(
-            f"`{name}`",
-            kind,
-            f"{1e3 * seconds[name]:.0f}",
-            figure(megabytes, ".0f"),
-            figure(error, ".0e"),
-            "-" if megabytes is None else f"{verdict(megabytes <= limit)}: {limit} MB",
-        )
+    for name in names:
+        builder, shape, _ = WORKLOADS[name]
+        for kind in options.kinds:
+            problem = builder(shape, kind == "peaky")
+            found = evaluate(problem)
+            error = gradient_error(problem, found, ends_only=True) if options.float64 else None
+            yield _row(name, kind, problem, error, options)
+        if asrloss.get_workspace_budget() is None:
+            asrloss.set_workspace_budget(int(BUDGET_SHARE * problem.workspace_size()))
+            try:
+                _check_same(evaluate(problem), found)
+                yield _row(name, kind, problem, error, options)
+            finally:
+                asrloss.set_workspace_budget(None)

@@ -33,6 +33,10 @@ class Problem:
     def loss(self, scores: Tensor) -> Tensor:
         return self.module(scores, *self.arguments)
 
+    def workspace_size(self) -> int:
+        scorer = self.module.graph if isinstance(self.module, GraphTotal) else self.module
+        return asrloss.workspace_size(scorer, self.scores, *self.arguments)
+
     def clear_gradients(self) -> None:
         self.scores.grad = None
         self.module.zero_grad()

@@ -18,9 +18,10 @@ T = TypeVar("T")
 
 
 def in_fresh_process(job: Callable[[], T]) -> T:
-    """The result of a picklable job, under this process's settings."""
+    """The result of a picklable job, with the same threads and workspace budget."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         pool.submit(torch.set_num_threads, THREADS).result()
+        pool.submit(asrloss.set_workspace_budget, asrloss.get_workspace_budget()).result()
         return pool.submit(job).result()
 
 

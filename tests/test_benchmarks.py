@@ -58,6 +58,7 @@ def run(monkeypatch, small, tmp_path):
     options = ["--repeats=1", "--no-memory", f"--text-folder={tmp_path}", f"--an4-runs={tmp_path}"]
     yield lambda *names: CliRunner().invoke(command.main, [*options, *names])
     torch.set_num_threads(threads)
+    asrloss.set_workspace_budget(None)
 
 
 def rows(result, title):
@@ -67,15 +68,16 @@ def rows(result, title):
     return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines[2:]]
 
 
+@pytest.mark.filterwarnings("ignore:.*budget")  # Calls this small cannot shrink.
 def test_every_measurement_gets_its_rows(run, small):
     result = run("all")
     assert result.exit_code == 0, result.output
     for title, names in [
         ("speed", small),
-        ("memory", ["den-large", "mmi-pieces"]),
         ("growth", ["CTC", "Denominator"]),
     ]:
         assert [row[:2] for row in rows(result, title)] == [[n, k] for n in names for k in KINDS]
+    assert [row[0] for row in rows(result, "memory")] == 3 * ["den-large"] + 3 * ["mmi-pieces"]
     assert [row[0] for row in rows(result, "floors")] == list(small)
     assert "Stated baselines, not run here" in result.output
     assert [row[0] for row in rows(result, "ctc-small")] == 2 * ["CTCLoss"] + 2 * ["ctc_loss"]
@@ -83,6 +85,15 @@ def test_every_measurement_gets_its_rows(run, small):
     assert [row[0] for row in rows(result, "align-hour")] == list(KINDS)
     assert "Skipped hlg: there is no cmudict-0.7b.gz" in result.output
     assert "Skipped search: " in result.output
+
+
+def test_the_workspace_is_told_for_the_budget(run, monkeypatch):
+    shape = problems.Shape(2, 400, 7, states=400, arcs=1200, ragged=False)
+    monkeypatch.setitem(benchmarks._memory.WORKLOADS, "den-large", (problems.denominator, shape, 9))
+    free, _ = rows(run("den-large", "--scores=random"), "memory")
+    [held] = rows(run("den-large", "--scores=random", "--budget=3"), "memory")
+    assert (free[2], held[2]) == ("-", "3")
+    assert int(held[3]) <= 3 < int(free[3])
 
 
 def test_the_page_and_the_help_name_every_measurement(run):
