@@ -32,7 +32,7 @@ def general(call, *arguments, parameters=()):
     with (
         mock.patch.object(_ctc, "small_ctc", return_value=None),
         mock.patch.object(_criterion, "Sum"),
-        mock.patch.object(_criterion, "score_sum", lambda *a: (None, _criterion.score(*a[:2]))),
+        mock.patch.object(_criterion, "score_sum", lambda *a: _criterion.score(*a[:2])),
     ):
         return outcome(call, *arguments, parameters=parameters)
 

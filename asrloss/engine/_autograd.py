@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from asrloss.engine._jobs import Job, describe_array
+from asrloss.engine._jobs import Job, as_tensor, describe_array
 
 
 class Finished(NamedTuple):
@@ -54,7 +54,9 @@ class Sum(NamedTuple):
 
     def of(self, totals: Sequence[float]) -> torch.Tensor:
         losses = [x / by for x, by in zip(self.losses(totals), self.divisors, strict=True)]
-        return torch.tensor(losses if self.shape else sum(losses), dtype=self.dtype, device="cpu")
+        code = "d" if self.dtype is torch.float64 else "f"
+        values = array.array(code, losses if self.shape else [sum(losses)])
+        return as_tensor(values, self.dtype, self.shape)
 
 
 class SummedTotals(torch.autograd.Function):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import ctypes
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -25,7 +26,8 @@ def describe_array(scores: torch.Tensor, batch_first: bool) -> Array:
     return scores.data_ptr(), _ELEMENTS[scores.dtype], *layout
 
 
-def as_tensor(values: array.array[Any], dtype: torch.dtype, shape: tuple[int, int]) -> torch.Tensor:
+def as_tensor(values: array.array[Any], dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    """Several times as fast as `torch.tensor`."""
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     ctypes.memmove(tensor.data_ptr(), values.buffer_info()[0], len(values) * values.itemsize)
     return tensor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import enum
 import warnings
 from collections.abc import Sequence
@@ -89,23 +90,26 @@ def score(frames: Frames, terms: Sequence[Term], tropical: bool = False) -> Scor
     return _scored(Finished(job, *job.run(), frames.batch_first), inputs)
 
 
-def score_sum(
-    frames: Frames, terms: Sequence[Term], loss: Sum
-) -> tuple[torch.Tensor | None, Scored]:
-    """`score`, and `loss` of its totals if the host knows that all went well.
+class Summed(NamedTuple):
+    """A loss for which all went well, and the flat (terms, utterances) totals that it came from."""
 
-    Only without that loss are the totals differentiable.
-    """
+    loss: torch.Tensor
+    totals: array.array[float]
+
+
+def score_sum(frames: Frames, terms: Sequence[Term], loss: Sum) -> Summed | Scored:
+    """`loss` of the totals if the host knows that all went well, and otherwise as `score`."""
     job, inputs = _plan(frames, terms, tropical=False)
     if not isinstance(job, CpuJob):
-        return None, _scored(Finished(job, *job.run(), frames.batch_first), inputs)
+        return _scored(Finished(job, *job.run(), frames.batch_first), inputs)
     values, results = job.run_on_host()
-    totals = as_tensor(values, torch.float64, (len(terms), len(frames.rows)))
     if not job.all_well:
-        return None, _scored(Finished(job, totals, results, frames.batch_first), inputs)
+        totals = as_tensor(values, torch.float64, (len(terms), len(frames.rows)))
+        return _scored(Finished(job, totals, results, frames.batch_first), inputs)
+    if not _records(inputs):
+        return Summed(loss.of(values), values)
     finished = Finished(job, values, results, frames.batch_first)
-    value = SummedTotals.apply((finished, loss), *inputs) if _records(inputs) else loss.of(values)
-    return value, Scored(totals, job.codes, all_well=True)
+    return Summed(SummedTotals.apply((finished, loss), *inputs), values)
 
 
 def _plan(

@@ -15,7 +15,7 @@ from asrloss._module import StoredModule
 from asrloss.engine._autograd import Sum
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames, Lengths, Scores
-from asrloss.engine._score import Scored, Term, best_tokens, score, score_sum
+from asrloss.engine._score import Scored, Summed, Term, best_tokens, score, score_sum
 from asrloss.engine._search import Path, SearchGraph
 from asrloss.engine._segments import Segments
 from asrloss.graphs._lexicon import Lexicon
@@ -23,7 +23,7 @@ from asrloss.graphs._targets import PreparedTargets, Targets, as_batch, prepare
 from asrloss.graphs._topology import Topology, check_tokens
 from asrloss.losses._alignment import align, occupancies
 from asrloss.losses._spans import Timer
-from asrloss.losses._stats import Stats, Totals
+from asrloss.losses._stats import Stats
 
 _REDUCTIONS = ("none", "sum", "mean", "frame")
 _SHAPE_THE_GRAPHS = frozenset(
@@ -188,18 +188,21 @@ class BaseCriterion(StoredModule, abc.ABC):
         """
         frames, targets = self._batch(scores, targets, input_lengths, target_lengths)
         reduction = choice("reduction", self.reduction, _REDUCTIONS)
-        kept_frames: int | torch.Tensor = sum(frames.lengths)
         factors = self._factors(targets) if frames.device.type == "cpu" else None
         if factors is None:
-            loss, (losses, scored) = None, self._losses(frames, targets)
+            losses, scored = self._losses(frames, targets)
         else:
             shape = (len(targets),) if reduction == "none" and frames.batched else ()
-            summed = Sum(factors, _divisors(reduction, frames, targets), frames.dtype, shape)
-            loss, scored = score_sum(frames, self._terms_for(frames.columns, targets), summed)
-            if loss is not None and not return_stats:
-                return loss
-            losses = self._combine(scored.totals)
+            how = Sum(factors, _divisors(reduction, frames, targets), frames.dtype, shape)
+            found = score_sum(frames, self._terms_for(frames.columns, targets), how)
+            if not isinstance(found, Summed):
+                losses, scored = self._combine(found.totals), found
+            elif return_stats:
+                return found.loss, Stats._of_sum(frames, targets._oov, how, found.totals)
+            else:
+                return found.loss
 
+        kept_frames: int | torch.Tensor = sum(frames.lengths)
         if not scored.all_well:
             if self.zero_infinity:  # masks can make a loss too large for the type of the scores
                 scored = scored.without(losses.detach().to(frames.dtype).isposinf())
@@ -208,12 +211,10 @@ class BaseCriterion(StoredModule, abc.ABC):
             if self.zero_infinity and (return_stats or reduction == "frame"):
                 lengths = frames.upload(frames.lengths, torch.int64)
                 kept_frames = lengths.masked_fill(no_path, 0).sum()
-        if loss is None:
-            loss = frames.deliver(_reduce(reduction, losses, frames, targets, kept_frames))
+        loss = frames.deliver(_reduce(reduction, losses, frames, targets, kept_frames))
         if not return_stats:
             return loss
-        counts = Totals(utterances=len(targets), oov=targets._oov, clipped=frames.clipped)
-        return loss, Stats._of_call(frames, losses, scored, kept_frames, counts)
+        return loss, Stats._of_call(frames, targets._oov, losses, scored, kept_frames)
 
     @eager
     @torch.no_grad()

@@ -1,13 +1,16 @@
 """What a criterion reports beside its loss."""
 
+import array
 import dataclasses
 from typing import Any, NamedTuple
 
 import torch
 
 from asrloss._ranks import of_all_ranks
+from asrloss.engine._autograd import Sum
 from asrloss.engine._devices import upload
 from asrloss.engine._frames import Frames
+from asrloss.engine._jobs import as_tensor
 from asrloss.engine._score import NO_PATH, Scored, Status
 
 
@@ -52,38 +55,34 @@ class Totals:
         return sum(of_all_ranks(self, group), Totals())
 
 
-class _Call(NamedTuple):
-    """What the fields of `Stats` are made from. It must not keep the scores alive."""
+class _InTensors(NamedTuple):
+    """A call's outcome, beside its scores. Only `read` waits for the device."""
 
-    lengths: list[int]
-    dtype: torch.dtype
-    device: torch.device
     losses: torch.Tensor
     scored: Scored
-    counts: Totals
 
-    def tensors(self) -> dict[str, torch.Tensor | None]:
-        """These do not wait for the device."""
-        # The type first: not every device has float64.
-        terms = self.scored.totals.to(self.dtype).to(self.device)
-        lengths = torch.tensor(self.lengths, dtype=torch.int64, device="cpu")
-        return {
-            "loss": self.losses.to(self.dtype, copy=True).to(self.device),
-            "frames": upload(lengths, self.device),
-            "numerator": terms[0] if len(terms) > 1 else None,
-            "denominator": terms[1] if len(terms) > 1 else None,
-        }
+    def tensors(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The losses, and the totals of the terms."""
+        return self.losses, self.scored.totals
 
-    def read(self, kept_frames: int | torch.Tensor) -> dict[str, Any]:
-        status, fallbacks = self.scored.read()
-        totals = dataclasses.replace(
-            self.counts,
-            loss=float(self.losses.sum()),
-            frames=int(kept_frames),
-            dropped=sum(each in NO_PATH for each in status),
-            fallbacks=fallbacks,
-        )
-        return {"status": status, "totals": totals}
+    def read(self) -> tuple[float, list[Status], int]:
+        """The sum of the losses, the statuses and the fallbacks."""
+        return float(self.losses.sum()), *self.scored.read()
+
+
+class _OnHost(NamedTuple):
+    """The same, for a call in which all went well."""
+
+    how: Sum
+    totals: "array.array[float]"
+
+    def tensors(self) -> tuple[torch.Tensor, torch.Tensor]:
+        shape = len(self.how.factors), len(self.how.divisors)
+        losses = torch.tensor(self.how.losses(self.totals), dtype=torch.float64, device="cpu")
+        return losses, as_tensor(self.totals, torch.float64, shape)
+
+    def read(self) -> tuple[float, list[Status], int]:
+        return sum(self.how.losses(self.totals), 0.0), [Status.OK] * len(self.how.divisors), 0
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -114,31 +113,64 @@ class Stats:
     def _of_call(
         cls,
         frames: Frames,
+        oov: int,
         losses: torch.Tensor,
         scored: Scored,
         kept_frames: int | torch.Tensor,
-        counts: Totals,
     ) -> "Stats":
-        """Most fields are made when they are first read, which in most steps is never."""
-        stats = cls.__new__(cls)
-        scored = scored._replace(totals=scored.totals.detach())
         # A copy, since the caller may change a float64 loss in place.
-        call = _Call(
-            frames.lengths, frames.dtype, frames.device, losses.detach().clone(), scored, counts
+        outcome = _InTensors(
+            losses.detach().clone(), scored._replace(totals=scored.totals.detach())
         )
-        backend = "cpu" if frames.gpu is None else frames.gpu.name
-        vars(stats).update(backend=backend, _kept_frames=kept_frames, _call=call)
+        return cls._unread(frames, oov, outcome, kept_frames)
+
+    @classmethod
+    def _of_sum(cls, frames: Frames, oov: int, how: Sum, totals: "array.array[float]") -> "Stats":
+        return cls._unread(frames, oov, _OnHost(how, totals), sum(frames.lengths))
+
+    @classmethod
+    def _unread(
+        cls,
+        frames: Frames,
+        oov: int,
+        outcome: _InTensors | _OnHost,
+        kept_frames: int | torch.Tensor,
+    ) -> "Stats":
+        """Most fields are made when they are first read. None keeps the scores alive."""
+        stats = cls.__new__(cls)
+        vars(stats).update(
+            backend="cpu" if frames.gpu is None else frames.gpu.name,
+            _kept_frames=kept_frames,
+            _outcome=outcome,
+            _counts={"utterances": len(frames.rows), "oov": oov, "clipped": frames.clipped},
+            _layout=(frames.lengths, frames.dtype, frames.device),
+        )
         return stats
 
     def __getattr__(self, name: str) -> Any:
-        call: _Call | None = vars(self).get("_call")
-        if call is None or name not in self.__dataclass_fields__:
+        if "_outcome" not in vars(self) or name not in self.__dataclass_fields__:
             raise AttributeError(f"Stats has no attribute {name!r}")
-        if name in ("status", "totals"):
-            vars(self).update(call.read(self._kept_frames))
-        else:
-            vars(self).update(call.tensors())
+        vars(self).update(self._read() if name in ("status", "totals") else self._tensors())
         return vars(self)[name]
+
+    def _read(self) -> dict[str, Any]:
+        loss, status, fallbacks = self._outcome.read()
+        dropped = sum(each in NO_PATH for each in status)
+        totals = Totals(
+            loss, int(self._kept_frames), dropped=dropped, fallbacks=fallbacks, **self._counts
+        )
+        return {"status": status, "totals": totals}
+
+    def _tensors(self) -> dict[str, torch.Tensor | None]:
+        lengths, dtype, device = self._layout
+        # The type first: not every device has float64.
+        losses, terms = (each.to(dtype, copy=True).to(device) for each in self._outcome.tensors())
+        return {
+            "loss": losses,
+            "frames": upload(torch.tensor(lengths, dtype=torch.int64, device="cpu"), device),
+            "numerator": terms[0] if len(terms) > 1 else None,
+            "denominator": terms[1] if len(terms) > 1 else None,
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

@@ -212,6 +212,8 @@ void Job::run_task(const Task& task, void* results, Total* found) {
   } else {
     *found = score_alone(task, results);
   }
+  // Under a budget, little should be left to add to the peak of the backward pass.
+  if (request_.budget > 0) trim_scratch(request_.budget / 16 / threads_);
   if (kChecksFootprints && static_cast<int64_t>(take_scratch_peak()) > task.footprint.bytes()) {
     throw std::logic_error("a kernel took more memory than its footprint allows");
   }

@@ -38,6 +38,11 @@ class Spacing {
     return (int64_t{level} << bits_) + (level == top_ ? index : index & mask_);
   }
 
+  // On the way forward to `goal`, rows that will be overwritten unread share two warm places.
+  int64_t place(int32_t t, int32_t goal) const {
+    return top_ > 0 && (t & mask_) != 0 && (t | mask_) < goal ? t & 1 : place(t);
+  }
+
   // Going back from t, the latest earlier time whose row is still there.
   int32_t kept_before(int32_t t) const {
     return top_ == 0 || (t & mask_) != 0 ? t - 1 : t - (1 << (level_of(t) * bits_));
@@ -65,6 +70,7 @@ class Rows : public Spacing {
       : Spacing(frames, levels), size_(size), cells_(scratch.take<Cell>(num_rows() * size)) {}
 
   Cell* operator[](int32_t t) const { return cells_ + place(t) * size_; }
+  Cell* on_the_way(int32_t t, int32_t goal) const { return cells_ + place(t, goal) * size_; }
 
  private:
   int64_t size_;

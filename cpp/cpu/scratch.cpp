@@ -60,10 +60,13 @@ Scratch::Scratch() : first_(pool.taken), held_before_(pool.held) {}
 Scratch::~Scratch() {
   pool.taken = first_;
   pool.held = held_before_;
-  if (first_ > 0) return;
+  if (first_ == 0) trim_scratch(kKeptBytes);
+}
+
+void trim_scratch(size_t bytes) {
   size_t kept = 0;
   for (Buffer& buffer : pool.buffers) {
-    if (kept + buffer.bytes > kKeptBytes) buffer = {};
+    if (kept + buffer.bytes > bytes) buffer = {};
     kept += buffer.bytes;
   }
 }

@@ -16,6 +16,9 @@ void prefer_huge_pages(void* data, size_t bytes);
 // The most that this thread's Scratches have held at once since it last asked.
 size_t take_scratch_peak();
 
+// Frees all but `bytes` of what this thread keeps. It must have no Scratch.
+void trim_scratch(size_t bytes);
+
 // Working memory, valid until the Scratch dies. Only a thread's newest Scratch may be asked. Each
 // thread keeps a bounded amount between calls, so that a steady training step faults in no pages.
 class Scratch {

@@ -12,6 +12,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <utility>
 
 #include "cpu/rows.h"
 #include "cpu/scratch.h"
@@ -34,8 +35,10 @@ double sweep(Recursion& recursion, int32_t frames, int32_t levels, Scratch& scra
   const int64_t size = recursion.row_size();
   const Rows<typename Recursion::Cell> rows(frames, levels, size, scratch);
   const auto advance = [&](int32_t from, int32_t to) {
+    auto* row = rows[from];
     for (int32_t t = from + 1; t <= to; ++t) {
-      recursion.advance(rows[t - 1], rows[t], t);
+      const auto* before = std::exchange(row, rows.on_the_way(t, to));
+      recursion.advance(before, row, t);
       poll_interrupt(size);
     }
   };

@@ -59,6 +59,7 @@ class DiagonalRecursion {
         value = normalised(arcs.sum(block, before) * frame.at(slots + block * kWidth));
       }
       arcs.write(row, block, value);
+      arcs.prefetch(row, block, 2);
     }
     close(row, t);
   }
@@ -99,6 +100,7 @@ class DiagonalRecursion {
     const float correction = correction_;
     Span next{plan_.emitting_blocks, 0};
     for (int64_t block = occupied_.low, end = occupied_.high; block < end; ++block) {
+      arcs.prefetch(before, block, -2);
       const Floats mass = take_occupancy(block) * correction;
       if (!any_above(mass, kNegligible)) continue;
       reported[block * kWidth] = mass;

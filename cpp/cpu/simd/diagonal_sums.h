@@ -23,6 +23,13 @@ struct DiagonalSums {
     store(row + half + (block + 1) * kWidth, value.exponent);
   }
 
+  // Rows mostly follow one another, so this is the block `frames_on` frames later.
+  [[gnu::always_inline]] void prefetch(const float* row, int64_t block, int64_t frames_on) const {
+    const float* mantissas = row + 2 * half * frames_on + (block + 1) * kWidth;
+    __builtin_prefetch(mantissas);
+    __builtin_prefetch(mantissas + half);
+  }
+
   // Whether a path can be in the block at time t and still end in time.
   bool is_live(int64_t block, int32_t t) const {
     return blocks[block].earliest <= t && blocks[block].remaining <= frames - t;

@@ -70,10 +70,18 @@ class Emissions {
         // One more, since a permute reads vectors in pairs.
         table_(scratch.take<Extended>(int64_t{utterance.frames} * count_ + 1)) {
     table_[int64_t{utterance.frames} * count_] = extended_zero();
-    constexpr int32_t kFramesAhead = 8;
-    for (int32_t t = -kFramesAhead; t < utterance.frames; ++t) {
-      if (t + kFramesAhead < utterance.frames) reader_.prefetch(utterance.frame(t + kFramesAhead));
-      if (t >= 0) convert(utterance.frame(t), table_ + int64_t{t} * count_);
+    // Each step of a frame waits for the one before, so a few frames take each step together.
+    constexpr int32_t kFrames = 8;
+    for (int32_t first = 0; first < utterance.frames; first += kFrames) {
+      const int32_t last = std::min(first + kFrames, utterance.frames);
+      for (int32_t t = first; t < last; ++t) {
+        if (t + kFrames < utterance.frames) reader_.prefetch(utterance.frame(t + kFrames));
+        read(utterance.frame(t), table_ + int64_t{t} * count_);
+      }
+      Extended* end = table_ + int64_t{last} * count_;
+      for (Extended* each = table_ + int64_t{first} * count_; each < end; ++each) {
+        *each = exp_of_difference(each->mantissa, from_bits(each->exponent));
+      }
     }
   }
 
@@ -89,7 +97,8 @@ class Emissions {
   double most_bits_lost_per_frame() const { return lane_max(-lowest_) / kLn2 + 1; }
 
  private:
-  void convert(const float* frame, Extended* out) {
+  // Leaves the scores in the mantissas, and the frame's reference in the exponents.
+  void read(const float* frame, Extended* out) {
     const ColumnReader reader = reader_;
     const int32_t count = count_;
     Floats best = splat(-kFloatInfinity);
@@ -110,9 +119,7 @@ class Emissions {
     } else {
       lowest_ = min(least - reference, lowest_);
     }
-    for (int32_t i = 0; i < count; ++i) {
-      out[i] = exp_of_difference(out[i].mantissa, splat(reference));
-    }
+    for (int32_t i = 0; i < count; ++i) out[i].exponent = bits_of(splat(reference));
   }
 
   void note_masks(const Extended* scores, float reference) {

@@ -43,8 +43,13 @@ class Posteriors {
  private:
   // Adds a block to its slots, clears it, and returns its sum in each frame.
   Floats collect(int64_t block) {
-    Square square = recent_[block];
-    recent_[block] = {};
+    Square square;  // NOLINT(*-member-init)
+    Floats* frames = recent_[block].rows;
+#pragma GCC unroll 16
+    for (int i = 0; i < kWidth; ++i) {
+      square.rows[i] = frames[i];
+      frames[i] = Floats{};
+    }
     transpose(square);
     const int32_t* slots = slots_ + block * kWidth;
     Floats* by_slot = by_slot_;

@@ -82,7 +82,7 @@ class ScaledRecursion {
   // Row t holds a[t], a place for the tiles' filler, and then the emissions of frame t - 1.
   Floats* emissions_at(int32_t t) const { return rows_[t] + nodes_ + 1; }
 
-  // While a stage's tiles keep the arithmetic busy, their share of `row` comes in from memory.
+  // While the tiles keep the arithmetic busy, the row that is needed next comes in from memory.
   [[gnu::always_inline]] static void prefetch_share(const Floats* row, int64_t tile) {
     constexpr int kVectorsInLine = 16 / kWidth;
     for (int i = 0; i < kTileRows; i += kVectorsInLine) {
@@ -90,19 +90,27 @@ class ScaledRecursion {
     }
   }
 
+  [[gnu::always_inline]] void prefetch_emissions(int32_t t) const {
+    const auto* first = reinterpret_cast<const float*>(emissions_at(t));
+    const int64_t end = std::min<int64_t>(lanes_.padded_slots(), 256) * kWidth;
+    for (int64_t i = 0; i < end; i += 16) __builtin_prefetch(first + i, 0, 2);
+  }
+
   // Writes to `values_`: tiles write in no useful order, and there the cache is warm.
   template <bool kEmits>
-  Floats forward_tiles(int32_t first, int32_t last, const Floats* from, const Floats* row) const {
+  Floats forward_tiles(int32_t first, int32_t last, const Floats* from, int32_t t) const {
     const TiledMatrix& matrix = tiles_.forward;
     const int32_t* slots = slots_.data();
-    const Floats* emissions = row + nodes_ + 1;
+    const Floats* emissions = emissions_at(t);
+    const Floats* row = rows_[std::min(t + 1, frames_)];
     const Floats floor = splat(floor_);
     Floats* to = values_;
     Floats sum{};
     for (int32_t index = first; index < last; ++index) {
       const Tile& tile = matrix.tiles[index];
       prefetch_share(row, index);
-      const TileSums sums = multiply(matrix, tile, weights_.upper, from);
+      TileSums sums;
+      multiply(matrix, tile, weights_.upper, from, sums);
       Floats tile_sum{};
 #pragma GCC unroll 8
       for (int i = 0; i < kTileRows; ++i) {
@@ -130,6 +138,7 @@ class ScaledRecursion {
     const std::vector<int32_t>& stages = tiles_.forward.stages;
     Floats* row = rows_[t];
     Floats* values = values_;
+    if (t < frames_) prefetch_emissions(t + 1);
     Floats reference{};
     Floats sum = splat(std::ldexp(1.0F, kTop));
     if (t == 0) {
@@ -137,9 +146,9 @@ class ScaledRecursion {
       values[0] = sum;
     } else {
       reference = lanes_.read(t - 1, emissions_at(t));
-      sum = forward_tiles<true>(0, stages[1], rows_[t - 1], row);
+      sum = forward_tiles<true>(0, stages[1], rows_[t - 1], t);
     }
-    sum += forward_tiles<false>(stages[1], stages.back(), values, row);
+    sum += forward_tiles<false>(stages[1], stages.back(), values, t);
     const Ints power = min(kTop + 127 - ((bits_of(sum) >> 23) & 0xFF), splat(100));
     const Floats scale = scales_[t] = from_biased_exponent(power + 127);
     for (int64_t node = 0, end = nodes_; node < end; ++node) {
@@ -199,7 +208,8 @@ class ScaledRecursion {
       for (int32_t index = t == 0 ? matrix.stages[1] : 0; index < matrix.stages.back(); ++index) {
         const Tile& tile = matrix.tiles[index];
         const bool emits = index < matrix.stages[1];
-        const TileOf<Doubles> sums = multiply(matrix, tile, weights, emits ? before : values);
+        TileOf<Doubles> sums;
+        multiply(matrix, tile, weights, emits ? before : values, sums);
 #pragma GCC unroll 8
         for (int i = 0; i < kTileRows; ++i) {
           const int32_t node = tile.rows[i];
@@ -237,7 +247,8 @@ class ScaledRecursion {
     for (int32_t index = matrix.stages[stage]; index < matrix.stages[stage + 1]; ++index) {
       const Tile& tile = matrix.tiles[index];
       prefetch_share(row, index);
-      const TileSums sums = multiply(matrix, tile, weights_.lower, from);
+      TileSums sums;
+      multiply(matrix, tile, weights_.lower, from, sums);
       Floats tile_sum{};
 #pragma GCC unroll 8
       for (int i = 0; i < kTileRows; ++i) {
@@ -270,9 +281,11 @@ class ScaledRecursion {
       const Floats* values = rows_[t];
       const Floats* seeds = lanes_.any_ends_at(t) ? finals : nullptr;
       if (seeds != nullptr) seed(t, finals);
+      const int32_t next = std::max(t - 1, 0);
+      prefetch_emissions(next);
       Floats sum{};
       for (int32_t stage = graph_.num_stages() - 1; stage >= 0; --stage) {
-        sum += backward_stage(stage, ahead, seeds, values, stage == 0 ? emitting : ahead);
+        sum += backward_stage(stage, ahead, seeds, rows_[next], stage == 0 ? emitting : ahead);
       }
       const Floats scale = scales_[t];
       leak_ += sum * (scale * floor_ + kTiniest);

@@ -10,6 +10,13 @@ struct TileOf {
 };
 using TileSums = TileOf<Floats>;
 
+// Row by row: GCC keeps a struct in memory if it is ever cleared or copied whole.
+template <class Vector>
+[[gnu::always_inline]] inline void clear(TileOf<Vector>& sums) {
+#pragma GCC unroll 8
+  for (Vector& row : sums.rows) row = Vector{};
+}
+
 // Long rows are summed in runs of this many columns, so that fewer small terms meet a large sum.
 constexpr int32_t kRun = 32;
 
@@ -27,26 +34,27 @@ template <bool kDense, class Vector, class Scalar>
 
 // For each row of the tile, the weighted sum of `values` at its sources.
 template <class Vector, class Scalar>
-[[gnu::always_inline]] inline TileOf<Vector> multiply(const TiledMatrix& matrix, const Tile& tile,
-                                                      const Scalar* weights, const Vector* values) {
+[[gnu::always_inline]] inline void multiply(const TiledMatrix& matrix, const Tile& tile,
+                                            const Scalar* weights, const Vector* values,
+                                            TileOf<Vector>& sums) {
   const int32_t* source = matrix.sources.data() + tile.first_source;
   const Scalar* weight = weights + tile.first_weight;
-  TileOf<Vector> sums{};
+  clear(sums);
   if (tile.dense + tile.sparse <= kRun) {
     add_columns<true>(tile.dense, source, weight, values, sums);
     add_columns<false>(tile.sparse, source, weight, values, sums);
-    return sums;
+    return;
   }
   for (int32_t first = 0; first < tile.dense + tile.sparse; first += kRun) {
     const int32_t columns = std::min(kRun, tile.dense + tile.sparse - first);
     const int32_t dense = std::clamp(tile.dense - first, 0, columns);
-    TileOf<Vector> run{};
+    TileOf<Vector> run;
+    clear(run);
     add_columns<true>(dense, source, weight, values, run);
     add_columns<false>(columns - dense, source, weight, values, run);
 #pragma GCC unroll 8
     for (int i = 0; i < kTileRows; ++i) sums.rows[i] += run.rows[i];
   }
-  return sums;
 }
 
 // The most roundings that a term meets in `multiply`, its weight's among them.
