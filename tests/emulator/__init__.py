@@ -29,8 +29,9 @@ FLAGS += ["-ffp-contract=off", "-fno-math-errno", "-Wall", "-Wextra", "-Wno-unkn
 # Fibers leave their stacks without unwinding them, and change them behind a shadow stack's back.
 FLAGS += ["-U_FORTIFY_SOURCE", "-fcf-protection=none"] if os.uname().machine == "x86_64" else []
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
-if SANITIZED:
-    FLAGS += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
+# The sanitizers are for the kernels. The emulator's own memory still comes from their allocator.
+KERNEL_FLAGS = FLAGS + SANITIZERS * SANITIZED
 
 
 def _cached(suffix, inputs, command):
@@ -59,12 +60,12 @@ def _compile(name, text, flags):
 
 def build(sources=None, flags=()):
     """A library's path. `sources` maps file names to texts that replace or join the real ones."""
-    paths = [*sorted(CPP.glob("cuda/*.cu")), HERE / "emulator.cpp"]
-    jobs = {path.name: (path.read_text(), FLAGS) for path in paths}
-    jobs.update({name: (text, [*FLAGS, *flags]) for name, text in (sources or {}).items()})
+    jobs = {path.name: (path.read_text(), KERNEL_FLAGS) for path in sorted(CPP.glob("cuda/*.cu"))}
+    jobs["emulator.cpp"] = (HERE / "emulator.cpp").read_text(), FLAGS
+    jobs.update({name: (text, [*KERNEL_FLAGS, *flags]) for name, text in (sources or {}).items()})
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(lambda name: _compile(name, *jobs[name]), jobs))
-    link = ["c++", *FLAGS, "-shared", *objects, "-o"]
+    link = ["c++", *KERNEL_FLAGS, "-shared", *objects, "-o"]
     return _cached(".so", objects, lambda out: subprocess.run([*link, out], check=True))
 
 

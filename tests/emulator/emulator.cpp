@@ -52,13 +52,20 @@ struct Fiber {
   bool started = false;
   ucontext_t context{};
   std::vector<char> stack = std::vector<char>(kStackBytes);
-  Stop stop;
+};
+
+struct Warp {
+  int first_thread = 0;
+  std::vector<int> lanes;  // in the order of their turns
+  int turn = 0;
+  Stop stop;  // of the thread that had the first turn
 };
 
 std::mutex mutex;  // all below belongs to the launch that holds it
 Settings settings;
 std::map<const void*, size_t> allowed_shared_bytes;
 std::vector<std::unique_ptr<Fiber>> fibers;
+Warp warp;
 Fiber* running = nullptr;
 Jump scheduler;
 const std::function<void()>* thread_body = nullptr;
@@ -79,6 +86,34 @@ thread_local bool in_kernel = false;
 #endif
 
 // swapcontext would make two system calls each time.
+#if defined(__x86_64__) && defined(__ELF__)
+// After a longjmp, the processor would guess every return wrongly.
+asm(R"(
+  .pushsection .text
+  .macro asrloss_save
+    push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
+    mov %rsp, (%rdi)
+  .endm
+  switch_fiber:
+    asrloss_save
+    mov %rsi, %rdi
+  jump_to:
+    mov (%rdi), %rsp
+    pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
+    ret
+  start_fiber:
+    asrloss_save
+    mov %rsi, %rdi
+    sub $8, %rsp
+    call setcontext@PLT
+  .popsection
+)");
+extern "C" {
+[[noreturn]] void jump_to(Jump& to);
+void switch_fiber(Jump& from, Jump& to);
+void start_fiber(Jump& from, ucontext_t& context);
+}
+#else
 [[noreturn]] SWITCHES void jump_to(Jump& to) { __builtin_longjmp(to.data(), 1); }
 
 SWITCHES void switch_fiber(Jump& from, Jump& to) {
@@ -88,29 +123,22 @@ SWITCHES void switch_fiber(Jump& from, Jump& to) {
 SWITCHES void start_fiber(Jump& from, ucontext_t& context) {
   if (__builtin_setjmp(from.data()) == 0) setcontext(&context);
 }
+#endif
 
-void wait_at(Stop stop) {
-  running->stop = stop;
-  switch_fiber(running->jump, scheduler);
-}
+void run_threads();
 
-void run_threads() {
-  for (;;) {
-    (*thread_body)();
-    wait_at({});
-  }
-}
-
-void resume(int thread) {
-  running = fibers[thread].get();
-  threadIdx.x = thread;
-  if (running->started) return switch_fiber(scheduler, running->jump);
+// Leaves `from` for the warp's thread whose turn it is.
+void resume(Jump& from) {
+  threadIdx.x = warp.first_thread + warp.lanes[warp.turn];
+  running = fibers[threadIdx.x].get();
+  if (running->started) return switch_fiber(from, running->jump);
   running->started = true;
   getcontext(&running->context);
   running->context.uc_stack.ss_sp = running->stack.data();
-  running->context.uc_stack.ss_size = kStackBytes;
+  // Tops at one offset in their pages would all compete for the same few lines of the cache.
+  running->context.uc_stack.ss_size = kStackBytes - size_t{threadIdx.x % kWarp} * 384;
   makecontext(&running->context, run_threads, 0);
-  start_fiber(scheduler, running->context);
+  start_fiber(from, running->context);
 }
 
 std::vector<int> in_order(size_t count) {
@@ -134,19 +162,33 @@ void expect_same(const Stop& one, const Stop& other) {
       ": threads wait at " + place(one) + " and at " + place(other);
 }
 
-// Returns where the warp's threads have stopped together.
-Stop run_warp(int warp) {
-  const std::vector<int> lanes = in_order(kWarp);
-  const Stop& stop = fibers[warp * kWarp + lanes[0]]->stop;
-  do {
+// The threads of a warp hand over to each other, since switches are most of the emulator's time.
+void wait_at(Stop stop) {
+  if (warp.turn == 0) warp.stop = stop;
+  if (!(stop == warp.stop)) {
+    expect_same(warp.stop, stop);
+    jump_to(scheduler);
+  }
+  if (++warp.turn == kWarp) {
+    warp.turn = 0;
     ++rounds;
-    for (const int lane : lanes) {
-      resume(warp * kWarp + lane);
-      expect_same(stop, running->stop);
-      if (!failure.empty()) return {};
-    }
-  } while (stop.shuffles);
-  return stop;
+    if (!stop.shuffles) return switch_fiber(running->jump, scheduler);
+  }
+  resume(running->jump);
+}
+
+void run_threads() {
+  for (;;) {
+    (*thread_body)();
+    wait_at({});
+  }
+}
+
+// Returns where the warp's threads have stopped together.
+Stop run_warp(int index) {
+  warp = {index * kWarp, in_order(kWarp), 0, {}};
+  resume(scheduler);
+  return failure.empty() ? warp.stop : Stop{};
 }
 
 void run_block() {
