@@ -1,5 +1,6 @@
 """Fixtures that spread a test over every back end, and over every criterion."""
 
+import gc
 import zlib
 from contextlib import contextmanager, nullcontext
 from unittest import mock
@@ -69,6 +70,10 @@ def pytest_collection_modifyitems(config, items):
         return _turn(item) // 6 % config.getoption("thin") == 0
 
     items[:] = filter(runs, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would visit all of torch, and every collected test.
 
 
 def pytest_runtest_setup(item):

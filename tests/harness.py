@@ -1,8 +1,10 @@
 """Runs a criterion, works out what it should have given, and compares the two."""
 
+import pickle
 import random
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import oracle
@@ -84,14 +86,23 @@ def run(criterion, scores, *arguments, upstream=None):
 
 def expect(case, batch, upstream=None, *, term=recursion.term, values=None):
     """The losses and their gradients by the definition, in float64."""
-    values = (case.values() if values is None else values).detach().double().requires_grad_()
+    values = case.values() if values is None else values
+    arrays = [each.detach().cpu().double().numpy() for each in (batch.scores, values)]
+    problem = pickle.dumps((*arrays, batch.targets, batch.lengths, upstream))
+    return Expected(*(each.clone() for each in _solve(case, term, problem)))
+
+
+# Every back end and both dtypes ask for the same problem, and so do many tests.
+@lru_cache(1024)
+def _solve(case, term, problem):
+    scores, values, targets, lengths, upstream = pickle.loads(problem)
+    scores, values = torch.tensor(scores), torch.tensor(values, requires_grad=True)
     weights, definition = case.weights(values), case.definition
-    scores = batch.scores.detach().cpu().double()
-    totals = torch.zeros(3, len(batch.targets), dtype=torch.float64)
+    totals = torch.zeros(3, len(targets), dtype=torch.float64)
     grad, counts = torch.zeros_like(scores), torch.zeros(3, len(weights), dtype=torch.float64)
     sizes = counts.clone()
     scale = case.den_scale or 0.0
-    for n, (target, frames) in enumerate(zip(batch.targets, batch.lengths, strict=True)):
+    for n, (target, frames) in enumerate(zip(targets, lengths, strict=True)):
         wanted = oracle.wanted_labels(definition, target, case.words)
         terms = case.terms(term, scores[:frames, n].numpy(), weights.detach().numpy(), wanted)
         for k, (sign, each) in enumerate(zip((-1.0, scale, 1.0), terms, strict=True)):
@@ -105,13 +116,15 @@ def expect(case, batch, upstream=None, *, term=recursion.term, values=None):
                 sizes[k] += abs(factor) * torch.from_numpy(each.weight_counts)
     loss = torch.where(totals[0].isinf(), torch.inf, scale * totals[1] - totals[0] + totals[2])
     (parameter_grad,) = torch.autograd.grad(weights, values, counts.sum(0))
-    return Expected(loss, *totals, grad, parameter_grad, sizes.amax(0).reshape(values.shape))
+    return loss, *totals, grad, parameter_grad, sizes.amax(0).reshape(values.shape)
 
 
 def assert_within(found, wanted, tolerance, size=None, what="value"):
     """Infinities must match; anything else is within tolerance * max(1, size). NaN never is."""
     found, wanted = found.detach().cpu().double(), torch.as_tensor(wanted, dtype=torch.float64)
     assert found.shape == wanted.shape, what
+    if ((found - wanted).abs_() <= tolerance).all():  # Whatever the size, and in fewer passes.
+        return
     size = (wanted if size is None else size).abs().nan_to_num(posinf=1.0).clamp_min(1)
     error = torch.where(found == wanted, 0, (found - wanted).abs() / size).nan_to_num(torch.inf)
     if not (error <= tolerance).all():
