@@ -324,6 +324,12 @@ def test_nan_is_seen_and_padding_is_not():
         wide(graph, dense)
 
 
+def test_a_pruned_search_refuses_a_path_whose_score_overflows():
+    log_probs = torch.full((1, 3, 3), 1e308, dtype=torch.float64)
+    with pytest.raises(ValueError, match=r"utterance 0 has NaN or \+inf at frame 1"):
+        wide(k2.ctc_topo(2), k2.DenseFsaVec(log_probs, torch.tensor([[0, 0, 3]])))
+
+
 @pytest.mark.parametrize("make", [exact, wide])
 def test_a_loss_under_torch_compile(make):
     def loss(log_probs, weights):

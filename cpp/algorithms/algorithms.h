@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "algorithms/graph.h"
+#include "algorithms/output.h"
+#include "algorithms/traversal.h"
 
 namespace asrloss::algorithms {
 

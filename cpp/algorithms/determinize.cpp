@@ -17,6 +17,7 @@
 
 #include "algorithms/algorithms.h"
 #include "algorithms/sequences.h"
+#include "fsa/hash.h"
 
 namespace asrloss::algorithms {
 
@@ -139,8 +140,8 @@ class Determinizer {
   int32_t number_set() {
     uint64_t hash = 0;
     for (const Member& member : set_) {
-      hash = (hash + pair_key(member.state, member.owed_marks)) * kHashMultiplier;
-      hash = (hash ^ (hash >> 32U)) + std::hash<double>{}(rounded(member));
+      hash = scramble(hash + pair_key(member.state, member.owed_marks)) +
+             std::hash<double>{}(rounded(member));
     }
     const auto same = [&](const Member& x, const Member& y) {
       return x.state == y.state && x.owed_marks == y.owed_marks && rounded(x) == rounded(y);

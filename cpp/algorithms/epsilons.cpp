@@ -3,25 +3,24 @@
 #include <algorithm>
 #include <utility>
 
+#include "algorithms/traversal.h"
+
 namespace asrloss::algorithms {
 namespace {
 
 // Useless arcs go into one last group, which is never read.
-Groups group_arcs(const Graph& graph) {
+Groups useful_arcs(const Graph& graph) {
   const std::vector<bool> useful = useful_states(graph);
   const int32_t useless = narrow(2 * useful.size());
-  std::vector<int32_t> keys;
-  for (int32_t i = graph.begin(); i < graph.end(); ++i) {
-    const Arc& arc = graph[i];
-    const int32_t key = 2 * arc.source + (arc.label == kEpsilonLabel ? 0 : 1);
-    keys.push_back(useful[arc.source] && useful[arc.destination] ? key : useless);
-  }
-  return {keys, useless + 1, graph.begin()};
+  return group_arcs(graph, useless + 1, [&](const Arc& arc) {
+    if (!useful[arc.source] || !useful[arc.destination]) return useless;
+    return 2 * arc.source + (arc.label == kEpsilonLabel ? 0 : 1);
+  });
 }
 
 }  // namespace
 
-Epsilons::Epsilons(const Graph& graph) : kept(graph.num_states(), false), arcs(group_arcs(graph)) {
+Epsilons::Epsilons(const Graph& graph) : kept(graph.num_states(), false), arcs(useful_arcs(graph)) {
   for (int32_t state = 0; state < graph.num_states(); ++state) {
     for (const int32_t i : labelled(state)) {
       kept[0] = true;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "algorithms/graph.h"
+#include "fsa/groups.h"
 
 namespace asrloss::algorithms {
 
@@ -19,19 +20,10 @@ struct Epsilons {
   std::vector<int32_t> component;
   int32_t num_components = 0;
 
-  struct List {
-    const int32_t* first;
-    const int32_t* last;
-    const int32_t* begin() const { return first; }
-    const int32_t* end() const { return last; }
-  };
-  List silent(int32_t state) const { return group(2 * static_cast<size_t>(state)); }
-  List labelled(int32_t state) const { return group(2 * static_cast<size_t>(state) + 1); }
+  Range<int32_t> silent(int32_t state) const { return arcs[2 * static_cast<size_t>(state)]; }
+  Range<int32_t> labelled(int32_t state) const { return arcs[2 * static_cast<size_t>(state) + 1]; }
 
  private:
-  List group(size_t key) const {
-    return {arcs.items.data() + arcs.first[key], arcs.items.data() + arcs.first[key + 1]};
-  }
   void find_components(const Graph& graph);
 };
 

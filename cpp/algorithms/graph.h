@@ -1,23 +1,19 @@
-// What the graph algorithms read and write: structure in k2's form, and maps back to input arcs.
+// What the graph algorithms read: structure in k2's form, checked.
 //
 // State 0 starts, the last state is final, and exactly the arcs that enter it have label -1.
 // States are numbered within each graph; arcs are numbered across all the graphs of a vector.
 #pragma once
 
-#include <algorithm>
+#include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <string>
 #include <vector>
-
-#include "fsa/interrupt.h"
 
 namespace asrloss::algorithms {
 
 constexpr int32_t kEpsilonLabel = 0;
 constexpr int32_t kFinalLabel = -1;
 constexpr int32_t kNoArc = -1;
-constexpr size_t kMapEntriesPerArc = 5;  // that take as much memory as an arc
 
 struct Arc {
   int32_t source;
@@ -27,12 +23,6 @@ struct Arc {
 
 // Labels compare as unsigned numbers, so that epsilon comes first and -1 last.
 inline uint32_t rank_of(int32_t label) { return static_cast<uint32_t>(label); }
-
-constexpr uint64_t kHashMultiplier = 0x9E3779B97F4A7C15;
-
-inline uint64_t pair_key(int32_t high, int32_t low) {
-  return static_cast<uint64_t>(static_cast<uint32_t>(high)) << 32U | static_cast<uint32_t>(low);
-}
 
 // `size` as the number of a state or an arc. Throws if 32 bits cannot hold it.
 int32_t narrow(size_t size);
@@ -71,63 +61,5 @@ class Graph {
   std::vector<int32_t> first_;
   int64_t position_;
 };
-
-// A vector of graphs under construction. Each algorithm appends to it.
-struct Output {
-  std::vector<Arc> arcs;
-  std::vector<int64_t> arc_splits{0};
-  std::vector<int64_t> num_states;
-  // The input arc behind each arc; or, with `map_splits`, a row of input arcs for each.
-  std::vector<int32_t> map;
-  std::vector<int64_t> map_splits{0};
-  // A second number for each arc. The algorithms that write it say what it is.
-  std::vector<int32_t> extra;
-  // For the algorithms whose result can far outgrow their input.
-  int64_t max_arcs = std::numeric_limits<int64_t>::max();
-
-  void add(const Arc& arc, int32_t origin) {
-    arcs.push_back(arc);
-    map.push_back(origin);
-    check_size(arcs.size());
-  }
-  // Adds an arc whose row is all that has been appended to `map` since the last one.
-  void add_with_row(const Arc& arc) {
-    arcs.push_back(arc);
-    map_splits.push_back(narrow(map.size()));
-    check_size(std::max(arcs.size(), map.size() / kMapEntriesPerArc));
-  }
-  // Throws if the result has grown to the worth of more than `max_arcs` arcs, or on an interrupt.
-  void check_size(size_t size) const {
-    if (static_cast<int64_t>(size) > max_arcs) refuse_size();
-    poll_interrupt();
-  }
-  [[noreturn]] void refuse_size() const;
-  // Ends a graph. Its arcs with label -1 are pointed at its last state.
-  void finish(int64_t states);
-};
-
-// Numbers grouped by a key below `num_keys`, in their given order within a group.
-struct Groups {
-  // Item i has the number `first_item + i`.
-  Groups(const std::vector<int32_t>& keys, int32_t num_keys, int32_t first_item);
-
-  std::vector<int32_t> first;
-  std::vector<int32_t> items;
-};
-
-// The arcs of `graph` by their destination.
-Groups entering_arcs(const Graph& graph);
-
-// The arc numbers of `graph`, ordered within each state by label, then by destination.
-std::vector<int32_t> sorted_arcs(const Graph& graph);
-
-// Whether the start reaches each state. Given `scores`, arcs at -inf do not count.
-std::vector<bool> accessible_states(const Graph& graph, const double* scores = nullptr);
-
-// Whether each state is on a path from the start to the final state; `scores` as above.
-std::vector<bool> useful_states(const Graph& graph, const double* scores = nullptr);
-
-// The new number of each state that is kept, and then their count.
-std::vector<int32_t> renumber(const std::vector<bool>& kept);
 
 }  // namespace asrloss::algorithms

@@ -12,18 +12,14 @@
 
 #include "algorithms/algorithms.h"
 #include "algorithms/numbering.h"
+#include "fsa/hash.h"
+#include "fsa/range.h"
 
 namespace asrloss::algorithms {
 
 namespace {
 
-struct Span {
-  const int32_t* first;
-  const int32_t* last;
-  const int32_t* begin() const { return first; }
-  const int32_t* end() const { return last; }
-  int64_t size() const { return last - first; }
-};
+using Span = Range<int32_t>;  // of arc numbers
 
 Span leaving(const Matcher& side, int32_t state) {
   const Graph& graph = *side.graph;

@@ -8,6 +8,8 @@
 
 #include "algorithms/graph.h"
 #include "cpu/scratch.h"
+#include "fsa/hash.h"
+#include "fsa/interrupt.h"
 
 namespace asrloss::algorithms {
 
@@ -33,10 +35,7 @@ class Numbering {
   static constexpr int32_t kFree = -1;
 
   // std::hash leaves an integer as it is, so it must be mixed.
-  size_t home(const Key& key) const {
-    const uint64_t hash = std::hash<Key>{}(key)*kHashMultiplier;
-    return (hash ^ (hash >> 32U)) * kHashMultiplier >> (64 - bits_);
-  }
+  size_t home(const Key& key) const { return scramble(std::hash<Key>{}(key)) >> (64 - bits_); }
   size_t after(size_t slot) const { return (slot + 1) & (slots_.size() - 1); }
 
   // Both arrays are read at random.

@@ -38,7 +38,8 @@ class Summer {
         sums_(sums),
         epsilons_(graph),
         number_(renumber(epsilons_.kept)),
-        members_(epsilons_.component, epsilons_.num_components, 0),
+        members_(group(graph.num_states(), epsilons_.num_components,
+                       [&](size_t state) { return epsilons_.component[state]; })),
         place_(graph.num_states()),
         first_cell_(epsilons_.num_components, kNoCells),
         budget_(kMaxMarkedEdges + kMarkedEdgesPerArc * (graph.end() - graph.begin())) {}
@@ -66,7 +67,7 @@ class Summer {
 
   void lay_out_cycles() {
     for (int32_t k = 0; k < graph_.num_states(); ++k) {
-      const int32_t state = members_.items[k];
+      const int32_t state = members_.order[k];
       place_[state] = k - members_.first[epsilons_.component[state]];
     }
     for (int32_t state = 0; state < graph_.num_states(); ++state) {
@@ -128,7 +129,7 @@ class Summer {
       for (const auto& [state, source] : entered_) {
         sums_.edges.push_back({source, node, first_weight + place_[state] * k + j});
       }
-      leave(root, passed, members_.items[members_.first[component] + j], node);
+      leave(root, passed, members_.order[members_.first[component] + j], node);
     }
   }
 
@@ -159,7 +160,7 @@ class Summer {
   EpsilonSums& sums_;
   Epsilons epsilons_;
   std::vector<int32_t> number_;
-  Groups members_;
+  Groups members_;              // the states of each component
   std::vector<int32_t> place_;  // of each state within its component
   std::vector<int32_t> first_cell_;
   int64_t budget_;

@@ -13,10 +13,9 @@ void reverse(const Graph& graph, Output& out) {
   const auto traded = [&](int32_t state) { return state == 0 ? last : state == last ? 0 : state; };
   const Groups entering = entering_arcs(graph);
   for (int32_t state = 0; state <= last; ++state) {
-    for (int32_t k = entering.first[traded(state)]; k < entering.first[traded(state) + 1]; ++k) {
-      const Arc& arc = graph[entering.items[k]];
-      out.add({state, traded(arc.source), state == 0 ? kEpsilonLabel : arc.label},
-              entering.items[k]);
+    for (const int32_t i : entering[traded(state)]) {
+      const Arc& arc = graph[i];
+      out.add({state, traded(arc.source), state == 0 ? kEpsilonLabel : arc.label}, i);
     }
   }
   out.add({last, last + 1, kFinalLabel}, kNoArc);

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <unordered_map>
 #include <vector>
 
 #include "algorithms/graph.h"
+#include "fsa/trie.h"
 
 namespace asrloss::algorithms {
 
@@ -18,32 +18,28 @@ class Sequences {
   // `sequence` and then `item`, or `sequence` alone if that is kNoArc.
   int32_t append(int32_t sequence, int32_t item) {
     if (item == kNoArc) return sequence;
-    const auto [entry, is_new] = ids_.try_emplace(pair_key(sequence, item), narrow(nodes_.size()));
-    if (is_new) nodes_.push_back({sequence, item, sequence == kEmpty ? item : front(sequence)});
-    return entry->second;
+    const int32_t longer = trie_.insert(sequence, item);
+    if (longer == narrow(fronts_.size())) {
+      fronts_.push_back(sequence == kEmpty ? item : front(sequence));
+    }
+    return longer;
   }
 
   // The first item, or kNoArc.
-  int32_t front(int32_t sequence) const { return nodes_[sequence].front; }
+  int32_t front(int32_t sequence) const { return fronts_[sequence]; }
 
   // Appends the items to `items`.
   void write(int32_t sequence, std::vector<int32_t>& items) const {
     const auto begin = static_cast<int64_t>(items.size());
-    for (; sequence != kEmpty; sequence = nodes_[sequence].parent) {
-      items.push_back(nodes_[sequence].back);
+    for (; sequence != kEmpty; sequence = trie_.parent(sequence)) {
+      items.push_back(trie_.symbol(sequence));
     }
     std::reverse(items.begin() + begin, items.end());
   }
 
  private:
-  struct Node {
-    int32_t parent;
-    int32_t back;
-    int32_t front;
-  };
-
-  std::vector<Node> nodes_{{kEmpty, kNoArc, kNoArc}};
-  std::unordered_map<uint64_t, int32_t> ids_;
+  Trie trie_;
+  std::vector<int32_t> fronts_{kNoArc};
 };
 
 }  // namespace asrloss::algorithms

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "criteria/alignments.h"
 #include "criteria/rewrite.h"
 #include "fsa/interrupt.h"
 
@@ -26,12 +27,8 @@ Acceptor interleave(const Acceptor& input, int32_t label) {
 Pieces::Pieces(const std::vector<std::vector<int32_t>>& pieces, Blank blank)
     : spellings_(pieces), size_(static_cast<int32_t>(pieces.size())), blank_(blank) {
   for (int32_t piece = 0; piece < size_; ++piece) {
-    int32_t node = 0;
-    for (const int32_t unit : pieces[piece]) {
-      const auto [child, is_new] = children_.try_emplace(key(node, unit), piece_at_.size());
-      if (is_new) piece_at_.push_back(kNone);
-      node = child->second;
-    }
+    const int32_t node = prefixes_.insert(0, pieces[piece].begin(), pieces[piece].end());
+    piece_at_.resize(prefixes_.size(), kNone);
     piece_at_[node] = piece;
   }
 }
@@ -50,12 +47,12 @@ void Pieces::add_matches(const Acceptor& units, int32_t origin, std::vector<Arc>
     open.pop_back();
     for (const Arc& arc : units.leaving(prefix.state)) {
       if (arc.label == kFinal) continue;
-      const auto child = children_.find(key(prefix.node, arc.label));
-      if (child == children_.end()) continue;
+      const int32_t child = prefixes_.find(prefix.node, arc.label);
+      if (child == kNone) continue;
       const double weight = prefix.weight + arc.weight.constant;
-      const int32_t piece = piece_at_[child->second];
+      const int32_t piece = piece_at_[child];
       if (piece != kNone) arcs.push_back({origin, arc.destination, piece, {weight}});
-      open.push_back({arc.destination, child->second, weight});
+      open.push_back({arc.destination, child, weight});
     }
   }
 }

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <unordered_map>
 #include <vector>
 
 #include "fsa/acceptor.h"
 #include "fsa/graph.h"
+#include "fsa/trie.h"
 
 namespace asrloss::criteria {
 
@@ -33,14 +33,13 @@ class Pieces {
               bool as_units) const;
 
  private:
-  static int64_t key(int32_t node, int32_t unit) { return int64_t{node} << 32 | unit; }
   void add_matches(const Acceptor& units, int32_t origin, std::vector<Arc>& arcs) const;
 
   std::vector<std::vector<int32_t>> spellings_;
   int32_t size_;
   Blank blank_;
-  std::unordered_map<int64_t, int32_t> children_;  // of a prefix tree whose root is node 0
-  std::vector<int32_t> piece_at_{kNone};           // for each of its nodes
+  Trie prefixes_;
+  std::vector<int32_t> piece_at_{kNone};  // for each of its nodes
 };
 
 }  // namespace asrloss::criteria

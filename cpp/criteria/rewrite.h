@@ -9,10 +9,6 @@
 
 namespace asrloss::criteria {
 
-// The standard CTC alignments of `acceptor`, or with `repeats` the modified ones, in which equal
-// neighbours need no blank. `blank` may be kNone. The label `filler` begins no token.
-Graph alignments(const Acceptor& acceptor, int32_t blank, bool repeats, int32_t filler);
-
 // The same paths over twice the frames: each column is read on two frames running. A score can then
 // be given as two addends, where their sum would round one of them away.
 Graph in_two_steps(const Graph& graph);

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "criteria/rewrite.h"
+#include "criteria/alignments.h"
 
 namespace asrloss::criteria {
 

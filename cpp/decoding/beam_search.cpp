@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "fsa/hash.h"
 #include "fsa/interrupt.h"
 
 namespace asrloss::decoding {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "fsa/hash.h"
+
 namespace asrloss::decoding {
 
 void Frontier::clear() {

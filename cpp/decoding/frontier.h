@@ -55,10 +55,4 @@ class Frontier {
   std::vector<int32_t> table_ = std::vector<int32_t>(64, kNone);  // open addressing
 };
 
-// Every bit of the result depends on every bit of `value`.
-inline uint64_t scramble(uint64_t value) {
-  for (int round = 0; round < 2; ++round) value = (value ^ value >> 31) * 0x9e3779b97f4a7c15;
-  return value ^ value >> 32;
-}
-
 }  // namespace asrloss::decoding

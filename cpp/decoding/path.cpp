@@ -1,17 +1,11 @@
 #include "decoding/path.h"
 
-#include <cstring>
 #include <stdexcept>
+
+#include "fsa/floats.h"
 
 namespace asrloss::decoding {
 namespace {
-
-template <class Real>
-double load(const char* address) {
-  Real value = 0;
-  std::memcpy(&value, address, sizeof(Real));
-  return value;
-}
 
 bool is_usable(double value) { return value < -kImpossible; }
 
@@ -22,8 +16,7 @@ bool Scores::read(int32_t frame, const std::vector<int32_t>& columns,
   const char* row = data + frame * frame_stride;
   bool usable = true;
   for (size_t i = 0; i < columns.size(); ++i) {
-    const char* address = row + columns[i] * column_stride;
-    out[i] = is_double ? load<double>(address) : load<float>(address);
+    out[i] = load_float(row + columns[i] * column_stride, is_double);
     usable &= is_usable(out[i]);
   }
   return usable;

@@ -2,64 +2,31 @@
 
 #include <algorithm>
 #include <cmath>
-#include <unordered_map>
 #include <utility>
 
 #include "decoding/path.h"
+#include "fsa/trie.h"
 
 namespace asrloss::decoding {
 namespace {
 
 using Branches = std::vector<std::vector<WordTree::Branch>>;
 
-// Nodes are numbered after their parents, and the first few have none.
-struct Trie {
-  explicit Trie(int32_t roots) : parents(roots, kNone), symbols(roots, kNone) {}
-
-  int32_t size() const { return static_cast<int32_t>(parents.size()); }
-
-  int32_t find(int32_t node, int32_t symbol) const {
-    const auto child = children.find(key(node, symbol));
-    return child == children.end() ? kNone : child->second;
-  }
-
-  template <class Iterator>
-  int32_t insert(int32_t node, Iterator symbol, const Iterator& end) {
-    for (; symbol != end; ++symbol) {
-      const auto [child, is_new] = children.try_emplace(key(node, *symbol), size());
-      if (is_new) {
-        parents.push_back(node);
-        symbols.push_back(*symbol);
-      }
-      node = child->second;
-    }
-    return node;
-  }
-
-  static uint64_t key(int32_t node, int32_t symbol) {
-    return static_cast<uint64_t>(node) << 32 | static_cast<uint32_t>(symbol);
-  }
-
-  std::vector<int32_t> parents;
-  std::vector<int32_t> symbols;
-  std::unordered_map<uint64_t, int32_t> children;
-};
-
 // A branch for each stretch of the tree that a token spells.
 Branches find_branches(const Trie& tree, const Pieces& pieces) {
-  Trie backwards(1);
+  Trie backwards;
   std::multimap<int32_t, int32_t> tokens;
   for (const auto& [token, symbols] : pieces) {
     tokens.emplace(backwards.insert(0, symbols.rbegin(), symbols.rend()), token);
   }
   Branches branches(tree.size());
   for (int32_t node = 0; node < tree.size(); ++node) {
-    if (pieces.empty() && tree.parents[node] != kNone) {
-      branches[tree.parents[node]].push_back({tree.symbols[node], node});
+    if (pieces.empty() && tree.parent(node) != kNone) {
+      branches[tree.parent(node)].push_back({tree.symbol(node), node});
     }
-    for (int32_t at = node, suffix = 0; suffix != kNone && tree.parents[at] != kNone;) {
-      suffix = backwards.find(suffix, tree.symbols[at]);
-      at = tree.parents[at];
+    for (int32_t at = node, suffix = 0; suffix != kNone && tree.parent(at) != kNone;) {
+      suffix = backwards.find(suffix, tree.symbol(at));
+      at = tree.parent(at);
       for (auto [token, end] = tokens.equal_range(suffix); token != end; ++token) {
         branches[at].push_back({token->second, node});
       }
@@ -98,7 +65,7 @@ WordTree::WordTree(const std::vector<Spelling>& spellings, const Pieces& pieces,
 
   promises_.assign(tree.size(), {kImpossible, kImpossible});
   for (int32_t node = tree.size() - 1; node >= kPrefixes; --node) {
-    Promise& promise = promises_[tree.parents[node]];
+    Promise& promise = promises_[tree.parent(node)];
     const auto offer = [&](Promise other) {
       promise = {std::max(promise.lm, other.lm), std::max(promise.weight, other.weight)};
     };

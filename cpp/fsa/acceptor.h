@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "fsa/range.h"
+
 namespace asrloss {
 
 constexpr int32_t kFinal = -1;    // label of an arc that ends the path; its destination is unused
@@ -29,15 +31,6 @@ struct Arc {
 constexpr int64_t kMostArcs = int64_t{1} << 28;
 // Throws std::invalid_argument past kMostArcs.
 void check_arc_count(int64_t count);
-
-template <class T>
-struct Range {
-  const T* first;
-  const T* last;
-  const T* begin() const { return first; }
-  const T* end() const { return last; }
-  int64_t size() const { return last - first; }
-};
 
 // State 0 starts. Arcs are kept sorted by source, then by label.
 class Acceptor {

@@ -6,12 +6,18 @@
 #include <numeric>
 #include <vector>
 
+#include "fsa/range.h"
+
 namespace asrloss {
 
 // Items grouped by key: group k is order[first[k]] to order[first[k + 1] - 1], in their old order.
 struct Groups {
   std::vector<int32_t> first;
   std::vector<int32_t> order;
+
+  Range<int32_t> operator[](size_t key) const {
+    return {order.data() + first[key], order.data() + first[key + 1]};
+  }
 };
 
 template <class Key>

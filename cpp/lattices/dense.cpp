@@ -6,12 +6,12 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 #include <stdexcept>
 #include <string>
 #include <tuple>
 
 #include "cpu/parallel.h"
+#include "fsa/floats.h"
 #include "fsa/interrupt.h"
 
 namespace asrloss::lattices {
@@ -27,13 +27,6 @@ struct Token {
 };
 
 using Tokens = std::vector<Token>;
-
-template <class Real>
-double read(const char* address) {
-  Real value;
-  std::memcpy(&value, address, sizeof value);
-  return value;
-}
 
 void prune(Tokens& tokens, const Pruning& pruning) {
   double best = kNoPath;
@@ -123,7 +116,7 @@ class Search {
     const auto& strides = emissions_.byte_strides;
     const char* address = emissions_.data + segment_[0] * strides[0] +
                           (segment_[1] + t) * strides[1] + label * strides[2];
-    return emissions_.is_double ? read<double>(address) : read<float>(address);
+    return load_float(address, emissions_.is_double);
   }
 
   // Calls visit(arc, label, destination, score so far) for each way on from layer t.
@@ -136,7 +129,7 @@ class Search {
       const Row& row = graphs_.row(arc);
       if ((row.label == -1) != (t == length_)) continue;
       const double score = scores_[arc] + (row.label == -1 ? 0 : emission(t, row.label));
-      if (pruning_ && !(score < kNever)) refuse(t, arc);
+      if (pruning_ && !(from.score + score < kNever)) refuse(t, arc);
       // Without pruning only -inf matters, and an arc with NaN must stay to be seen.
       const double reached = pruning_ || score == kNoPath ? from.score + score : 0;
       if (reached > kNoPath) visit(arc, row.label, row.destination, reached);

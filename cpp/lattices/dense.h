@@ -35,7 +35,7 @@ struct Pruning {
 };
 
 struct DenseOptions {
-  std::optional<Pruning> pruning;  // with it, NaN or +inf on an arc that is tried is an error
+  std::optional<Pruning> pruning;  // with it, NaN or +inf on a path that is tried is an error
   int64_t max_states;              // a larger result is an error
   int64_t max_arcs;
   int threads;

@@ -12,34 +12,26 @@ namespace asrloss::python {
 namespace {
 
 namespace alg = algorithms;
-using alg::Graph;
 using alg::Output;
 
-template <class T>
-using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
-
 // Arcs, arc splits, numbers of states, and whether it is a vector.
-using Structure = std::tuple<Array<int32_t>, Array<int64_t>, Array<int64_t>, bool>;
+using Structure = std::tuple<NarrowedArray<int32_t>, Array<int64_t>, Array<int64_t>, bool>;
 
 void require(bool condition) {
   if (!condition) throw std::invalid_argument("the arrays that describe the graphs do not agree");
-}
-
-void check_splits(const Array<int64_t>& splits, int64_t size) {
-  alg::check_splits(splits.data(), splits.size(), size);
 }
 
 int32_t num_arcs(const Structure& structure) {
   return alg::narrow(std::get<0>(structure).size() / 3);
 }
 
-std::vector<Graph> read(const Structure& structure) {
+std::vector<alg::Graph> read_graphs(const Structure& structure) {
   const auto& [arcs, splits, states, is_vector] = structure;
   require(arcs.ndim() == 2 && arcs.shape(1) == 3 && splits.size() == states.size() + 1);
   check_splits(splits, arcs.shape(0));
   const int64_t count = states.size();
   const py::gil_scoped_release release;
-  std::vector<Graph> graphs;
+  std::vector<alg::Graph> graphs;
   graphs.reserve(count);
   for (int64_t n = 0; n < count; ++n) {
     graphs.emplace_back(reinterpret_cast<const alg::Arc*>(arcs.data()),
@@ -49,14 +41,8 @@ std::vector<Graph> read(const Structure& structure) {
   return graphs;
 }
 
-template <class T>
-const T* per_arc(const Array<T>& values, const Structure& structure) {
-  require(values.size() == num_arcs(structure));
-  return values.data();
-}
-
 template <class Fill>
-py::tuple build(const Fill& fill) {
+py::tuple build_graphs(const Fill& fill) {
   Output out;
   {
     const py::gil_scoped_release release;
@@ -68,59 +54,60 @@ py::tuple build(const Fill& fill) {
 }
 
 template <class Algorithm>
-py::tuple for_each(const Structure& structure, const Algorithm& algorithm) {
-  const std::vector<Graph> graphs = read(structure);
-  return build([&](Output& out) {
-    for (const Graph& graph : graphs) algorithm(graph, out);
+py::tuple for_each_graph(const Structure& structure, const Algorithm& algorithm) {
+  const std::vector<alg::Graph> graphs = read_graphs(structure);
+  return build_graphs([&](Output& out) {
+    for (const alg::Graph& graph : graphs) algorithm(graph, out);
   });
 }
 
 template <class Builder>
-py::tuple for_each_row(const Array<int64_t>& splits, const Array<int32_t>& labels,
+py::tuple for_each_row(const Array<int64_t>& splits, const NarrowedArray<int32_t>& labels,
                        const Builder& builder) {
   check_splits(splits, labels.size());
   const int64_t count = splits.size() - 1;
   const int64_t* first = splits.data();
-  return build([&](Output& out) {
+  return build_graphs([&](Output& out) {
     for (int64_t n = 0; n < count; ++n) {
       builder(labels.data() + first[n], alg::narrow(first[n + 1] - first[n]), out);
     }
   });
 }
 
-py::tuple linear_fsa(const Array<int64_t>& splits, const Array<int32_t>& labels) {
+py::tuple linear_fsa(const Array<int64_t>& splits, const NarrowedArray<int32_t>& labels) {
   return for_each_row(splits, labels, alg::linear_fsa);
 }
 
-py::tuple ctc_graph(const Array<int64_t>& splits, const Array<int32_t>& tokens, bool modified) {
+py::tuple ctc_graph(const Array<int64_t>& splits, const NarrowedArray<int32_t>& tokens,
+                    bool modified) {
   return for_each_row(splits, tokens, [&](const int32_t* row, int32_t count, Output& out) {
     alg::ctc_graph(row, count, modified, out);
   });
 }
 
 py::tuple ctc_topo(int32_t max_token, bool modified) {
-  return build([&](Output& out) { alg::ctc_topo(max_token, modified, out); });
+  return build_graphs([&](Output& out) { alg::ctc_topo(max_token, modified, out); });
 }
 
 py::tuple expand(const Structure& structure, const Array<int64_t>& splits,
-                 const Array<int32_t>& rows) {
+                 const NarrowedArray<int32_t>& rows) {
   check_splits(splits, rows.size());
   require(splits.size() - 1 == num_arcs(structure));
-  return for_each(structure, [&](const Graph& graph, Output& out) {
+  return for_each_graph(structure, [&](const alg::Graph& graph, Output& out) {
     alg::expand(graph, splits.data(), rows.data(), out);
   });
 }
 
 py::tuple unite(const Structure& structure) {
-  const std::vector<Graph> graphs = read(structure);
-  return build([&](Output& out) { alg::unite(graphs, out); });
+  const std::vector<alg::Graph> graphs = read_graphs(structure);
+  return build_graphs([&](Output& out) { alg::unite(graphs, out); });
 }
 
 py::tuple concat(const Structure& structure, const std::vector<std::vector<size_t>>& rows) {
-  const std::vector<Graph> graphs = read(structure);
-  return build([&](Output& out) {
+  const std::vector<alg::Graph> graphs = read_graphs(structure);
+  return build_graphs([&](Output& out) {
     for (const auto& row : rows) {
-      std::vector<const Graph*> parts;
+      std::vector<const alg::Graph*> parts;
       parts.reserve(row.size());
       for (const size_t n : row) parts.push_back(&graphs.at(n));
       alg::concat(parts, out);
@@ -131,9 +118,9 @@ py::tuple concat(const Structure& structure, const std::vector<std::vector<size_
 py::tuple intersect(const Structure& a, const Structure& b,
                     const std::vector<std::pair<size_t, size_t>>& pairs, bool epsilon_is_special,
                     int64_t max_arcs) {
-  const std::vector<Graph> graphs_a = read(a);
-  const std::vector<Graph> graphs_b = read(b);
-  return build([&](Output& out) {
+  const std::vector<alg::Graph> graphs_a = read_graphs(a);
+  const std::vector<alg::Graph> graphs_b = read_graphs(b);
+  return build_graphs([&](Output& out) {
     out.max_arcs = max_arcs;
     const std::vector<alg::Matcher> left(graphs_a.begin(), graphs_a.end());
     const std::vector<alg::Matcher> right(graphs_b.begin(), graphs_b.end());
@@ -145,19 +132,19 @@ py::tuple intersect(const Structure& a, const Structure& b,
 
 py::tuple remove_epsilon(const Structure& structure, const Array<double>& scores,
                          int64_t max_arcs) {
-  const double* data = per_arc(scores, structure);
-  return for_each(structure, [&](const Graph& graph, Output& out) {
+  const double* data = sized(scores, num_arcs(structure));
+  return for_each_graph(structure, [&](const alg::Graph& graph, Output& out) {
     out.max_arcs = max_arcs;
     alg::remove_epsilon(graph, data, out);
   });
 }
 
-py::tuple remove_epsilon_log(const Structure& structure, const Array<int32_t>& marks,
+py::tuple remove_epsilon_log(const Structure& structure, const NarrowedArray<int32_t>& marks,
                              int64_t max_arcs) {
-  const int32_t* data = per_arc(marks, structure);
+  const int32_t* data = sized(marks, num_arcs(structure));
   alg::EpsilonSums sums;
   sums.num_input_arcs = num_arcs(structure);
-  const py::tuple result = for_each(structure, [&](const Graph& graph, Output& out) {
+  const py::tuple result = for_each_graph(structure, [&](const alg::Graph& graph, Output& out) {
     out.max_arcs = max_arcs;
     alg::remove_epsilon_log(graph, data, out, sums);
   });
@@ -168,12 +155,13 @@ py::tuple remove_epsilon_log(const Structure& structure, const Array<int32_t>& m
 }
 
 py::tuple determinize(const Structure& structure, const Array<double>& scores,
-                      const Array<int32_t>& marks, double resolution, bool log_pushing,
+                      const NarrowedArray<int32_t>& marks, double resolution, bool log_pushing,
                       int64_t max_steps) {
-  const alg::DeterminizeOptions options{per_arc(scores, structure), per_arc(marks, structure),
-                                        resolution, log_pushing, max_steps};
+  const alg::DeterminizeOptions options{sized(scores, num_arcs(structure)),
+                                        sized(marks, num_arcs(structure)), resolution, log_pushing,
+                                        max_steps};
   std::vector<double> out_scores;
-  const py::tuple result = for_each(structure, [&](const Graph& graph, Output& out) {
+  const py::tuple result = for_each_graph(structure, [&](const alg::Graph& graph, Output& out) {
     alg::determinize(graph, options, out, out_scores);
   });
   return py::make_tuple(result, give<double>(out_scores));
@@ -182,8 +170,9 @@ py::tuple determinize(const Structure& structure, const Array<double>& scores,
 }  // namespace
 
 void bind_algorithms(py::module_& module) {
-  const auto unary = [&](const char* name, void (*algorithm)(const Graph&, Output&)) {
-    module.def(name, [algorithm](const Structure& graphs) { return for_each(graphs, algorithm); });
+  const auto unary = [&](const char* name, void (*algorithm)(const alg::Graph&, Output&)) {
+    module.def(name,
+               [algorithm](const Structure& graphs) { return for_each_graph(graphs, algorithm); });
   };
   unary("fsa_arc_sort", alg::arc_sort);
   unary("fsa_top_sort", alg::top_sort);

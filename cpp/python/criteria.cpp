@@ -19,21 +19,21 @@ using Graphs = std::shared_ptr<GraphBatch>;
 using Sequences = std::vector<std::vector<int32_t>>;
 
 template <class Result, class Build>
-std::vector<Result> for_each(const Lattices& lattices, int threads, const Build& build) {
+std::vector<Result> for_each_lattice(const Lattices& lattices, int threads, const Build& build) {
   return build_each<Result>(kTarget, lattices.size(), threads,
                             [&](int64_t n) { return build(lattices[n]); });
 }
 
 template <class Build>
 Graphs graph_for_each(const Lattices& lattices, int threads, const Build& build) {
-  return std::make_shared<GraphBatch>(for_each<AnyGraph>(lattices, threads, build));
+  return std::make_shared<GraphBatch>(for_each_lattice<AnyGraph>(lattices, threads, build));
 }
 
 void bind_stars(py::module_& module) {
   module.attr("WORD_START") = criteria::kWordStart;
   module.attr("ANY_WORD") = criteria::kAnyWord;
   module.def("distinct_tokens", [](const Lattices& lattices, int threads) {
-    return for_each<std::vector<int32_t>>(lattices, threads, criteria::distinct_tokens);
+    return for_each_lattice<std::vector<int32_t>>(lattices, threads, criteria::distinct_tokens);
   });
   module.def("stc_graphs", [](const Lattices& lattices, int32_t blank, int32_t star, bool two_steps,
                               int threads) {
@@ -59,13 +59,13 @@ void bind_pieces(py::module_& module) {
       .value("optional", Pieces::Blank::kOptional)
       .value("forced", Pieces::Blank::kForced);
   module.def("frame_grammar", [](const Array<int32_t>& rows, int32_t num_states) {
-    return Acceptor::from_k2({rows.data(), rows.data() + rows.size()}, num_states, 1, true, 0);
+    return Acceptor::from_k2(range(rows), num_states, 1, true, 0);
   });
   py::class_<Pieces>(module, "Pieces")
       .def(py::init<const Sequences&, Pieces::Blank>())
       .def("stuck",
            [](const Pieces& pieces, const Lattices& lattices, int threads) {
-             return for_each<int32_t>(lattices, threads, [&](const Acceptor& units) {
+             return for_each_lattice<int32_t>(lattices, threads, [&](const Acceptor& units) {
                return pieces.split(units).stuck;
              });
            })

@@ -5,10 +5,10 @@
 #include <string>
 
 #include "cpu/graph_batch.h"
-#include "cpu/parallel.h"
 #include "decoding/beam_search.h"
 #include "decoding/viterbi.h"
 #include "python/arrays.h"
+#include "python/each.h"
 
 namespace asrloss::python {
 namespace {
@@ -17,24 +17,16 @@ using decoding::LanguageModel;
 using decoding::Scores;
 using decoding::WordTree;
 
-template <class T>
-using Array = py::array_t<T, py::array::c_style>;
-
-template <class T>
-Range<T> range(const Array<T>& array) {
-  return {array.data(), array.data() + array.size()};
-}
-
-std::vector<Scores> view(const std::vector<py::array>& arrays, const cpu::GraphBatch& graphs) {
+std::vector<Scores> view_scores(const std::vector<py::array>& arrays,
+                                const cpu::GraphBatch& graphs) {
   if (!graphs.is_shared() && graphs.size() != static_cast<int64_t>(arrays.size())) {
     throw std::invalid_argument("the numbers of graphs and of utterances differ");
   }
   std::vector<Scores> views;
   for (const py::array& array : arrays) {
-    const bool is_double = py::isinstance<py::array_t<double>>(array);
-    if (array.ndim() != 2 || array.shape(0) >= kUnreachable ||
-        !(is_double || py::isinstance<py::array_t<float>>(array))) {
-      throw std::invalid_argument("scores must be float matrices of fewer than 2^31 frames");
+    const bool is_double = holds_doubles(array, 2);
+    if (array.shape(0) >= kUnreachable) {
+      throw std::invalid_argument("scores must have fewer than 2^31 frames");
     }
     const auto& columns = graphs.columns(static_cast<int64_t>(views.size()));
     if (!columns.empty() && columns.back() >= array.shape(1)) {
@@ -55,16 +47,8 @@ std::vector<Result> find_each(const std::vector<Scores>& scores, int threads, co
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(),
                    [&](int64_t a, int64_t b) { return scores[a].frames > scores[b].frames; });
-  std::vector<Result> results(scores.size());
-  const py::gil_scoped_release release;
-  cpu::parallel_for(static_cast<int64_t>(order.size()), threads, [&](int64_t i) {
-    try {
-      results[order[i]] = find(order[i]);
-    } catch (const std::invalid_argument& error) {
-      throw std::invalid_argument("utterance " + std::to_string(order[i]) + ": " + error.what());
-    }
-  });
-  return results;
+  return build_each<Result>("utterance ", static_cast<int64_t>(order.size()), threads, find,
+                            order.data());
 }
 
 py::tuple give_path(decoding::Path& path) {
@@ -75,7 +59,7 @@ py::tuple give_path(decoding::Path& path) {
 py::list best_paths(const cpu::GraphBatch& graphs, const Array<double>& parameters,
                     const Array<int32_t>& marks, const std::vector<py::array>& arrays,
                     int threads) {
-  const std::vector<Scores> scores = view(arrays, graphs);
+  const std::vector<Scores> scores = view_scores(arrays, graphs);
   auto found = find_each<decoding::Aligned>(scores, threads, [&](int64_t n) {
     const auto align = [&](const Graph& graph) {
       return decoding::best_path({graph, range(parameters), range(marks)}, scores[n]);
@@ -93,7 +77,7 @@ py::list beam_search(const WordTree& tree, const cpu::GraphBatch& graphs,
                      decoding::Repeats repeats, const std::vector<py::array>& arrays,
                      const decoding::SearchOptions& options, int threads) {
   if (!graphs.is_shared()) throw std::invalid_argument("a search needs one shared graph");
-  const std::vector<Scores> scores = view(arrays, graphs);
+  const std::vector<Scores> scores = view_scores(arrays, graphs);
   const decoding::WeightedGraph graph(std::get<Graph>(graphs[0]), range(parameters), range(marks));
   if (graph.has_nan) {
     throw std::invalid_argument("the criterion's parameters have NaN or +inf, so no path is best");

@@ -9,7 +9,6 @@
 namespace asrloss::python {
 namespace {
 
-using device::Job;
 using device::PackedGraphs;
 using QueuePair = std::pair<int32_t, Address>;
 
@@ -22,6 +21,7 @@ cuda::Queue to_queue(const QueuePair& pair) { return {pair.first, at(pair.second
 }  // namespace
 
 void bind_device(py::module_& module) {
+  using device::Job;
   py::class_<Library>(module, "CudaLibrary")
       .def(py::init([](Address address) { return Library{at<cuda::Library>(address)}; }))
       .def(

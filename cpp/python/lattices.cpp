@@ -12,13 +12,8 @@ namespace {
 
 using lattices::Dag;
 using Sizes = std::vector<int64_t>;
-using Ints = py::array_t<int32_t, py::array::c_style>;
-using Doubles = py::array_t<double, py::array::c_style>;
-
-const double* sized(const Doubles& values, int64_t size) {
-  if (values.size() != size) throw std::invalid_argument("an array does not match the graphs");
-  return values.data();
-}
+using Ints = Array<int32_t>;
+using Doubles = Array<double>;
 
 template <class Work>
 auto without_gil(const Work& work) {
@@ -26,7 +21,7 @@ auto without_gil(const Work& work) {
   return work();
 }
 
-lattices::Graphs view(const Ints& rows, const Sizes& splits, const Sizes& num_states) {
+lattices::Graphs view_graphs(const Ints& rows, const Sizes& splits, const Sizes& num_states) {
   return {reinterpret_cast<const lattices::Row*>(rows.data()), rows.size() / 3, splits, num_states};
 }
 
@@ -71,12 +66,8 @@ py::tuple intersect_dense(const Ints& rows, const Sizes& splits, const Sizes& nu
                           const std::vector<lattices::Segment>& segments,
                           const std::optional<Beams>& beams, int64_t max_states, int64_t max_arcs,
                           int threads) {
-  const bool is_double = py::isinstance<py::array_t<double>>(frames);
-  if (frames.ndim() != 3 || !(is_double || py::isinstance<py::array_t<float>>(frames))) {
-    throw std::invalid_argument("the frames must be float32 or float64, and (N, T, C)");
-  }
   const lattices::Emissions emissions{static_cast<const char*>(frames.data()),
-                                      is_double,
+                                      holds_doubles(frames, 3),
                                       {frames.shape(0), frames.shape(1), frames.shape(2)},
                                       {frames.strides(0), frames.strides(1), frames.strides(2)}};
   lattices::DenseOptions options{std::nullopt, max_states, max_arcs, threads};
@@ -86,8 +77,8 @@ py::tuple intersect_dense(const Ints& rows, const Sizes& splits, const Sizes& nu
     options.pruning = lattices::Pruning{search, least, most, output, partial};
   }
   lattices::Lattices result = without_gil([&] {
-    return lattices::intersect_dense(view(rows, splits, num_states), sized(scores, rows.size() / 3),
-                                     emissions, segments, options);
+    return lattices::intersect_dense(view_graphs(rows, splits, num_states),
+                                     sized(scores, rows.size() / 3), emissions, segments, options);
   });
   return py::make_tuple(give<int32_t>(result.rows), give<int64_t>(result.arc_splits),
                         give<int64_t>(result.num_states), give<int32_t>(result.arc_map),
@@ -99,7 +90,7 @@ py::tuple intersect_dense(const Ints& rows, const Sizes& splits, const Sizes& nu
 void bind_lattices(py::module_& module) {
   py::class_<Dag>(module, "Dag")
       .def(py::init([](const Ints& rows, const Sizes& splits, const Sizes& num_states) {
-        return without_gil([&] { return Dag(view(rows, splits, num_states)); });
+        return without_gil([&] { return Dag(view_graphs(rows, splits, num_states)); });
       }))
       .def("score_states", score_states)
       .def("differentiate", differentiate)

@@ -7,7 +7,6 @@
 namespace asrloss::python {
 namespace {
 
-using cpu::Job;
 using TermTuple = std::tuple<std::shared_ptr<cpu::GraphBatch>, Address, int64_t, bool>;
 
 Request make_request(const ArrayTuple& scores, const std::vector<Triple>& segments,
@@ -28,6 +27,7 @@ Request make_request(const ArrayTuple& scores, const std::vector<Triple>& segmen
 }  // namespace
 
 void bind_scoring(py::module_& module) {
+  using cpu::Job;
   py::enum_<Method>(module, "Method")
       .value("fastest", Method::kFastest)
       .value("extended", Method::kExtended)

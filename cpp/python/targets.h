@@ -4,42 +4,15 @@
 
 #include <algorithm>
 #include <stdexcept>
-#include <string>
 #include <vector>
 
-#include "cpu/parallel.h"
 #include "fsa/acceptor.h"
-#include "python/bindings.h"
+#include "python/arrays.h"
+#include "python/each.h"
 
 namespace asrloss::python {
 
-template <class T>
-using Array = py::array_t<T, py::array::c_style>;
-
 constexpr const char* kTarget = "targets, utterance ";
-
-// Builds one result per utterance without the GIL, naming the utterance in any complaint.
-template <class Result, class Build>
-std::vector<Result> build_each(const char* what, int64_t count, int threads, const Build& build) {
-  const py::gil_scoped_release release;
-  std::vector<Result> results(count);
-  cpu::parallel_for(count, threads, [&](int64_t n) {
-    try {
-      results[n] = build(n);
-    } catch (const std::invalid_argument& error) {
-      throw std::invalid_argument(what + std::to_string(n) + ": " + error.what());
-    }
-  });
-  return results;
-}
-
-inline void check_splits(const Array<int64_t>& splits, int64_t size) {
-  const int64_t* first = splits.data();
-  const int64_t* last = first + splits.size();
-  if (first == last || *first != 0 || *(last - 1) != size || !std::is_sorted(first, last)) {
-    throw std::invalid_argument("the row splits do not match the data");
-  }
-}
 
 // A view of lattices kept as arrays: (source, destination, label) rows, their weights, and row
 // splits. It is read without the GIL.
