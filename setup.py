@@ -1,5 +1,6 @@
 """Builds the C++ engine, and its CUDA kernels if it can. The metadata is in pyproject.toml."""
 
+import copy
 import os
 import runpy
 import tempfile
@@ -23,6 +24,7 @@ SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 SANITIZES = bool(os.environ.get("ASRLOSS_SANITIZE"))  # for `make sanitize`
 CUDA = runpy.run_path("cpp/cuda/build.py")
 ENGINE, KERNELS = "asrloss.engine._native", "asrloss.engine._kernels"
+MOST_JOBS = 8
 
 
 class BuildEngine(build_ext):
@@ -38,6 +40,27 @@ class BuildEngine(build_ext):
             except (CompileError, LinkError):
                 return False
         return True
+
+    def with_bindings_joined(self, engine: Extension) -> Extension:
+        """Compiles cpp/python as few units, since pybind11 costs each unit more than its own code.
+
+        So the names in that folder's unnamed namespaces must differ from file to file.
+        """
+        bindings = [path for path in engine.sources if Path(path).parent.name == "python"]
+        jobs = int(os.environ.get("MAX_JOBS") or 0) or min(os.cpu_count() or 1, MOST_JOBS)
+        count = min(max(jobs // 2, 1), len(bindings))
+        joined = copy.copy(engine)
+        joined.sources = [path for path in engine.sources if path not in bindings]
+        joined.depends = [*engine.depends, *bindings]
+        for index in range(count):
+            unit = Path(self.build_temp, f"bindings{index}.cpp")
+            unit.parent.mkdir(parents=True, exist_ok=True)
+            names = [Path(path).name for path in bindings[index::count]]
+            text = "".join(f'#include "python/{name}"\n' for name in names)
+            if not unit.exists() or unit.read_text() != text:  # Or it would always be out of date.
+                unit.write_text(text)
+            joined.sources.append(str(unit))
+        return joined
 
     def run(self) -> None:
         if self.inplace:  # Kernels from an earlier build would not fit this engine.
@@ -57,7 +80,7 @@ class BuildEngine(build_ext):
 
     def build_extension(self, extension: Extension) -> None:
         if extension.name == ENGINE:
-            super().build_extension(extension)
+            super().build_extension(self.with_bindings_joined(extension))
             return
         output = Path(self.get_ext_fullpath(KERNELS))
         output.unlink(missing_ok=True)
@@ -78,7 +101,7 @@ def sources(pattern: str) -> list[str]:
     return sorted(str(path) for path in Path("cpp").rglob(pattern))
 
 
-ParallelCompile("MAX_JOBS", max=8).install()
+ParallelCompile("MAX_JOBS", max=MOST_JOBS).install()
 setup(
     packages=[*find_packages(include=["asrloss*"]), "asrloss.configs"],
     package_dir={"asrloss": "asrloss", "asrloss.configs": "configs"},
