@@ -1,12 +1,19 @@
-"""Imports point down the table of docs/architecture.md."""
+"""Imports and includes point down the diagram of docs/architecture.md."""
 
 import ast
+import os
+import re
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
 
-PACKAGE = Path(__file__).parents[1] / "asrloss"
-LAYERS = [
+ROOT = Path(__file__).parents[1]
+# The modules that lie directly in the package, and `asrloss` itself, which imports most layers.
+HELPERS, FRONT = "helpers", "__init__"
+# Each may import those on the rows above it here, and not its neighbour on its own.
+PYTHON_LAYERS = [
+    [HELPERS],
     ["engine"],
     ["fsa"],
     ["graphs"],
@@ -14,28 +21,145 @@ LAYERS = [
     ["decoding"],
     ["training", "checking"],
     ["cli"],
+    ["__main__"],
+    ["benchmarks", "recipes", "tests"],
 ]
-HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}
+MAY_IMPORT = {
+    layer: {layer}.union(*PYTHON_LAYERS[:height])
+    for height, row in enumerate(PYTHON_LAYERS)
+    for layer in row
+}
+MAY_IMPORT[FRONT] = MAY_IMPORT["checking"]
+for _layer in ("training", "cli"):
+    MAY_IMPORT[_layer].add(FRONT)
+
+MAY_INCLUDE = {
+    "fsa": set(),
+    "cpu": {"fsa"},
+    "cuda": {"fsa"},
+    "criteria": {"fsa"},
+    "decoding": {"fsa"},
+    "algorithms": {"fsa", "cpu"},
+    "lattices": {"fsa", "cpu", "algorithms"},
+    "device": {"fsa", "cpu", "cuda"},
+}
+MAY_INCLUDE["python"] = {*MAY_INCLUDE, "pybind11"}
+
+# Where each name of `asrloss` comes from.
+EXPORTS = {
+    alias.name: f"{node.module}.{alias.name}"
+    for node in ast.parse((ROOT / "asrloss/__init__.py").read_text("utf-8")).body
+    if isinstance(node, ast.ImportFrom)
+    for alias in node.names
+}
 
 
-def imported_layers(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            continue
-        yield from (name.split(".")[1] for name in names if name.startswith("asrloss."))
+def layer_of(name):
+    """Of a module or of a name in one; None for what is not ours."""
+    top, second, *_ = *name.split("."), ""
+    if top != "asrloss":
+        return top if top in PYTHON_LAYERS[-1] else None
+    if second in MAY_IMPORT:
+        return second
+    if (ROOT / f"asrloss/{second}.py").exists():
+        return HELPERS
+    return layer_of(EXPORTS[second]) if second in EXPORTS else FRONT
 
 
-def test_every_subpackage_has_a_layer():
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(HEIGHTS)
+def imported_names(source, package):
+    """At any depth, and so also late, under TYPE_CHECKING, and by a string."""
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Import(names):
+                yield from (alias.name for alias in names)
+            case ast.ImportFrom(module, names, level):
+                module = resolve_name("." * level + (module or ""), package)
+                yield from (f"{module}.{alias.name}" for alias in names)
+            case ast.Call(function, [ast.Constant(str(name)), *_]):
+                if ast.unparse(function).endswith(("import_module", "__import__")):
+                    yield resolve_name(name, package)
+            case ast.Constant(str(text)) if text.startswith("asrloss."):
+                # Other such strings name a class's public module, or a group of entry points.
+                if text == "asrloss." or text.split(".")[1] in MAY_IMPORT:
+                    yield text
 
 
-@pytest.mark.parametrize("layer", HEIGHTS)
-def test_no_layer_imports_a_higher_one(layer):
-    imports = [(p, name) for p in (PACKAGE / layer).rglob("*.py") for name in imported_layers(p)]
-    assert imports
-    assert [(p, name) for p, name in imports if HEIGHTS.get(name, 0) > HEIGHTS[layer]] == []
+def forbidden_imports(path, source):
+    module = ".".join(Path(path).with_suffix("").parts)
+    found = map(layer_of, imported_names(source, module.rpartition(".")[0]))
+    return set(found) - MAY_IMPORT[layer_of(module)] - {None}
+
+
+def forbidden_includes(path, source):
+    path, found = Path(path), set()
+    for name in re.findall(r'^\s*#\s*include\s*["<](.*?)[">]', source, re.MULTILINE):
+        if name.startswith("."):
+            name = os.path.relpath(path.parent / name, "cpp")
+        found.add(Path(name).parts[0])
+    layer = path.parts[1]
+    return found & MAY_INCLUDE["python"].union(MAY_INCLUDE) - MAY_INCLUDE[layer] - {layer}
+
+
+def files(folder, *suffixes):
+    paths = (path for path in (ROOT / folder).rglob("*") if path.suffix in suffixes)
+    return {path.relative_to(ROOT): path.read_text("utf-8") for path in paths}
+
+
+def test_no_module_imports_upward():
+    modules = files("asrloss", ".py", ".pyi")
+    folders = {path.parts[1] for path in modules if len(path.parts) > 2}
+    assert folders == set(MAY_IMPORT) - {HELPERS, FRONT, "__main__", *PYTHON_LAYERS[-1]}
+    found = {str(path): forbidden_imports(path, source) for path, source in modules.items()}
+    assert {path: layers for path, layers in found.items() if layers} == {}
+
+
+def test_no_native_source_includes_upward():
+    sources = files("cpp", ".cpp", ".h", ".cu", ".cuh")
+    assert {path.parts[1] for path in sources} == set(MAY_INCLUDE)
+    found = {str(path): forbidden_includes(path, source) for path, source in sources.items()}
+    assert {path: layers for path, layers in found.items() if layers} == {}
+
+
+@pytest.mark.parametrize(
+    ("path", "source", "layer"),
+    [
+        ("fsa/_a.py", "import asrloss.losses._ctc as ctc", "losses"),
+        ("fsa/_a.py", "from asrloss.graphs._lexicon import Lexicon", "graphs"),
+        ("fsa/_a.py", "from asrloss import graphs", "graphs"),
+        ("fsa/_a.py", "from asrloss import CTCLoss", "losses"),
+        ("fsa/_a.py", "from asrloss import *", FRONT),
+        ("fsa/_a.py", "import asrloss", FRONT),
+        ("fsa/_a.py", "from ..graphs import _lexicon", "graphs"),
+        ("fsa/__init__.py", "from .. import losses", "losses"),
+        ("fsa/_a.py", "def late():\n  from asrloss.cli import _main", "cli"),
+        ("fsa/_a.py", "if TYPE_CHECKING:\n  from asrloss.losses import _ctc", "losses"),
+        ("fsa/_a.py", "importlib.import_module('asrloss')", FRONT),
+        ("fsa/_a.py", "import_module('..losses', __package__)", "losses"),
+        ("fsa/_a.py", "import_module(f'asrloss.{name}')", FRONT),
+        ("fsa/_a.py", "NAME = 'asrloss.cli._main'\n__import__(NAME)", "cli"),
+        ("engine/_native.pyi", "from asrloss.fsa import Fsa", "fsa"),
+        ("checking/_a.py", "import asrloss.training", "training"),
+        ("training/models/_a.py", "from asrloss import gradcheck", "checking"),
+        ("_text.py", "from asrloss.engine import _score", "engine"),
+        ("__init__.py", "from asrloss.training import _config", "training"),
+        ("cli/_a.py", "from benchmarks import _workloads", "benchmarks"),
+    ],
+)
+def test_each_way_to_import_upward_is_seen(path, source, layer):
+    assert forbidden_imports(f"asrloss/{path}", source) == {layer}
+
+
+@pytest.mark.parametrize(
+    ("path", "source", "layer"),
+    [
+        ("fsa/a.h", '#include "cpu/job.h"', "cpu"),
+        ("fsa/a.h", "#if 1\n  # include <cpu/job.h>", "cpu"),
+        ("cpu/simd/a.h", '#include "../../device/job.h"', "device"),
+        ("cuda/a.cu", '#include "cpu/job.h"', "cpu"),
+        ("criteria/a.cpp", '#include "decoding/path.h"', "decoding"),
+        ("decoding/a.cpp", '#include "python/arrays.h"', "python"),
+        ("decoding/a.cpp", "#include <pybind11/numpy.h>", "pybind11"),
+    ],
+)
+def test_each_way_to_include_upward_is_seen(path, source, layer):
+    assert forbidden_includes(f"cpp/{path}", source) == {layer}
