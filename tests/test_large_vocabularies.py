@@ -1,5 +1,6 @@
 """Denominators that would have V * V arcs: partial sums, and the back-off structure."""
 
+import functools
 import random
 
 import pytest
@@ -9,6 +10,7 @@ from harness import assert_within, both_dtypes, run
 
 import asrloss
 import asrloss.fsa as k2
+from asrloss.engine._runtime import use_method
 from asrloss.graphs._back_off import BackOffBigram
 
 
@@ -100,3 +102,32 @@ def test_five_thousand_tokens():
     stats = asrloss.LFMMILoss(lm)(scores, seen[:2], return_stats=True)[1]
     totals = [lm.score([a, b] if a != b else [a]) for a in seen for b in seen]
     assert_within(stats.denominator, [torch.tensor(totals).double().logsumexp(0)], 1e-5)
+
+
+@functools.cache
+def wide_graph(shape, size):
+    """Both take any column in the first frame, so its posteriors are the softmax."""
+    if shape == "many-columns":
+        lines = [f"0 0 {k + 1} 0" for k in range(size)]
+        return k2.Fsa.from_str("\n".join([*lines, "0 1 -1 0", "1"]))
+    # Each then has a state of its own for the second frame, and those all read the first column.
+    lines = [f"0 {k + 1} {k + 1} 0" for k in range(size)] + [f"0 {2 * size + 1} -1 0"]
+    lines += [f"{k + 1} {size + k + 1} 1 0" for k in range(size)]
+    lines += [f"{size + k + 1} 0 0 0" for k in range(size)]
+    return k2.Fsa.from_str("\n".join([*lines, str(2 * size + 1)]))
+
+
+@pytest.mark.parametrize("method", ["fastest", "extended"])
+@pytest.mark.parametrize("shape", ["many-columns", "many-states"])
+def test_a_confident_frame_keeps_its_thousands_of_tiny_posteriors(backend, shape, method):
+    """Each is below float32's rounding of the large one, and together they are 5e-4."""
+    size = 12_000
+    scores = torch.full((2, size), -17.0)
+    scores[:, 1] = 0
+    wanted = scores.double().softmax(1)
+    if shape == "many-states":
+        wanted[1] = torch.eye(1, size)
+    scores = scores.to(backend.device).requires_grad_()
+    with use_method(method):
+        asrloss.graph_score(wide_graph(shape, size), scores, label_offset=1).backward()
+    assert_within(scores.grad, wanted, 3e-6, what="gradient")

@@ -25,6 +25,7 @@ Diagonals::Diagonals(const Graph& graph, int32_t width) : positions(graph.num_no
   // The latest diagonal of each origin. Parallel arcs need one each, so they are chained.
   std::vector<int32_t> latest(size + width, kNone);
   std::vector<int32_t> previous;
+  std::vector<int32_t> leaving(graph.num_nodes());
   for (int32_t node = 0; node < graph.num_nodes(); ++node) {
     Block& block = blocks[positions[node] / width];
     const int64_t lane = positions[node] % width;
@@ -33,6 +34,7 @@ Diagonals::Diagonals(const Graph& graph, int32_t width) : positions(graph.num_no
     block.remaining = std::min(block.remaining, to_end[node]);
     for (int32_t arc = graph.first_arc[node]; arc < graph.first_arc[node + 1]; ++arc) {
       const int32_t source = graph.sources[arc];
+      most_leaving = std::max(most_leaving, ++leaving[source]);
       if (source < graph.num_emitting()) {
         block.low = std::min(block.low, source / width);
         block.high = std::max(block.high, source / width + 1);

@@ -32,6 +32,7 @@ struct Diagonals {
   std::vector<int32_t> origins;  // for each diagonal, the position that lane 0 reads; above -width
   std::vector<int32_t> arcs;     // for each diagonal and lane, the arc, or kNone
   int32_t most_diagonals = 0;    // in any block
+  int32_t most_leaving = 0;      // of the arcs out of any node
   int32_t fewest_frames = 0;
 };
 

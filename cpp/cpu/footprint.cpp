@@ -51,7 +51,7 @@ Footprint fastest(int64_t fixed_bytes, int64_t row_bytes, int32_t frames, int64_
 // Emissions, the posteriors that measuring a drift needs, and a tile of occupancies.
 int64_t one_utterance_bytes(int64_t slots, int64_t positions, int32_t frames, int width) {
   const int64_t padded = round_up(slots + 1, width);
-  return (frames + int64_t{1}) * (8 * padded + 4 * slots) + (16 + 4 * width) * padded +
+  return (frames + int64_t{1}) * (8 * padded + 4 * slots) + (16 + 8 * width) * padded +
          4 * width * positions;
 }
 
@@ -80,7 +80,7 @@ Footprint extended_footprint(const AnyGraph& graph, int32_t frames, int width) {
   const Size size = size_of(graph);
   const int64_t positions = size.nodes + (size.stages + 2) * width;
   // At worst each arc is a diagonal, with a lane each for its weight, term, count and plan.
-  const int64_t plan = (44 * width + 48) * size.arcs + 40 * positions;
+  const int64_t plan = (44 * width + 48) * size.arcs + 48 * positions;
   return fastest(size.own_bytes + plan + one_utterance_bytes(size.slots, positions, frames, width),
                  8 * positions, frames, kGraphRowBytes);
 }
@@ -94,7 +94,8 @@ Footprint scaled_footprint(const Graph& graph, const Tiles& tiles, int32_t frame
   const auto leaving = static_cast<int64_t>(tiles.backward.arcs.size());
   const int64_t weights = int64_t{20} * graph.num_arcs() + 12 * entering + 4 * leaving;
   const int64_t spare_rows = 4 + (wants_counts ? 2 * kHistoryStride : 0);
-  const int64_t vectors = spare_rows * nodes + 3 * slots + frames + 1;
+  const int64_t vectors =
+      spare_rows * nodes + 3 * slots + static_cast<int64_t>(tiles.spares.size()) + frames + 1;
   return fastest(weights + vectors * vector + 4 * nodes + 8 * slots, (nodes + slots) * vector,
                  frames, kAmpleRowBytes);
 }

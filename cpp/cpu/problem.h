@@ -15,6 +15,9 @@ constexpr double kLn2 = 0.693147180559945309417;
 // model's backward pass.
 constexpr float kNegligible = 0x1p-64F;
 
+// The most terms that a plain float32 sum may have. Longer ones go in runs, or keep what they lose.
+constexpr int32_t kRun = 32;
+
 // One utterance, and where its results go. The kernels that take it return the log total, which
 // is -inf with no path and NaN if a named score or an arc weight is NaN or +inf. Posteriors and
 // counts mean something only if the total is finite.

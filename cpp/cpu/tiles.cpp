@@ -4,6 +4,9 @@
 #include <numeric>
 #include <utility>
 
+#include "cpu/problem.h"
+#include "fsa/groups.h"
+
 namespace asrloss::cpu {
 namespace {
 
@@ -121,6 +124,18 @@ Tiles::Tiles(const Graph& graph) {
   }
   forward = Tiler(graph, std::move(entering)).run();
   backward = Tiler(graph, std::move(leaving)).run();
+
+  const auto num_slots = static_cast<int32_t>(graph.columns.size());
+  const Groups readers =
+      group(graph.slots.size() - 1, num_slots, [&](size_t i) { return graph.slots[i + 1]; });
+  bins.resize(graph.slots.size());
+  for (int32_t slot = 0; slot < num_slots; ++slot) {
+    for (int32_t i = readers.first[slot], rank = 0; i < readers.first[slot + 1]; ++i, ++rank) {
+      if (rank > 0 && rank % kRun == 0) spares.push_back(slot);
+      bins[readers.order[i] + 1] =
+          rank < kRun ? slot : num_slots + static_cast<int32_t>(spares.size()) - 1;
+    }
+  }
 }
 
 }  // namespace asrloss::cpu

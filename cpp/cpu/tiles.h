@@ -41,6 +41,11 @@ struct Tiles {
 
   TiledMatrix forward;   // a row holds the arcs into a node
   TiledMatrix backward;  // a row holds the arcs out of a node, final arcs aside
+
+  // Where each emitting node's occupancy is summed. The first bins are the slots. One that has over
+  // kRun nodes has spare bins too, and `spares` gives the slot of each, rising.
+  std::vector<int32_t> bins;
+  std::vector<int32_t> spares;
 };
 
 }  // namespace asrloss::cpu

@@ -181,4 +181,26 @@ ASRLOSS_DEVICE typename Arithmetic::Cell plus_across_warp(typename Arithmetic::C
   return across_warp(value, [](Cell a, Cell b) { return Arithmetic::plus(a, b); });
 }
 
+// The sum of term(i) for i in [first, last), by one thread.
+template <class Arithmetic, class Term>
+ASRLOSS_DEVICE typename Arithmetic::Cell plus_over(int32_t first, int32_t last, int32_t step,
+                                                   const Term& term) {
+  typename Arithmetic::Cell sum = Arithmetic::zero();
+  for (int32_t i = first; i < last; i += step) sum = Arithmetic::plus(sum, term(i));
+  return sum;
+}
+
+// The same by a whole warp. Each lane sums in runs, since a plain sum of one large term and
+// thousands of tiny ones, as a confident model gives over a large vocabulary, loses them all.
+template <class Arithmetic, class Term>
+ASRLOSS_DEVICE typename Arithmetic::Cell plus_by_warp(int32_t first, int32_t last,
+                                                      const Term& term) {
+  constexpr int32_t kRun = 32 * kWarp;
+  const auto run = [&](int32_t start) {
+    return plus_over<Arithmetic>(start, start + smaller(kRun, last - start), kWarp, term);
+  };
+  return plus_across_warp<Arithmetic>(
+      plus_over<Arithmetic>(first + lane_in_warp(), last, kRun, run));
+}
+
 }  // namespace asrloss::cuda

@@ -28,25 +28,23 @@ class Frame {
   // The whole warp must call it.
   ASRLOSS_DEVICE Cell total() const {
     if (t_ == 0) return backward_[0];
-    Cell sum = Arithmetic::zero();
-    for (int32_t node = 1 + lane_in_warp(); node < graph_.num_emitting; node += kWarp) {
-      sum = Arithmetic::plus(sum, through(node, emissions_.at(t_ - 1, graph_.slots[node])));
-    }
-    return Arithmetic::tidy(plus_across_warp<Arithmetic>(sum));
+    return Arithmetic::tidy(plus_by_warp<Arithmetic>(1, graph_.num_emitting, [&](int32_t node) {
+      return through(node, emissions_.at(t_ - 1, graph_.slots[node]));
+    }));
   }
 
   ASRLOSS_DEVICE int32_t num_readers(int32_t slot) const {
     return graph_.first_reader[slot + 1] - graph_.first_reader[slot];
   }
 
-  ASRLOSS_DEVICE Cell through_slot(int32_t slot, int32_t offset, int32_t step) const {
+  template <bool kByWarp>
+  ASRLOSS_DEVICE Cell through_slot(int32_t slot) const {
     const Cell emission = emissions_.at(t_ - 1, slot);
-    Cell sum = Arithmetic::zero();
+    const auto term = [&](int32_t i) { return through(graph_.readers[i], emission); };
+    const int32_t first = graph_.first_reader[slot];
     const int32_t last = graph_.first_reader[slot + 1];
-    for (int32_t i = graph_.first_reader[slot] + offset; i < last; i += step) {
-      sum = Arithmetic::plus(sum, through(graph_.readers[i], emission));
-    }
-    return sum;
+    if (kByWarp) return plus_by_warp<Arithmetic>(first, last, term);
+    return plus_over<Arithmetic>(first, last, 1, term);
   }
 
  private:
@@ -81,12 +79,12 @@ __global__ void find_posteriors(const WaveArguments arguments) {
     const int64_t first = item.first_entry + int64_t{t - 1} * num_slots;
     for (int32_t slot = lane_in_warp(); slot < num_slots; slot += kWarp) {
       if (frame.num_readers(slot) > kMostNarrow) continue;
-      write_result(call, first + slot, Arithmetic::ratio(frame.through_slot(slot, 0, 1), total));
+      write_result(call, first + slot,
+                   Arithmetic::ratio(frame.template through_slot<false>(slot), total));
     }
     for (int64_t i = 0; i < graph.wide_slots.size; ++i) {
       const int32_t slot = graph.wide_slots[i];
-      const Cell sum =
-          plus_across_warp<Arithmetic>(frame.through_slot(slot, lane_in_warp(), kWarp));
+      const Cell sum = frame.template through_slot<true>(slot);
       if (lane_in_warp() == 0) write_result(call, first + slot, Arithmetic::ratio(sum, total));
     }
   }

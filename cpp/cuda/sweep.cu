@@ -94,7 +94,7 @@ class Sweep {
   ASRLOSS_DEVICE Cell total() {
     now_ = other_;
     if (is_chain_) return gather_in_chain(end_);
-    return plus_across_warp<Arithmetic>(gather(end_, lane_in_warp(), kWarp));
+    return gather<true>(end_);
   }
 
  private:
@@ -104,7 +104,7 @@ class Sweep {
     for (int32_t node = first + thread_in_block(); node < last; node += threads_in_block()) {
       if (!is_chain_ && first_link_[node + 1] - first_link_[node] > kMostNarrow) continue;
       const Cell factor = emission(node, t);  // first, since it comes from the farthest memory
-      put(node, t, factor, is_chain_ ? gather_in_chain(node) : gather(node, 0, 1));
+      put(node, t, factor, is_chain_ ? gather_in_chain(node) : gather<false>(node));
     }
     if (is_chain_) return;
     const Links& links = backward_ ? graph_.backward : graph_.forward;
@@ -113,7 +113,7 @@ class Sweep {
          i += threads_in_block() / kWarp) {
       const int32_t node = links.wide[i];
       const Cell factor = emission(node, t);
-      const Cell sum = plus_across_warp<Arithmetic>(gather(node, lane_in_warp(), kWarp));
+      const Cell sum = gather<true>(node);
       if (lane_in_warp() == 0) put(node, t, factor, sum);
     }
   }
@@ -132,17 +132,17 @@ class Sweep {
     if (stores_) rows_.at(t)[node] = value;
   }
 
-  ASRLOSS_DEVICE Cell gather(int32_t node, int32_t offset, int32_t step) const {
-    Cell sum = Arithmetic::zero();
-    const int32_t last = first_link_[node + 1];
-    for (int32_t link = first_link_[node] + offset; link < last; link += step) {
+  template <bool kByWarp>
+  ASRLOSS_DEVICE Cell gather(int32_t node) const {
+    const auto term = [&](int32_t link) {
       const int32_t neighbour = neighbours_[link];
       const bool spans =
           backward_ ? neighbour < num_emitting_ || neighbour == end_ : node < num_emitting_;
       const Cell value = (spans ? other_ : now_)[neighbour];
-      sum = Arithmetic::plus(sum, Arithmetic::times(value, Arithmetic::weight(weights_[link])));
-    }
-    return sum;
+      return Arithmetic::times(value, Arithmetic::weight(weights_[link]));
+    };
+    if (kByWarp) return plus_by_warp<Arithmetic>(first_link_[node], first_link_[node + 1], term);
+    return plus_over<Arithmetic>(first_link_[node], first_link_[node + 1], 1, term);
   }
 
   // A node is reached from itself and its neighbour, and a token from a different token too.

@@ -139,9 +139,6 @@ class CtcRecursion {
             window<kWidth - 1>(below.exponent, here.exponent)};
   }
 
-  // Exactly what `sum` lacks of a + b, for positive a and b.
-  static Floats lost(Floats a, Floats b, Floats sum) { return (max(a, b) - sum) + min(a, b); }
-
   bool is_empty(int32_t c) const {
     return !any_above(occupancy_[c].blank + occupancy_[c].token, kNegligible);
   }

@@ -19,8 +19,8 @@ class DiagonalRecursion {
         half_((blocks_ + int64_t{2}) * kWidth),
         weights_(scratch.take<Extended>(static_cast<int64_t>(plan.origins.size()))),
         terms_(scratch.take<Extended>(plan.most_diagonals)),
-        occupancy_(scratch.take_zeros<float>(half_) + kWidth),
-        earlier_(scratch.take_zeros<float>(half_) + kWidth),
+        occupancy_(scratch.take_zeros<float>(2 * half_) + kWidth),
+        earlier_(scratch.take_zeros<float>(2 * half_) + kWidth),
         posteriors_(utterance, static_cast<int64_t>(graph.columns.size()), plan.slots.data(),
                     plan.emitting_blocks, scratch),
         occupied_{0, plan.emitting_blocks} {
@@ -170,8 +170,13 @@ class DiagonalRecursion {
   }
 
   Floats take_occupancy(int64_t block) {
-    const auto mass = load<Floats>(occupancy_ + block * kWidth);
-    store(occupancy_ + block * kWidth, Floats{});
+    float* place = occupancy_ + block * kWidth;
+    auto mass = load<Floats>(place);
+    store(place, Floats{});
+    if (keeps_rests_) {
+      mass += load<Floats>(place + half_);
+      store(place + half_, Floats{});
+    }
     return mass;
   }
 
@@ -248,7 +253,14 @@ class DiagonalRecursion {
     }
   }
 
-  static void add(float* to, Floats values) { store(to, load<Floats>(to) + values); }
+  [[gnu::always_inline]] void add(float* to, Floats values) const {
+    if (!keeps_rests_) return store(to, load<Floats>(to) + values);
+    auto sum = load<Floats>(to);
+    auto rest = load<Floats>(to + half_);
+    add_keeping(sum, rest, values);
+    store(to, sum);
+    store(to + half_, rest);
+  }
 
   void open(const float* row) {
     for (int32_t block = blocks_ - 1; block >= plan_.emitting_blocks; --block) {
@@ -269,6 +281,7 @@ class DiagonalRecursion {
   int64_t half_;
   Extended* weights_;
   Extended* terms_;
+  bool keeps_rests_ = plan_.most_leaving > kRun;  // of the occupancies, half_ floats after each
   float* occupancy_;
   float* earlier_;
   Posteriors posteriors_;

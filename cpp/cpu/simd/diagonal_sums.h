@@ -56,6 +56,11 @@ struct DiagonalSums {
       each[i] = term;
     }
     Floats sum = splat(0x1p-60F);  // lost in any real sum, it keeps the mantissa of zero positive
+    if (size > kRun) {
+      Floats rest{};
+      for (int32_t i = 0; i < size; ++i) add_keeping(sum, rest, scaled_to(each[i], exponent));
+      return {sum + rest, exponent};
+    }
 #pragma GCC unroll 4
     for (int32_t i = 0; i < size; ++i) {
       sum =

@@ -16,7 +16,7 @@ class Posteriors {
         frames_(utterance.frames),
         slots_(slots),
         recent_(out_ == nullptr ? nullptr : scratch.take_zeros<Square>(blocks)),
-        by_slot_(out_ == nullptr ? nullptr : scratch.take_zeros<Floats>(num_slots + 1)) {}
+        by_slot_(out_ == nullptr ? nullptr : scratch.take_zeros<Floats>(2 * num_slots + 2)) {}
 
   // Where a frame's occupancies go, for block b at [b * kWidth]. They are zero unless written.
   Floats* of(int32_t frame) const { return recent_->rows + frame % kWidth; }
@@ -27,8 +27,19 @@ class Posteriors {
     low_ = std::min(low_, low);
     high_ = std::max(high_, high);
     if (frame % kWidth != 0) return 1;
-    Floats sum = extra == kNone ? Floats{} : collect(extra);
-    for (int32_t block = low_; block < high_; ++block) sum += collect(block);
+    Floats sum = extra == kNone ? Floats{} : collect<false>(extra);
+    if ((high_ - low_) * int64_t{kWidth} <= kMostPlain) {
+      for (int32_t block = low_; block < high_; ++block) sum += collect<false>(block);
+    } else {
+      Floats rest{};
+      for (int32_t block = low_; block < high_; ++block)
+        add_keeping(sum, rest, collect<true>(block));
+      sum += rest;
+      for (int64_t slot = 0; slot < num_slots_; ++slot) {
+        by_slot_[slot] += rests()[slot];
+        rests()[slot] = Floats{};
+      }
+    }
     low_ = std::numeric_limits<int32_t>::max();
     high_ = 0;
     std::array<float*, kWidth> rows{};
@@ -41,7 +52,13 @@ class Posteriors {
   }
 
  private:
+  // Each frame is normalised, so these errors do not add up over time.
+  static constexpr int32_t kMostPlain = 4 * kRun;
+
+  Floats* rests() const { return by_slot_ + num_slots_ + 1; }  // what the slots' sums have lost
+
   // Adds a block to its slots, clears it, and returns its sum in each frame.
+  template <bool kKeeps>
   Floats collect(int64_t block) {
     Square square;  // NOLINT(*-member-init)
     Floats* frames = recent_[block].rows;
@@ -56,7 +73,11 @@ class Posteriors {
     Floats sum{};
 #pragma GCC unroll 16
     for (int i = 0; i < kWidth; ++i) {
-      by_slot[slots[i]] += square.rows[i];
+      if constexpr (kKeeps) {
+        add_keeping(by_slot[slots[i]], rests()[slots[i]], square.rows[i]);
+      } else {
+        by_slot[slots[i]] += square.rows[i];
+      }
       sum += square.rows[i];
     }
     return sum;

@@ -270,7 +270,8 @@ class ScaledRecursion {
     auto* ahead = scratch.take_zeros<Floats>(nodes_ + 1);
     auto* emitting = scratch.take<Floats>(nodes_ + 1);  // b of the emitting nodes
     auto* finals = scratch.take<Floats>(nodes_ + 1);
-    auto* posteriors = scratch.take_zeros<Floats>(lanes_.padded_slots());
+    auto* posteriors = scratch.take_zeros<Floats>(lanes_.padded_slots() +
+                                                  static_cast<int64_t>(tiles_.spares.size()));
     if (counts_ != nullptr) {
       std::memset(counts_, 0, (graph_.num_arcs() + size_t{1}) * sizeof(Floats));
       past_values_ = scratch.take<Floats>(nodes_ * kHistoryStride);
@@ -296,11 +297,12 @@ class ScaledRecursion {
       if (t == 0) break;
       const Floats* emissions = emissions_at(t);
       const int32_t* slots = slots_.data();
+      const int32_t* bins = tiles_.bins.data();
       for (int32_t node = 1, end = graph_.num_emitting(); node < end; ++node) {
-        const int32_t slot = slots[node];
+        const int32_t bin = bins[node];
         const Floats value = emitting[node];
-        ahead[node] = value * scale * emissions[slot];
-        posteriors[slot] = mul_add(values[node], value, posteriors[slot]);
+        ahead[node] = value * scale * emissions[slots[node]];
+        posteriors[bin] = mul_add(values[node], value, posteriors[bin]);
       }
       report(t - 1, emissions, posteriors);
       for (int32_t again = rows_.kept_before(t) + 1; again < t; ++again) advance(again);
@@ -308,17 +310,34 @@ class ScaledRecursion {
     return emitting[0] * scales_[0] * std::ldexp(1.0F, kTop);
   }
 
+  void empty_spare_bins(Floats* bins) const {
+    Floats* spare = bins + lanes_.num_slots();
+    for (auto next = tiles_.spares.begin(), end = tiles_.spares.end(); next != end;) {
+      const int32_t slot = *next;
+      Floats sum = bins[slot];
+      Floats rest{};
+      for (; next != end && *next == slot; ++next, ++spare) {
+        add_keeping(sum, rest, *spare);
+        *spare = Floats{};
+      }
+      bins[slot] = sum + rest;
+    }
+  }
+
   // Writes a frame's posteriors to their utterances, and clears them.
   void report(int32_t frame, const Floats* emissions, Floats* posteriors) {
+    empty_spare_bins(posteriors);
     Floats sum{};
+    Floats rest{};
     Floats raised{};
     for (int64_t slot = 0, end = lanes_.num_slots(); slot < end; ++slot) {
       const Floats posterior = posteriors[slot];
-      sum += posterior;
+      add_keeping(sum, rest, posterior);
       raised += emissions[slot] < kRaised ? posterior : Floats{};
       // The floor must not give a score of -inf a gradient.
       posteriors[slot] = emissions[slot] > 0 ? posterior : Floats{};
     }
+    sum += rest;
     leak_ += raised;
     correction_ = sum > 0.5F ? 1 / sum : splat(1.0F);
     lanes_.write(frame, posteriors, correction_);

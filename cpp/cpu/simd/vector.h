@@ -165,6 +165,17 @@ inline bool any_above(Floats vector, float bound) {
 #endif
 }
 
+// Exactly what `sum` lacks of a + b, for a and b that are not negative.
+inline Floats lost(Floats a, Floats b, Floats sum) { return (max(a, b) - sum) + min(a, b); }
+
+// Adds `term` to `sum`, and what that rounds away to `rest`. A plain sum of one large term and
+// thousands of tiny ones, as a confident model gives over a large vocabulary, loses them all.
+inline void add_keeping(Floats& sum, Floats& rest, Floats term) {
+  const Floats next = sum + term;
+  rest += lost(sum, term, next);
+  sum = next;
+}
+
 // 2 to the power (biased - 127), and zero where `biased` is not positive. At most 254.
 inline Floats from_biased_exponent(Ints biased) { return from_bits(max(biased, Ints{}) << 23); }
 
