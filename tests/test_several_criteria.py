@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from click.testing import CliRunner
-from test_training_criteria import plugins  # noqa: F401
+from their_package import plugins  # noqa: F401
 
 from asrloss.cli._main import main
 from asrloss.training._recogniser import Recogniser

@@ -23,6 +23,6 @@ def _reduced(rank, store):
 
 @pytest.mark.skipif(not (dist.is_available() and dist.is_gloo_available()), reason="needs gloo")
 def test_every_rank_gets_the_sum(tmp_path):
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
         results = list(pool.map(_reduced, [0, 1], [(tmp_path / "store").as_uri()] * 2))
     assert results == [Totals(2.6, 2**24 + 3, 8, 1, 3, 6, 4)] * 2

@@ -11,8 +11,8 @@ import pytest
 import soundfile
 import torch
 from click.testing import CliRunner
+from shared_data import SHARED
 from training_runs import (  # noqa: F401
-    SHARED,
     SMALL,
     add_words,
     fresh_corpus,
@@ -180,18 +180,18 @@ runpy.run_module("asrloss", run_name="__main__")
     assert output.splitlines() == ["1 True", "1 True", "0 False", "0 False", "0 False", version]
 
 
-@pytest.mark.skipif(not (SHARED / "data/LibriSpeech").is_dir(), reason="needs LibriSpeech's sample")
+@pytest.mark.skipif(not (SHARED / "LibriSpeech").is_dir(), reason="needs LibriSpeech's sample")
 def test_librispeech_config_on_real_speech_with_the_cmu_dictionary():
     # The whole dictionary takes seconds to save, so only the words in use are kept.
     words = Counter()
-    for path in (SHARED / "data/LibriSpeech/train-clean-5").rglob("*.trans.txt"):
+    for path in (SHARED / "LibriSpeech/train-clean-5").rglob("*.trans.txt"):
         words.update(word for line in path.read_text().splitlines() for word in line.split()[1:])
-    lines = gzip.decompress((SHARED / "data/text/cmudict-0.7b.gz").read_bytes()).splitlines(True)
+    lines = gzip.decompress((SHARED / "text/cmudict-0.7b.gz").read_bytes()).splitlines(True)
     entries = {line: line.decode("latin-1").split()[0].split("(")[0] for line in lines}
     Path("cmudict").write_bytes(b"".join(line for line in lines if entries[line] in words))
     unknown = sum(words[word] for word in words.keys() - set(entries.values()))
 
-    options = [*SMALL, f"corpus={SHARED / 'data/LibriSpeech'}", "lexicon=cmudict", "out=run"]
+    options = [*SMALL, f"corpus={SHARED / 'LibriSpeech'}", "lexicon=cmudict", "out=run"]
     options += ["data={train: train-clean-5, dev: null, test: train-clean-5, workers: 0}"]
     options += ["epochs=1", "augment.speeds=1", "model.lstm_layers=1"]
     result = CliRunner().invoke(main, ["train", "librispeech", *options])

@@ -5,33 +5,13 @@ import re
 
 import pytest
 import torch
+from objectives import TEXTS, call, objective
+from their_package import plugins  # noqa: F401
 from torch import nn
 
 import asrloss
 from asrloss.training._config_file import dump_config, load_config
-from asrloss.training._criteria import Objective, estimate_lm
 from asrloss.training.criteria import _lfmmi
-
-WORDS = {"a": [["A"], ["E"]], "bee": [["B", "E", "E"]]}
-LEXICON = asrloss.Lexicon(WORDS, silence="SIL", oov="a")  # A, B, E and SIL are 1 to 4.
-TEXTS = ["a bee", "bee", "what", ""]
-LENGTHS = [9, 3, 4, 2]  # "bee" needs 4 frames.
-
-
-def objective(*overrides):
-    config = load_config("demo", ["corpus=c", *overrides])
-    config.check_plugins()
-    return Objective(config, LEXICON, estimate_lm(config, LEXICON, TEXTS))
-
-
-def call(module, progress=0.0, targets=TEXTS, lengths=LENGTHS):
-    """The loss, the stats and the gradient before a log_softmax."""
-    generator = torch.Generator().manual_seed(0)
-    logits = torch.randn(4, 9, module.num_outputs, generator=generator, dtype=torch.float64)
-    segments = asrloss.Segments(range(4), [0] * 4, lengths)
-    loss, stats = module(logits.requires_grad_().log_softmax(-1), targets, segments, progress)
-    loss.backward()
-    return loss.detach(), stats, logits.grad
 
 
 def test_torch_ctc_is_ctc_without_alternatives():
@@ -103,57 +83,8 @@ def test_a_large_corpus_is_sampled_evenly_for_the_ngram(monkeypatch):
     assert 160 < sum(number < 2000 for number in sample) < 240
 
 
-class Scaled(nn.Module):
-    """Has only torch's call."""
-
-    def __init__(self, scale=1.0, reduction="mean"):
-        super().__init__()
-        self.scale, self.reduction = nn.Parameter(torch.tensor(float(scale))), reduction
-
-    def forward(self, *arguments):
-        return self.scale * nn.functional.ctc_loss(*arguments, reduction=self.reduction)
-
-
-class Passing(nn.CTCLoss):
-    def __init__(self, **options):
-        super().__init__(**options)
-
-
-def graphs(lexicon, **options):
-    """CTC again, as a `GraphLoss`."""
-    topology = asrloss.fsa.ctc_topo(lexicon.num_tokens)
-
-    def numerator(target):
-        graph = target if isinstance(target, asrloss.Fsa) else asrloss.fsa.linear_fsa(target)
-        return asrloss.fsa.compose(topology, asrloss.fsa.arc_sort(graph))
-
-    return asrloss.GraphLoss(numerator, topology, lexicon=lexicon, **options)
-
-
-def averaging():
-    return Scaled()
-
-
-def deaf(lexicon):
-    return asrloss.CTCLoss(lexicon=lexicon)
-
-
-@pytest.fixture
-def plugins(tmp_path, monkeypatch):
-    """A package, installed as far as importlib.metadata can tell."""
-    info = tmp_path / "theirs-1.0.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Name: theirs\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text(
-        f"[asrloss.criteria]\nscaled = {__name__}:Scaled\naveraging = {__name__}:averaging\n"
-        f"deaf = {__name__}:deaf\ntheir-asg = asrloss:ASGLoss\nctc = asrloss:ASGLoss\n"
-        f"passing = {__name__}:Passing\ngraphs = {__name__}:graphs\n"
-        "broken = no_such_module:Loss\nnumber = math:pi\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-
-
-def test_a_plugin_with_our_interface(plugins):
+@pytest.mark.usefixtures("plugins")
+def test_a_plugin_with_our_interface():
     theirs = objective(
         "criterion=their-asg", "plugins.their-asg={num_replabels: 2, garbage: false}"
     )
@@ -162,7 +93,8 @@ def test_a_plugin_with_our_interface(plugins):
     assert isinstance(objective("criterion=ctc").criterion, asrloss.CTCLoss)
 
 
-def test_a_plugin_with_the_call_of_torch(plugins, tmp_path):
+@pytest.mark.usefixtures("plugins")
+def test_a_plugin_with_the_call_of_torch(tmp_path):
     overrides = "criterion=mix", "mix.weights={scaled: 2}", "plugins.scaled.scale=1.5"
     theirs, plain = objective(*overrides), call(objective("criterion=torch-ctc"))
     torch.testing.assert_close(call(theirs)[0], 3 * plain[0])
@@ -202,6 +134,7 @@ def test_a_plugin_with_the_call_of_torch(plugins, tmp_path):
         ("criterion=number", "neither a class nor a function"),
     ],
 )
-def test_mistakes(plugins, overrides, message):
+@pytest.mark.usefixtures("plugins")
+def test_mistakes(overrides, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         call(objective(*overrides.split()))

@@ -69,17 +69,8 @@ def test_tdnn_lstm_learns(precision):
     assert Recogniser.load(Path("run/checkpoint.pt")).model.lstms[0].lstm.hidden_size == 8
 
 
-@pytest.fixture
-def torchaudio():
-    try:
-        import torchaudio
-    except (ImportError, OSError) as error:
-        pytest.skip(f"torchaudio does not import: {error}")
-    return torchaudio
-
-
 @pytest.mark.torchaudio
-def test_conformer(torchaudio):
+def test_conformer():
     _, lines = train("model.type=conformer", "model.options={num_heads: 2}")
     assert lines[1]["objective"] < lines[0]["objective"]
     model = Recogniser.load(Path("run/checkpoint.pt")).model
@@ -92,7 +83,7 @@ def test_conformer(torchaudio):
 
 
 @pytest.mark.torchaudio
-def test_wav2letter(torchaudio):
+def test_wav2letter():
     results, [line] = train("model.type=wav2letter", "epochs=1", "data.train=dev")
     assert line["frames"] == sum(cut.num_frames // 2 for cut in prepare().dev)
     assert results["parameters"] > 20e6

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_training_criteria import LEXICON, TEXTS, WORDS, call, objective
+from objectives import LEXICON, TEXTS, WORDS, call, objective
 
 import asrloss
 import asrloss.fsa as k2

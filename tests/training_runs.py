@@ -15,7 +15,6 @@ from asrloss.training._config_file import load_config
 from asrloss.training._data import prepare_data, read_splits
 from asrloss.training._synthesis import synthesise_corpus
 
-SHARED = Path(__file__).parents[2] / "shared"
 SMALL = [
     *("corpus=corpus", "epochs=2", "model.channels=16", "model.layers=1", "log.tensorboard=false"),
     *("decode.lm_weights=1", "decode.word_penalties=0", "decode.max_active=50"),
