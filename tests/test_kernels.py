@@ -1,6 +1,7 @@
 """Each special kernel against the general ones, at sizes that cross vectors and checkpoints."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -75,6 +76,28 @@ def test_sparse_and_dense_columns_in_one_graph(backend, backoff):
     lm = asrloss.NGram.estimate(targets, 3).to_fsa(backoff)
     criterion = asrloss.LFMMILoss(lm, reduction="none")
     assert_kernels_agree(criterion, 2 * randn(50, 20, 12), targets, list(range(31, 51)))
+
+
+@pytest.mark.parametrize("block", [3, 13, 40])
+def test_dense_blocks_that_the_numbering_hides(backend, block):
+    """Blocks with holes and parallel arcs, on shuffled states, beside some arcs in no block."""
+    rng, states = random.Random(block), 120
+    sources, targets = (rng.sample(range(states), states) for _ in range(2))
+    pairs = [(rng.randrange(states), rng.randrange(states)) for _ in range(60)]
+    for first in range(0, states, block):
+        square = itertools.product(sources[first : first + block], targets[first : first + block])
+        pairs += [pair for pair in square for _ in range(rng.choice([0, 1, 1, 1, 2]))]
+    arcs = [(a, b, b % 7) for a, b in pairs] + [(a, states, -1) for a in range(states)]
+    lines = [f"{a} {b} {label} {-3 * rng.random()}" for a, b, label in sorted(arcs)]
+    graph = asrloss.Fsa.from_str("\n".join([*lines, str(states)])).requires_grad_()
+    found = []
+    for dtype in (torch.float32, torch.float64):
+        scores = randn(40, 3, 7).to(dtype).requires_grad_()
+        totals = asrloss.graph_score(graph, scores, [40, 9, 33])
+        found.append([totals, *torch.autograd.grad(totals.sum(), [scores, graph.scores])])
+    assert found[1][0].isfinite().all()
+    for ours, wanted in zip(*found, strict=True):
+        assert_within(ours, wanted.detach(), 1e-5)
 
 
 def test_a_failed_certificate_is_counted_and_spoils_no_other_lane(backend):

@@ -3,6 +3,7 @@
 // One step of the recursion is a sparse matrix product. Rows are taken kTileRows at a time, each
 // with its sum in a register. A source that several of them read is a dense column of the tile and
 // is loaded once, so a bigram or ASG's transitions run as a dense product without being declared.
+// Rows share a tile by length or by common sources (kindred_rows.h), whichever costs less.
 #pragma once
 
 #include <array>

@@ -48,6 +48,7 @@ ASRLOSS_PRAGMA(GCC target(ASRLOSS_TARGET))
 #include "cpu/simd/diagonal_sums.h"
 #include "cpu/simd/diagonal.h"
 #include "cpu/simd/tile_products.h"
+#include "cpu/simd/arc_counts.h"
 #include "cpu/simd/scaled_weights.h"
 #include "cpu/simd/lanes.h"
 #include "cpu/simd/scaled.h"

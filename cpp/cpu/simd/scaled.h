@@ -61,8 +61,7 @@ class ScaledRecursion {
       totals_[lane] += frames * (weights_.shift * kLn2);
       // All but the leak guard against overflow, and against drift too large to normalise away.
       const bool certified = leak_[lane] * (frames + 1.0) < 1e-5 && overgrown_[lane] == 0 &&
-                             std::isfinite(totals_[lane]) && counted_[lane] < kFloatInfinity &&
-                             std::abs(agreement[lane] - 1) < 0.01F;
+                             std::isfinite(totals_[lane]) && std::abs(agreement[lane] - 1) < 0.01F;
       if (lanes_.has_nan(lane)) {
         totals[lane] = kNan;
       } else if (certified) {
@@ -272,11 +271,7 @@ class ScaledRecursion {
     auto* finals = scratch.take<Floats>(nodes_ + 1);
     auto* posteriors = scratch.take_zeros<Floats>(lanes_.padded_slots() +
                                                   static_cast<int64_t>(tiles_.spares.size()));
-    if (counts_ != nullptr) {
-      std::memset(counts_, 0, (graph_.num_arcs() + size_t{1}) * sizeof(Floats));
-      past_values_ = scratch.take<Floats>(nodes_ * kHistoryStride);
-      past_ahead_ = scratch.take_zeros<Floats>((nodes_ + 1) * kHistoryStride);
-    }
+    ArcCounts counts(graph_, tiles_.forward, weights_.by_arc, frames_, counts_, scratch);
     for (int32_t t = frames_;; --t) {
       poll_interrupt(graph_.num_arcs());
       const Floats* values = rows_[t];
@@ -293,7 +288,7 @@ class ScaledRecursion {
       for (const auto& [source, destination] : weights_.raised_arcs) {
         leak_ += values[source] * ahead[destination] * kRaised;
       }
-      if (counts_ != nullptr) record(t, ahead);
+      counts.record(t, values, ahead, correction_);
       if (t == 0) break;
       const Floats* emissions = emissions_at(t);
       const int32_t* slots = slots_.data();
@@ -307,6 +302,7 @@ class ScaledRecursion {
       report(t - 1, emissions, posteriors);
       for (int32_t again = rows_.kept_before(t) + 1; again < t; ++again) advance(again);
     }
+    overgrown_ |= counts.overflowed();
     return emitting[0] * scales_[0] * std::ldexp(1.0F, kTop);
   }
 
@@ -343,31 +339,9 @@ class ScaledRecursion {
     lanes_.write(frame, posteriors, correction_);
   }
 
-  // Every arc that leaves at time t has flow a[t][source] * weight * ahead[destination]. Frames
-  // are grouped by t alone, so that a lane's sums do not depend on the lengths of the others.
-  void record(int32_t t, const Floats* ahead) {
-    const Floats* values = rows_[t];
-    const int64_t place = t % kHistory;
-    const Floats correction = correction_;
-    Floats* past_values = past_values_ + place;
-    Floats* past_ahead = past_ahead_ + place;
-    for (int64_t node = 0, end = nodes_; node < end; ++node) {
-      past_values[node * kHistoryStride] = values[node];
-      past_ahead[node * kHistoryStride] = ahead[node] * correction;
-    }
-    if (place != 0) return;
-    const int64_t frames = std::min<int64_t>(kHistory, frames_ + 1 - t);
-    for (const Tile& tile : tiles_.forward.tiles) {
-      if (!tile.learns) continue;
-      counted_ += count_arcs(tiles_.forward, tile, weights_.by_arc, past_values_, past_ahead_,
-                             frames, counts_);
-    }
-  }
-
   Ints overgrown_{};
   Floats correction_ = splat(1.0F);  // undoes the drift that rounding gives the occupancies' sum
   Floats leak_{};
-  Floats counted_{};  // the sum of all counts, to notice an overflow
   Lanes lanes_;
   const Graph& graph_;
   const Tiles& tiles_;
@@ -384,8 +358,6 @@ class ScaledRecursion {
   Rows<Floats> rows_;
   Floats* scales_;
   Floats* values_;
-  Floats* past_values_ = nullptr;
-  Floats* past_ahead_ = nullptr;
 };
 
 inline void score_scaled(const Graph& graph, const Tiles& tiles, const double* weights,
