@@ -79,8 +79,9 @@ class Objective(nn.Module):
         targets: Sequence[str] | Prepared,
         segments: Segments,
         progress: float,
+        scale: float = 1.0,
     ) -> tuple[torch.Tensor, Stats]:
-        """The weighted sum of the kept losses, and the stats of `criterion` alone.
+        """`scale` times the weighted sum of the kept losses, and the stats of `criterion` alone.
 
         A sum, because only the trainer knows the frames of all ranks and accumulated batches.
         """
@@ -92,6 +93,6 @@ class Objective(nn.Module):
             if weight or part is self._parts[0] or list(part.criterion.parameters()):
                 part.settings.schedule(part.criterion, progress)
                 loss, its_stats = part.criterion(scores, its_targets, segments, return_stats=True)
-                losses.append((loss if weight == 1 else weight * loss) * its_stats._kept_frames)
+                losses.append(loss * (scale * weight * its_stats._kept_frames))
                 stats.append(its_stats)
         return sum(losses[1:], losses[0]), stats[0]

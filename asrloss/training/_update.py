@@ -101,8 +101,10 @@ class Updater:
     def add(self, batch: Batch, progress: float, *, last: bool) -> Stats:
         """Add a batch's gradient. `last` says that this rank has no more before `apply`."""
         with self._scoring(batch, last) as (scores, segments), self.loss_time.lap():
-            loss, stats = self._recogniser.objective(scores, batch["targets"], segments, progress)
-            self.scaler.scale(loss / self._usual_frames).backward()
+            loss, stats = self._recogniser.objective(
+                scores, batch["targets"], segments, progress, 1 / self._usual_frames
+            )
+            self.scaler.scale(loss).backward()
         self._frames = self._frames + stats._kept_frames
         return stats
 

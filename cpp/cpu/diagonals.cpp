@@ -25,6 +25,10 @@ Diagonals::Diagonals(const Graph& graph, int32_t width) : positions(graph.num_no
   // The latest diagonal of each origin. Parallel arcs need one each, so they are chained.
   std::vector<int32_t> latest(size + width, kNone);
   std::vector<int32_t> previous;
+  const size_t usual = 4 * blocks.size();
+  previous.reserve(usual);
+  origins.reserve(usual);
+  arcs.reserve(usual * width);
   std::vector<int32_t> leaving(graph.num_nodes());
   for (int32_t node = 0; node < graph.num_nodes(); ++node) {
     Block& block = blocks[positions[node] / width];

@@ -79,6 +79,8 @@ Acceptor determinize(const Acceptor& input) {
 
   int64_t members_left = kSpareMembers + int64_t{16} * input.num_states();
   std::vector<Arc> arcs;
+  arcs.reserve(2 * input.arcs().size());
+  numbers.reserve(input.arcs().size());
   std::vector<Move> moves;
   int32_t state = 0;
   for (; !waiting.empty(); ++state) {

@@ -28,6 +28,21 @@ std::vector<int32_t> distances(const Graph& graph, int32_t origin, const Neighbo
   return distance;
 }
 
+// Whether no arc leads to an earlier node, as in most transcripts. One pass then finds distances.
+bool is_in_order(const Graph& graph) {
+  for (int32_t node = 0; node < graph.num_nodes(); ++node) {
+    for (int32_t arc = graph.first_arc[node]; arc < graph.first_arc[node + 1]; ++arc) {
+      if (graph.sources[arc] > node) return false;
+    }
+  }
+  return true;
+}
+
+// `to` is reached from `from` by entering `node`.
+void relax(const Graph& graph, int32_t node, int32_t from, int32_t& to) {
+  if (from != kUnreachable) to = std::min(to, from + (node < graph.num_emitting() ? 1 : 0));
+}
+
 }  // namespace
 
 int32_t Graph::max_arcs_into_node() const {
@@ -39,6 +54,16 @@ int32_t Graph::max_arcs_into_node() const {
 }
 
 std::vector<int32_t> frames_from_start(const Graph& graph) {
+  if (is_in_order(graph)) {
+    std::vector<int32_t> distance(graph.num_nodes() + 1, kUnreachable);
+    distance.front() = 0;
+    for (int32_t node = 1; node <= graph.num_nodes(); ++node) {
+      for (int32_t arc = graph.first_arc[node]; arc < graph.first_arc[node + 1]; ++arc) {
+        relax(graph, node, distance[graph.sources[arc]], distance[node]);
+      }
+    }
+    return distance;
+  }
   std::vector<int32_t> destinations(graph.num_arcs());
   for (int32_t node = 0; node <= graph.num_nodes(); ++node) {
     std::fill(destinations.begin() + graph.first_arc[node],
@@ -55,6 +80,16 @@ std::vector<int32_t> frames_from_start(const Graph& graph) {
 }
 
 std::vector<int32_t> frames_to_end(const Graph& graph) {
+  if (is_in_order(graph)) {
+    std::vector<int32_t> distance(graph.num_nodes() + 1, kUnreachable);
+    distance.back() = 0;
+    for (int32_t node = graph.num_nodes(); node > 0; --node) {
+      for (int32_t arc = graph.first_arc[node]; arc < graph.first_arc[node + 1]; ++arc) {
+        relax(graph, node, distance[node], distance[graph.sources[arc]]);
+      }
+    }
+    return distance;
+  }
   return distances(graph, graph.num_nodes(), [&](int32_t node, const auto& visit) {
     for (int32_t arc = graph.first_arc[node]; arc < graph.first_arc[node + 1]; ++arc) {
       visit(graph.sources[arc], node < graph.num_emitting());
@@ -84,6 +119,11 @@ std::vector<int32_t> compact(int32_t* first, int32_t* last) {
   }
   std::transform(first, last, first, [&](int32_t value) { return places[value]; });
   return distinct;
+}
+
+void GraphBuilder::reserve(size_t nodes, size_t arcs) {
+  columns_.reserve(nodes);
+  arcs_.reserve(arcs);
 }
 
 int32_t GraphBuilder::add_emitting(int32_t column) {

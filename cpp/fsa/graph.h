@@ -4,14 +4,16 @@
 // node and not once per arc. With v[t][n] the weight of the paths that are in node n after t
 // frames:
 //
-//   emitting n:      v[t][n] = exp(scores[t - 1][column of n]) * sum over arcs m -> n of w v[t -
-//   1][m] non-emitting n:  v[t][n] =                                   sum over arcs m -> n of w
-//   v[t][m] total            =                                           sum over final arcs of  w
-//   v[T][m]
+//   emitting n:      v[t][n] = e[t][n] * sum over arcs m -> n of w v[t - 1][m]
+//   non-emitting n:  v[t][n] =           sum over arcs m -> n of w v[t][m]
+//   total                    =           sum over final arcs  of w v[T][m]
+//
+// where e[t][n] is exp(scores[t - 1][column of n]).
 //
 // Node 0 is the start: it counts as emitting, has no arc into it, and v[0][0] = 1.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <limits>
 #include <vector>
@@ -56,6 +58,7 @@ class GraphBuilder {
   static constexpr int32_t kStart = 0;
   static constexpr int32_t kEnd = -1;  // the destination of final arcs
 
+  void reserve(size_t nodes, size_t arcs);
   // Emitting nodes keep their order; kernels are fastest when arcs join close ones.
   int32_t add_emitting(int32_t column);
   int32_t add_non_emitting() { return add_emitting(kNone); }

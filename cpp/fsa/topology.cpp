@@ -25,6 +25,10 @@ class Expansion {
  public:
   Expansion(const Topology& topology, const Acceptor& acceptor)
       : topology_(topology), acceptor_(acceptor) {
+    // Enough for a transcript, whose arrays would otherwise spend as long growing as being filled.
+    const size_t size = std::min<size_t>(acceptor.arcs().size(), 4096) + 1;
+    builder_.reserve(2 * size, 6 * size);
+    exits_.reserve(2 * size);
     add_nodes();
     if (acceptor.has_epsilons()) follow_epsilons();
     for (auto first = exits_.cbegin(); first != exits_.cend();) {
@@ -85,6 +89,7 @@ class Expansion {
   void add_nodes() {
     const std::vector<Arc>& arcs = acceptor_.arcs();
     std::vector<const Arc*> entering;
+    entering.reserve(arcs.size());
     for (const Arc& arc : arcs) {
       if (arc.label >= 0) entering.push_back(&arc);
     }

@@ -25,6 +25,7 @@ class Product {
     Product product(input.num_states());
     product.find({0, first_context});
     std::vector<Arc> arcs;
+    arcs.reserve(2 * input.arcs().size());
     int32_t number = 0;
     size_t polled = 0;
     const auto add = [&](int32_t label, Weight weight, State next) {
@@ -54,7 +55,9 @@ class Product {
     int32_t number;
   };
 
-  explicit Product(int32_t num_states) : heads_(num_states, kNone) {}
+  explicit Product(int32_t num_states) : heads_(num_states, kNone) {
+    found_.reserve(2 * heads_.size());
+  }
 
   int32_t find(State state) {
     int32_t* link = &heads_[state.input];
@@ -146,6 +149,7 @@ int32_t append_silence(const Silence& silence, int32_t start, std::vector<Arc>& 
 
 Acceptor spell(const std::vector<Word>& words, const Silence& silence) {
   std::vector<Arc> arcs;
+  arcs.reserve(8 * words.size() + 3);
   int32_t last = append_silence(silence, 0, arcs);
   for (const Word& word : words)
     last = append_silence(silence, append_word(word, last, arcs), arcs);

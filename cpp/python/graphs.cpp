@@ -15,10 +15,16 @@ namespace {
 
 using cpu::GraphBatch;
 
+// Spelling comes between steps, when the other threads sleep and are slow to wake.
+constexpr size_t kWordsWorthThreads = 200;
+
 // Lattices are kept as arrays: (source, destination, label) rows, their weights, and row splits.
 py::tuple spell_all(const std::vector<std::vector<Word>>& transcripts, int32_t silence,
                     double silence_probability, int threads) {
   const auto count = static_cast<int64_t>(transcripts.size());
+  size_t words = 0;
+  for (const std::vector<Word>& transcript : transcripts) words += transcript.size();
+  if (words < kWordsWorthThreads) threads = 1;
   const auto lattices = build_each<Acceptor>(kTarget, count, threads, [&](int64_t n) {
     return spell(transcripts[n], {silence, silence_probability});
   });
