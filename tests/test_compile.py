@@ -178,3 +178,22 @@ def test_the_compiler_is_not_imported_for_those_who_do_not_use_it():
         "sys.exit('torch._dynamo' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda scores: asrloss.graph_score(asrloss.fsa.ctc_topo(5), scores).sum(),
+        lambda scores: asrloss.ASGLoss(6)(scores, [[1, 2], [3], [4]]),
+        lambda scores: asrloss.CTCLoss(from_logits=True)(scores, [[1, 2], [3], [4]]),
+    ],
+    ids=["totals", "summed", "from-logits"],
+)
+def test_a_backward_pass_inside_the_compiled_step(loss):
+    def step(logits):
+        loss(2 * logits).backward()
+
+    plain, compiled = (batch(12, 3, 2)[0] for _ in range(2))
+    step(plain)
+    torch.compile(step, backend="eager")(compiled)
+    torch.testing.assert_close(compiled.grad, plain.grad)

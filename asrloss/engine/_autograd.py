@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from asrloss.engine._eager import eager
 from asrloss.engine._jobs import Job, as_tensor, describe_array
 
 
@@ -30,10 +31,11 @@ class Totals(torch.autograd.Function):
         return finished.totals
 
     @staticmethod
+    @eager
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         # A plain copy: autograd may pass an expanded, negated or symbolically zero tensor.
         weights = torch.empty(upstream.shape, dtype=torch.float64, device=upstream.device)
-        return _gradients(ctx, weights.copy_(upstream.detach()).data_ptr(), upstream)
+        return _gradients(ctx, weights.copy_(upstream.detach()), upstream)
 
 
 class Sum(NamedTuple):
@@ -69,17 +71,21 @@ class SummedTotals(torch.autograd.Function):
         return ctx.sum.of(totals)
 
     @staticmethod
+    @eager
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         factors, divisors, _, shape = ctx.sum
         each = read_numbers(upstream) * (1 if shape else len(divisors))
         shares = [value / divisor for value, divisor in zip(each, divisors, strict=True)]
         weights = array.array("d", [factor * share for factor in factors for share in shares])
-        return _gradients(ctx, weights.buffer_info()[0], upstream)
+        return _gradients(ctx, weights, upstream)
 
 
-def _gradients(ctx: Any, weights: int, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    """`weights` is the address of the (terms, utterances) float64 gradient of the totals."""
+def _gradients(
+    ctx: Any, weights: torch.Tensor | array.array[float], upstream: torch.Tensor
+) -> tuple[torch.Tensor | None, ...]:
+    """`weights` is the (terms, utterances) float64 gradient of the totals."""
     results, *inputs = ctx.saved_tensors
+    address = weights.buffer_info()[0] if isinstance(weights, array.array) else weights.data_ptr()
     gradients: list[torch.Tensor | None] = [None] * (1 + len(inputs))
     for index, tensor in enumerate(inputs):
         if not ctx.needs_input_grad[1 + index]:
@@ -87,11 +93,11 @@ def _gradients(ctx: Any, weights: int, upstream: torch.Tensor) -> tuple[torch.Te
         if index == 0:
             gradient = empty_gradient(tensor)
             ctx.job.write_score_gradient(
-                results, weights, describe_array(gradient, ctx.batch_first)
+                results, address, describe_array(gradient, ctx.batch_first)
             )
         else:
             gradient = torch.empty_like(tensor)
-            ctx.job.write_parameter_gradient(results, weights, index - 1, gradient)
+            ctx.job.write_parameter_gradient(results, address, index - 1, gradient)
         if torch.is_grad_enabled():
             gradient = FirstDerivative.apply(gradient, upstream, *inputs)
         gradients[1 + index] = gradient

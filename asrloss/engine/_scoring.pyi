@@ -70,7 +70,9 @@ class DeviceJob:
     ) -> None: ...
 
 class SmallCtc:
-    def write_gradient(self, upstream: Sequence[float], gradient: _Array, /) -> None: ...
+    def write_gradient(
+        self, results: int, upstream: Sequence[float], gradient: _Array, /
+    ) -> None: ...
 
 def small_ctc(
     scores: _Array,
@@ -82,7 +84,8 @@ def small_ctc(
     reduction: object,
     sums: bool,
     loss: int,
-    wants_gradient: bool,
+    results: int,
+    room: int,
     method: Method,
     instruction_set: str,
     threads: int,

@@ -11,6 +11,7 @@ import torch
 
 from asrloss.engine._autograd import FirstDerivative, empty_gradient, read_numbers
 from asrloss.engine._devices import CPU, gpus
+from asrloss.engine._eager import eager
 from asrloss.engine._jobs import describe_array
 from asrloss.engine._runtime import kernels, native
 from asrloss.engine._score import check_readable
@@ -48,6 +49,9 @@ def small_ctc(
     array = describe_array(scores, batch_first)
     sums = type(reduction) is not str or reduction != "none"
     loss = scores.new_empty(() if sums else array[2][:1])
+    # Room for the posteriors of every column, with each utterance's rounded up to a cache line.
+    room = scores.numel() + 16 * array[2][0] if wants_gradient else 0
+    results = scores.new_empty(room)
     call = native.small_ctc(
         array,
         targets.tolist() if type(targets) is torch.Tensor else targets,
@@ -58,30 +62,36 @@ def small_ctc(
         reduction,
         sums,
         loss.data_ptr(),
-        wants_gradient,
+        results.data_ptr(),
+        room,
         kernels.method,
         kernels.instruction_set,
         torch.get_num_threads(),
     )
     if call is None:
         return None
-    return _Loss.apply(scores, (loss, call, batch_first)) if wants_gradient else loss
+    return _Loss.apply(scores, (loss, results, call, batch_first)) if wants_gradient else loss
 
 
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, scores: torch.Tensor, done: tuple[torch.Tensor, native.SmallCtc, bool]
+        ctx: Any,
+        scores: torch.Tensor,
+        done: tuple[torch.Tensor, torch.Tensor, native.SmallCtc, bool],
     ) -> torch.Tensor:
-        loss, ctx.call, ctx.batch_first = done
-        ctx.save_for_backward(scores)
+        loss, results, ctx.call, ctx.batch_first = done
+        ctx.save_for_backward(scores, results)
         return loss
 
     @staticmethod
+    @eager
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None]:
-        (scores,) = ctx.saved_tensors
+        scores, results = ctx.saved_tensors
         gradient = empty_gradient(scores)
-        ctx.call.write_gradient(read_numbers(upstream), describe_array(gradient, ctx.batch_first))
+        ctx.call.write_gradient(
+            results.data_ptr(), read_numbers(upstream), describe_array(gradient, ctx.batch_first)
+        )
         if torch.is_grad_enabled():
             gradient = FirstDerivative.apply(gradient, upstream, scores)
         return gradient, None

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "fsa/interrupt.h"
+
 namespace asrloss::cpu {
 namespace {
 
@@ -24,9 +26,12 @@ class Search {
   }
 
   std::vector<int32_t> run(int size) {
+    const size_t trial = std::max<size_t>(rows_.size() / 16, 512);
     std::vector<int32_t> order;
     while (order.size() < rows_.size()) {
+      if (order.size() == trial && 4 * kin_found_ < trial) return {};
       if (order.size() % size == 0) start_group();
+      poll_interrupt(static_cast<int64_t>(candidates_.size()));
       order.push_back(closest());
       take(order.back());
     }
@@ -51,6 +56,7 @@ class Search {
       best = row;
       best_gain = gain;
     }
+    kin_found_ += best_gain > 0 ? 1 : 0;
     return best;
   }
 
@@ -76,6 +82,7 @@ class Search {
   std::vector<int32_t> shared_;                // by row, its sources that the group reads
   std::vector<bool> taken_;
   std::vector<int32_t> candidates_;
+  size_t kin_found_ = 0;
   int32_t group_ = 0;
   int32_t longest_ = 0;
 };

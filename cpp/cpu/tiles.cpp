@@ -50,7 +50,7 @@ class Tiler {
       // At a cycle for each entry, the rows are in dense blocks already.
       if (entries <= kMostArcsToSearch && cost_of(plans) > entries) {
         std::vector<Plan> others = plan_all(by_kin(nodes));
-        if (cost_of(others) < cost_of(plans)) plans.swap(others);
+        if (!others.empty() && cost_of(others) < cost_of(plans)) plans.swap(others);
       }
       for (const Plan& each : plans) add_tile(each);
       matrix_.stages.push_back(static_cast<int32_t>(matrix_.tiles.size()));

@@ -35,6 +35,7 @@ void bind_scoring(py::module_& module) {
   py::class_<Request>(module, "Request").def(py::init(&make_request));
   py::class_<Job>(module, "Job")
       .def(py::init([](const Request& request, const std::string& instruction_set, int threads) {
+        const py::gil_scoped_release release;  // a shared graph may have to be tiled
         return Job(request, cpu::find_kernels(instruction_set), threads);
       }))
       .def("result_bytes", &Job::result_bytes)

@@ -117,16 +117,14 @@ class CtcArguments {
 class SmallCtc {
  public:
   SmallCtc(cpu::Job job, std::vector<int64_t> divisors, bool sums)
-      : job_(std::move(job)),
-        divisors_(std::move(divisors)),
-        sums_(sums),
-        results_(new Line[job_.result_bytes() / sizeof(Line)]) {}
+      : job_(std::move(job)), divisors_(std::move(divisors)), sums_(sums) {}
 
   // Returns whether all went well, and then `loss` has been written.
-  bool run(float* loss) {
+  bool run(float* loss, void* results, int64_t room) {
+    if (job_.result_bytes() > room * int64_t{sizeof(float)}) return false;
     std::vector<double> totals(divisors_.size());
     std::vector<int8_t> codes(2 * totals.size());
-    if (!job_.run(results_.get(), totals.data(), codes.data())) return false;
+    if (!job_.run(results, totals.data(), codes.data())) return false;
     double sum = 0;
     for (size_t n = 0; n < totals.size(); ++n) {
       const double each = -totals[n] / static_cast<double>(divisors_[n]);
@@ -138,30 +136,28 @@ class SmallCtc {
   }
 
   // `upstream` has a value for each of the loss's.
-  void write_gradient(std::vector<double> upstream, const ArrayTuple& gradient) const {
+  void write_gradient(Address results, std::vector<double> upstream,
+                      const ArrayTuple& gradient) const {
     upstream.resize(divisors_.size(), upstream.at(0));
     for (size_t n = 0; n < upstream.size(); ++n) upstream[n] /= -static_cast<double>(divisors_[n]);
-    job_.write_score_gradient(results_.get(), upstream.data(), to_array(gradient));
+    job_.write_score_gradient(at(results), upstream.data(), to_array(gradient));
   }
 
  private:
-  struct alignas(64) Line {
-    char first;
-  };
-
   cpu::Job job_;
   std::vector<int64_t> divisors_;
   bool sums_;
-  std::unique_ptr<Line[]> results_;  // NOLINT(modernize-avoid-c-arrays): a vector would clear them
 };
 
 // Writes the loss and returns what gives its gradient; null if the general path must take over.
+// `results` has `room` floats, or none if no gradient is wanted.
 std::unique_ptr<SmallCtc> small_ctc(const ArrayTuple& scores, py::handle targets,
                                     py::handle input_lengths, py::handle target_lengths,
                                     py::handle blank, py::handle num_tokens, py::handle reduction,
-                                    bool sums, Address loss, bool wants_gradient, Method method,
-                                    const std::string& instruction_set, int threads) {
-  Request request{to_array(scores), {}, {}, Semiring::kLog, method, wants_gradient, false, 0};
+                                    bool sums, Address loss, Address results, int64_t room,
+                                    Method method, const std::string& instruction_set,
+                                    int threads) {
+  Request request{to_array(scores), {}, {}, Semiring::kLog, method, room > 0, false, 0};
   CtcArguments call;
   if (!call.read(request.scores, targets, input_lengths, target_lengths, blank, num_tokens)) {
     return nullptr;
@@ -173,7 +169,7 @@ std::unique_ptr<SmallCtc> small_ctc(const ArrayTuple& scores, py::handle targets
   auto small = std::make_unique<SmallCtc>(
       cpu::Job(std::move(request), cpu::find_kernels(instruction_set), threads),
       std::move(*divisors), sums);
-  return small->run(at<float>(loss)) ? std::move(small) : nullptr;
+  return small->run(at<float>(loss), at(results), room) ? std::move(small) : nullptr;
 }
 
 }  // namespace
