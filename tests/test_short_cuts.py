@@ -113,6 +113,7 @@ def test_a_small_call_that_goes_wrong_is_the_general_path_s(zero_infinity, value
         ((ROWS, None, [3, 1, 1]), "has only 0 labels"),
         ((torch.tensor([1, 2, 3]), None, [1, 1, 0]), "add up to 2"),
         ((torch.ones(3, 2, dtype=torch.bool), None, [1, 1, 1]), "must hold integers"),
+        ((torch.ones(3, 2, dtype=torch.bool), None, [0, 0, 0]), "must hold integers"),
         ((torch.ones(3, 2, dtype=torch.int64),), "target_lengths is needed"),
         ((torch.ones(3, 0), None, [0, 0, 1]), "has only 0 labels"),
     ],
@@ -145,3 +146,13 @@ def test_unusual_upstream_gradients(frames, reduction):
     assert not gradient(torch._efficientzerotensor(loss.shape)).any()
     with pytest.raises(RuntimeError, match="no second derivatives"):
         gradient(ones, create_graph=True).sum().backward()
+
+
+def test_stats_that_are_first_read_in_inference_mode():
+    stats = asrloss.ASGLoss(4)(randn(7, 2, 4), [[1], [2, 3]], return_stats=True)[1]
+    assert {"loss", "numerator", "status"} <= set(dir(stats))
+    with torch.inference_mode():
+        assert stats.frames.tolist() == [7, 7]
+    weights = torch.ones(2, requires_grad=True)
+    (weights * stats.loss).sum().backward()
+    torch.testing.assert_close(weights.grad, stats.denominator - stats.numerator)

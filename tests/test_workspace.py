@@ -138,7 +138,7 @@ def test_sizing_changes_nothing_and_needs_only_a_shape(subject):
     scores, *arguments = subject.batch(torch.float32)
     criterion = subject.criterion(torch.float32)
     untouched = copy.deepcopy(criterion)
-    size = asrloss.workspace_size(criterion, scores.requires_grad_(), *arguments)
+    size = asrloss.workspace_size(criterion.forward, scores.requires_grad_(), *arguments)
     by_shape = asrloss.workspace_size(criterion, scores.shape, *arguments, device=scores.device)
     assert size > 0
     # Only minimum risk has graphs that depend on the scores.

@@ -21,7 +21,7 @@ class Finished(NamedTuple):
     batch_first: bool
 
 
-class Totals(torch.autograd.Function):
+class TermTotals(torch.autograd.Function):
     """The job's totals, as a function of the scores and parameters."""
 
     @staticmethod
@@ -62,7 +62,7 @@ class Sum(NamedTuple):
 
 
 class SummedTotals(torch.autograd.Function):
-    """`Totals` and a `Sum` as one step: each step of autograd costs as much as a small job."""
+    """`TermTotals` and a `Sum` as one step of autograd, each of which costs as much as a job."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Finished, Sum], *inputs: torch.Tensor | None) -> torch.Tensor:

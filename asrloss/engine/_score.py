@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch.autograd import forward_ad
 
-from asrloss.engine._autograd import Finished, Sum, SummedTotals, Totals, empty_gradient
+from asrloss.engine._autograd import Finished, Sum, SummedTotals, TermTotals, empty_gradient
 from asrloss.engine._devices import upload
 from asrloss.engine._frames import Frames
 from asrloss.engine._gpu import GpuJob
@@ -124,7 +124,7 @@ def _plan(
 
 
 def _scored(finished: Finished, inputs: Sequence[torch.Tensor | None]) -> Scored:
-    totals = Totals.apply(finished, *inputs) if _records(inputs) else finished.totals
+    totals = TermTotals.apply(finished, *inputs) if _records(inputs) else finished.totals
     return Scored(totals, finished.job.codes, finished.job.all_well)
 
 

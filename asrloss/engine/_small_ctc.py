@@ -17,6 +17,7 @@ from asrloss.engine._runtime import kernels, native
 from asrloss.engine._score import check_readable
 from asrloss.engine._workspace import tally
 
+_INTEGERS = torch.int64, torch.int32
 _MOST_SCORES = 1 << 16  # beyond, the short cut gains little, and declining late would cost more
 
 
@@ -54,9 +55,9 @@ def small_ctc(
     results = scores.new_empty(room)
     call = native.small_ctc(
         array,
-        targets.tolist() if type(targets) is torch.Tensor else targets,
-        input_lengths.tolist() if type(input_lengths) is torch.Tensor else input_lengths,
-        target_lengths.tolist() if type(target_lengths) is torch.Tensor else target_lengths,
+        _as_list(targets),
+        _as_list(input_lengths),
+        _as_list(target_lengths),
         blank,
         num_tokens,
         reduction,
@@ -71,6 +72,12 @@ def small_ctc(
     if call is None:
         return None
     return _Loss.apply(scores, (loss, results, call, batch_first)) if wants_gradient else loss
+
+
+def _as_list(value: Any) -> Any:
+    """A plain tensor of integers as a list. The engine declines any other tensor."""
+    is_plain = type(value) is torch.Tensor and value.dtype in _INTEGERS and value.ndim < 3
+    return value.tolist() if is_plain and value.layout is torch.strided else value
 
 
 class _Loss(torch.autograd.Function):

@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 from asrloss._arguments import limit
 from asrloss.engine._runtime import kernels
 
@@ -38,6 +40,10 @@ class Tally:
 
 
 tally: contextvars.ContextVar[Tally | None] = contextvars.ContextVar("tally", default=None)
+
+
+def is_dry_run() -> bool:
+    return not torch.compiler.is_compiling() and tally.get() is not None
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.engine._score import Scored, Summed, Term, best_tokens, score, score_sum
 from asrloss.engine._search import Path, SearchGraph
 from asrloss.engine._segments import Segments
+from asrloss.engine._workspace import is_dry_run
 from asrloss.graphs._lexicon import Lexicon
 from asrloss.graphs._targets import PreparedTargets, Targets, as_batch, prepare
 from asrloss.graphs._topology import Topology, check_tokens
@@ -92,7 +93,8 @@ class BaseCriterion(StoredModule, abc.ABC):
 
     def _is_training_step(self) -> bool:
         """Whether this call may move a running prior or a schedule."""
-        return self.training and torch.is_grad_enabled() and "held" not in self._derived
+        is_trial = "held" in self._derived or is_dry_run()
+        return self.training and torch.is_grad_enabled() and not is_trial
 
     def _prepare(self, targets: Targets, target_lengths: Integers | None) -> PreparedTargets:
         return prepare(targets, target_lengths, self.lexicon)

@@ -56,7 +56,7 @@ class CTCLoss(Criterion):
     from_logits = False
 
     log_prior: torch.Tensor
-    _has_operator = True
+    _is_ctc = True  # so that the operator and the short cuts can compute it
 
     def __init__(
         self,
@@ -126,7 +126,7 @@ class CTCLoss(Criterion):
         return_stats: bool = False,
     ) -> Any:
         call: Any = scores, targets, input_lengths, target_lengths
-        if self._has_operator and not return_stats:
+        if self._is_ctc and not return_stats:
             if torch.compiler.is_compiling():
                 if _ctc_op.takes(*call):
                     return self._through_operator(call)
@@ -139,10 +139,10 @@ class CTCLoss(Criterion):
     forward.__doc__ = Criterion.forward.__doc__
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """A subclass with other targets or other terms is more than the operator can compute."""
+        """A subclass with other targets or other terms must take the general path."""
         super().__init_subclass__(**options)
         if {"_prepare", "_losses", "_terms", "_terms_for", "_make_topology"} & set(vars(cls)):
-            cls._has_operator = False
+            cls._is_ctc = False
 
     def _through_operator(self, call: Any) -> torch.Tensor:
         prior = getattr(self, "log_prior", None) if self.prior_scale else None
@@ -170,7 +170,7 @@ class CTCLoss(Criterion):
         return bool(self.delay_penalty or self.prior_scale or self.from_logits)
 
     def _factors(self, targets: PreparedTargets) -> tuple[float, ...] | None:
-        return (-1.0,) if self._has_operator and not self._has_options() else None
+        return (-1.0,) if self._is_ctc and not self._has_options() else None
 
     def _losses(self, frames: Frames, targets: PreparedTargets) -> tuple[torch.Tensor, Scored]:
         if not self._has_options():

@@ -9,6 +9,7 @@ import torch
 from asrloss._ranks import of_all_ranks
 from asrloss.engine._autograd import Sum
 from asrloss.engine._devices import upload
+from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames
 from asrloss.engine._jobs import as_tensor
 from asrloss.engine._score import NO_PATH, Scored, Status
@@ -147,6 +148,10 @@ class Stats:
         )
         return stats
 
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *self.__dataclass_fields__})
+
+    @eager
     def __getattr__(self, name: str) -> Any:
         if "_outcome" not in vars(self) or name not in self.__dataclass_fields__:
             raise AttributeError(f"Stats has no attribute {name!r}")
@@ -161,6 +166,7 @@ class Stats:
         )
         return {"status": status, "totals": totals}
 
+    @torch.inference_mode(False)  # The mode of the first reader must not bind the others.
     def _tensors(self) -> dict[str, torch.Tensor | None]:
         lengths, dtype, device = self._layout
         # The type first: not every device has float64.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from asrloss.engine._frames import Scores
 from asrloss.engine._workspace import dry_run
 from asrloss.fsa import Fsa
 from asrloss.fsa._score import graph_score
-from asrloss.losses._criterion import BaseCriterion
 
 
 @eager
@@ -49,10 +47,7 @@ def workspace_size(
         raise ValueError(
             "device and dtype go with a shape; scores that are a tensor have their own"
         )
-    with dry_run() as tally, ExitStack() as stack:
-        for module in criterion.modules() if isinstance(criterion, torch.nn.Module) else ():
-            if isinstance(module, BaseCriterion) and "held" not in module._derived:
-                stack.enter_context(module._held_fixed())
+    with dry_run() as tally:
         criterion(scores, *arguments, **options)
     return tally.peak
 
