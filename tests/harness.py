@@ -25,6 +25,10 @@ def cases(keep=lambda case: True):
     return pytest.mark.parametrize("case", kept.values(), ids=list(kept))
 
 
+def randn(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
 @contextmanager
 def using_threads(count):
     before = torch.get_num_threads()

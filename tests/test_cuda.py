@@ -7,16 +7,12 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import TOLERANCES, assert_identical, assert_within, both_dtypes, run
+from harness import TOLERANCES, assert_identical, assert_within, both_dtypes, randn, run
 
 import asrloss
 from asrloss.engine import _devices
 
 pytestmark = pytest.mark.backends("emulated", "cuda")
-
-
-def randn(*shape, seed=0):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
 @contextmanager

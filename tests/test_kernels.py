@@ -5,16 +5,12 @@ import random
 
 import pytest
 import torch
-from harness import assert_identical, assert_within, run
+from harness import assert_identical, assert_within, randn, run, using_threads
 
 import asrloss
 from asrloss.engine._runtime import use_instruction_set, use_method
 
 pytestmark = pytest.mark.backends("cpu")
-
-
-def randn(*shape, seed=0):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
 def transcripts(sizes, first, last):
@@ -147,14 +143,11 @@ def test_exponents_that_could_overflow_go_to_float64(backend):
 def test_the_lane_width_that_the_thread_count_picks_changes_no_bit():
     criterion = asrloss.LFMMILoss(num_tokens=20, reduction="none")
     arguments = randn(90, 13, 21), transcripts([9] * 13, 1, 20), list(range(90, 25, -5))
-    threads, outcomes = torch.get_num_threads(), []
-    try:
-        for count in (1, 2):
-            torch.set_num_threads(count)
-            with use_instruction_set("avx512"):
-                outcomes.append(run(criterion, *arguments))
-    finally:
-        torch.set_num_threads(threads)
+    outcomes = []
+    for count in (1, 2, 8):
+        with using_threads(count), use_instruction_set("avx512"):
+            outcomes.append(run(criterion, *arguments))
+    assert_identical(outcomes[0], outcomes.pop())
     assert_identical(*outcomes)
 
 

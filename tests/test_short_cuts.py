@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import CPU, Subject, cases
+from harness import CPU, Subject, cases, randn
 
 import asrloss
 from asrloss.losses import _criterion, _ctc
@@ -15,10 +15,6 @@ REDUCTIONS = ["none", "sum", "mean", "frame"]
 ROWS = [[1, 2, 2], [], [3]]
 PADDED = torch.tensor([[1, 2, 2, -100], [0, 0, 0, 0], [3, 99, 0, 0]])
 LENGTHS = [7, 4, 5]
-
-
-def randn(*shape):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(0))
 
 
 def outcome(call, scores, *arguments, parameters=()):
@@ -30,14 +26,14 @@ def outcome(call, scores, *arguments, parameters=()):
 
 def general(call, *arguments, parameters=()):
     with (
-        mock.patch.object(_ctc, "small_ctc", return_value=None),
+        mock.patch.object(_ctc, "plain_ctc", return_value=None),
         mock.patch.object(_criterion, "Sum"),
         mock.patch.object(_criterion, "score_sum", lambda *a: _criterion.score(*a[:2])),
     ):
         return outcome(call, *arguments, parameters=parameters)
 
 
-def only_small(call, *arguments):
+def only_plain(call, *arguments):
     with mock.patch.object(_criterion, "Frames", None):
         return outcome(call, *arguments)
 
@@ -69,7 +65,7 @@ def test_summing_in_one_step_changes_no_bit(case, reduction):
     ],
     ids=["lists", "cut-lists", "padded", "concatenated"],
 )
-def test_a_small_call_gives_the_same_bits(reduction, arguments):
+def test_plain_ctc_gives_the_same_bits(reduction, arguments):
     wide = randn(7, 3, 10)
     for scores, (blank, num_tokens) in itertools.product(
         (wide, wide[:, :, ::2], wide.transpose(0, 1).contiguous().transpose(0, 1)),
@@ -81,17 +77,17 @@ def test_a_small_call_gives_the_same_bits(reduction, arguments):
                 asrloss.CTCLoss(blank, reduction, **options),
                 scores.transpose(0, batch_first + 0),
             )
-            assert_same(only_small(*call, *arguments), general(*call, *arguments))
+            assert_same(only_plain(*call, *arguments), general(*call, *arguments))
 
     def function(*given):
         return asrloss.ctc_loss(*given, reduction=reduction)
 
-    assert_same(only_small(function, wide, *arguments), general(function, wide, *arguments))
+    assert_same(only_plain(function, wide, *arguments), general(function, wide, *arguments))
 
 
 @pytest.mark.parametrize("zero_infinity", [False, True])
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, -1e9, torch.finfo().min])
-def test_a_small_call_that_goes_wrong_is_the_general_path_s(zero_infinity, value):
+def test_plain_ctc_on_bad_scores(zero_infinity, value):
     scores, criterion = randn(7, 3, 4), asrloss.CTCLoss(0, "frame", zero_infinity)
     scores[:, 0, 2] = value
     assert_same(outcome(criterion, scores, ROWS), general(criterion, scores, ROWS))
@@ -118,12 +114,12 @@ def test_a_small_call_that_goes_wrong_is_the_general_path_s(zero_infinity, value
         ((torch.ones(3, 0), None, [0, 0, 1]), "has only 0 labels"),
     ],
 )
-def test_a_small_call_lets_no_bad_argument_through(arguments, cause):
+def test_plain_ctc_lets_no_bad_argument_through(arguments, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         asrloss.ctc_loss(randn(7, 3, 4), *arguments)
 
 
-def test_a_small_call_keeps_to_the_criterion_s_tokens():
+def test_plain_ctc_keeps_to_the_criterion_s_tokens():
     with pytest.raises(ValueError, match="label 3 is out of range"):
         asrloss.CTCLoss(num_tokens=2)(randn(7, 3, 4), ROWS)
     with pytest.raises(ValueError, match="needs 5"):
@@ -132,11 +128,11 @@ def test_a_small_call_keeps_to_the_criterion_s_tokens():
         asrloss.ctc_loss(randn(7, 3, 4), ROWS, reduction="all")
 
 
-@pytest.mark.parametrize("frames", [7, 7000], ids=["small", "summed"])
+@pytest.mark.parametrize("topology", ["standard", "modified"], ids=["plain", "summed"])
 @pytest.mark.parametrize("reduction", ["none", "sum"])
-def test_unusual_upstream_gradients(frames, reduction):
-    scores = randn(frames, 3, 4).requires_grad_()
-    loss = asrloss.ctc_loss(scores, ROWS, reduction=reduction)
+def test_unusual_upstream_gradients(topology, reduction):
+    scores = randn(7, 3, 4).requires_grad_()
+    loss = asrloss.CTCLoss(0, reduction, topology=topology)(scores, ROWS)
 
     def gradient(upstream, **options):
         return torch.autograd.grad(loss, scores, upstream, retain_graph=True, **options)[0]

@@ -69,12 +69,14 @@ class DeviceJob:
         self, results: int, upstream: int, term: int, gradient: int, queue: _Queue, /
     ) -> None: ...
 
-class SmallCtc:
+class PlainCtc:
+    def result_bytes(self) -> int: ...
+    def run(self, loss: int, results: int, /) -> bool: ...
     def write_gradient(
         self, results: int, upstream: Sequence[float], gradient: _Array, /
     ) -> None: ...
 
-def small_ctc(
+def plain_ctc(
     scores: _Array,
     targets: object,
     input_lengths: object,
@@ -83,13 +85,11 @@ def small_ctc(
     num_tokens: object,
     reduction: object,
     sums: bool,
-    loss: int,
-    results: int,
-    room: int,
+    wants_gradient: bool,
     method: Method,
     instruction_set: str,
     threads: int,
     /,
-) -> SmallCtc | None: ...
+) -> PlainCtc | None: ...
 def has_openmp() -> bool: ...
 def instruction_sets() -> list[str]: ...

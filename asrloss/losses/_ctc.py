@@ -12,8 +12,8 @@ from asrloss._arguments import Integers, choice, integer, scale
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.engine._log_sums import log_sums
+from asrloss.engine._plain_ctc import plain_ctc
 from asrloss.engine._score import Scored, Term, score, widen
-from asrloss.engine._small_ctc import small_ctc
 from asrloss.graphs._lexicon import Lexicon
 from asrloss.graphs._targets import PreparedTargets, Targets
 from asrloss.graphs._topology import TOPOLOGIES, Topology, ctc_topology
@@ -132,7 +132,7 @@ class CTCLoss(Criterion):
                     return self._through_operator(call)
             elif self.lexicon is None and self.topology == "standard" and not self._has_options():
                 options = self.blank, self.reduction, self.num_tokens, self.batch_first
-                if (loss := small_ctc(call, *options)) is not None:
+                if (loss := plain_ctc(call, *options)) is not None:
                     return loss
         return super().forward(*call, return_stats=return_stats)
 
@@ -255,7 +255,7 @@ def ctc_loss(
     """`CTCLoss` as a function, with the arguments of `torch.nn.functional.ctc_loss`."""
     call: Any = log_probs, targets, input_lengths, target_lengths
     if not torch.compiler.is_compiling():
-        if (loss := small_ctc(call, blank, reduction)) is not None:
+        if (loss := plain_ctc(call, blank, reduction)) is not None:
             return loss
     elif _ctc_op.takes(*call):
         zeroes = bool(zero_infinity)

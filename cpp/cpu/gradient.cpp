@@ -11,7 +11,7 @@ namespace asrloss::cpu {
 namespace {
 
 // A piece of the gradient this large is still in the cache after it has been cleared.
-constexpr int64_t kPieceBytes = int64_t{128} << 10;
+constexpr int64_t kPieceBytes = int64_t{256} << 10;
 constexpr int64_t kArcsPerTask = 512;
 
 }  // namespace
@@ -73,7 +73,7 @@ void Job::write_score_gradient(const void* results, const double* upstream,
   const int64_t pieces = gradient.sequences / sequences * runs;
   // Threads take long stretches, so that no two fault in the same page.
   const int64_t tasks = std::min<int64_t>(pieces, int64_t{4} * threads_);
-  parallel_for(tasks, bytes > 2 * kPieceBytes ? threads_ : 1, [&](int64_t task) {
+  parallel_for(tasks, bytes > kPieceBytes ? threads_ : 1, [&](int64_t task) {
     for (int64_t piece = pieces * task / tasks; piece < pieces * (task + 1) / tasks; ++piece) {
       const int64_t sequence = piece / runs;
       const int64_t first = piece % runs * frames;

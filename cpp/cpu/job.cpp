@@ -51,16 +51,28 @@ Job::Job(Request request, const Kernels& kernels, int threads)
   std::stable_sort(order_.begin(), order_.end(), [&](int64_t a, int64_t b) {
     return request_.segments[a].length > request_.segments[b].length;
   });
-  // Wide vectors are no gain while they would leave threads idle or lanes empty.
-  const Kernels* narrower = lane_kernels_->narrower;
-  if (narrower != nullptr && size() <= int64_t{narrower->width} * threads) {
-    lane_kernels_ = narrower;
-  }
+  if (kernels.narrower != nullptr && !gains_from_wide_lanes()) lane_kernels_ = kernels.narrower;
   plan();
   if (schedule_.is_tight && lane_kernels_->narrower != nullptr) {
     lane_kernels_ = lane_kernels_->narrower;
     plan();
   }
+}
+
+// Not if half the lanes would be empty, nor if threads would be left with nothing to do.
+bool Job::gains_from_wide_lanes() const {
+  const int64_t half = kernels_->width / 2;
+  if (size() <= half || size() > half * threads_) return size() > half;
+  int64_t shared_arcs = 0;
+  int64_t other_arcs = 0;
+  for (const Term& term : request_.terms) {
+    for (int64_t n = 0; n < term.graphs->size(); ++n) {
+      const auto* graph = std::get_if<Graph>(&(*term.graphs)[n]);
+      (term.graphs->is_shared() ? shared_arcs : other_arcs) +=
+          graph != nullptr ? graph->num_arcs() : 0;
+    }
+  }
+  return shared_arcs * (threads_ - 1) <= other_arcs;
 }
 
 Kernel Job::first_kernel(int64_t term, int64_t n) const {

@@ -49,6 +49,7 @@ class Job {
   int64_t size() const { return request_.size(); }
   int64_t num_terms() const { return request_.num_terms(); }
   const Place& place(int64_t term, int64_t n) const { return places_[term * size() + n]; }
+  bool gains_from_wide_lanes() const;
   Kernel first_kernel(int64_t term, int64_t n) const;
   Task make_task(Kernel kernel, int64_t term, int64_t rank) const;
   int64_t allowed_scratch() const;

@@ -5,7 +5,7 @@ PYBIND11_MODULE(_native, module) {
   module.doc() = "The finite-state engine. Private: it trusts asrloss.engine with raw pointers.";
   asrloss::python::bind_graphs(module);
   asrloss::python::bind_scoring(module);
-  asrloss::python::bind_small_ctc(module);
+  asrloss::python::bind_plain_ctc(module);
   asrloss::python::bind_device(module);
   asrloss::python::bind_algorithms(module);
   asrloss::python::bind_lattices(module);

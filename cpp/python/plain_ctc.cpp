@@ -1,6 +1,7 @@
-// A small call of plain CTC in one step, straight from Python's lists. It accepts only what is
+// A call of plain CTC in few steps, straight from Python's lists. It accepts only what is
 // surely right, and leaves all else to the general path, whose checks say what is wrong.
 #include <algorithm>
+#include <cmath>
 #include <memory>
 #include <numeric>
 #include <optional>
@@ -25,7 +26,8 @@ class CtcArguments {
     const int64_t last =
         num_tokens.is_none() ? scores.columns - 1 : below(num_tokens, scores.columns);
     const int64_t blank_id = below(blank, last + 1);
-    if (size == 0 || last < 1 || blank_id == kBad || !is_list(targets)) return false;
+    if (size == 0 || last < 1 || last > kHighestId || blank_id == kBad || !is_list(targets))
+      return false;
     frames_.assign(size, scores.frames);
     if (!input_lengths.is_none() && !read_all(input_lengths, scores.frames + 1, frames_))
       return false;
@@ -50,7 +52,9 @@ class CtcArguments {
         token = static_cast<int32_t>(below(item(row, next++), last + 1));
         if (token == kBad || token == blank_id) return false;
       }
-      graphs_.emplace_back(CtcChain::of(std::move(tokens), static_cast<int32_t>(blank_id)));
+      CtcChain chain = CtcChain::of(std::move(tokens), static_cast<int32_t>(blank_id));
+      if (chain.fewest_frames() > frames_[n]) return false;  // before any work is wasted
+      graphs_.emplace_back(std::move(chain));
     }
     return true;
   }
@@ -86,6 +90,7 @@ class CtcArguments {
 
  private:
   static constexpr int64_t kBad = -1;
+  static constexpr int64_t kHighestId = 1 << 24;
 
   static bool is_list(py::handle value) {
     return PyList_CheckExact(value.ptr()) || PyTuple_CheckExact(value.ptr());
@@ -114,19 +119,22 @@ class CtcArguments {
   std::vector<AnyGraph> graphs_;
 };
 
-class SmallCtc {
+class PlainCtc {
  public:
-  SmallCtc(cpu::Job job, std::vector<int64_t> divisors, bool sums)
+  PlainCtc(cpu::Job job, std::vector<int64_t> divisors, bool sums)
       : job_(std::move(job)), divisors_(std::move(divisors)), sums_(sums) {}
 
-  // Returns whether all went well, and then `loss` has been written.
-  bool run(float* loss, void* results, int64_t room) {
-    if (job_.result_bytes() > room * int64_t{sizeof(float)}) return false;
+  int64_t result_bytes() const { return job_.result_bytes(); }
+
+  // Returns whether each utterance has a finite loss, and then `address` has the reduced one.
+  bool run(Address address, Address results) {
+    auto* loss = at<float>(address);
     std::vector<double> totals(divisors_.size());
     std::vector<int8_t> codes(2 * totals.size());
-    if (!job_.run(results, totals.data(), codes.data())) return false;
+    job_.run(at(results), totals.data(), codes.data());
     double sum = 0;
     for (size_t n = 0; n < totals.size(); ++n) {
+      if (!std::isfinite(static_cast<float>(totals[n]))) return false;
       const double each = -totals[n] / static_cast<double>(divisors_[n]);
       sum += each;
       if (!sums_) loss[n] = static_cast<float>(each);
@@ -149,15 +157,13 @@ class SmallCtc {
   bool sums_;
 };
 
-// Writes the loss and returns what gives its gradient; null if the general path must take over.
-// `results` has `room` floats, or none if no gradient is wanted.
-std::unique_ptr<SmallCtc> small_ctc(const ArrayTuple& scores, py::handle targets,
+// Null if the general path must take over.
+std::unique_ptr<PlainCtc> plain_ctc(const ArrayTuple& scores, py::handle targets,
                                     py::handle input_lengths, py::handle target_lengths,
                                     py::handle blank, py::handle num_tokens, py::handle reduction,
-                                    bool sums, Address loss, Address results, int64_t room,
-                                    Method method, const std::string& instruction_set,
-                                    int threads) {
-  Request request{to_array(scores), {}, {}, Semiring::kLog, method, room > 0, false, 0};
+                                    bool sums, bool wants_gradient, Method method,
+                                    const std::string& instruction_set, int threads) {
+  Request request{to_array(scores), {}, {}, Semiring::kLog, method, wants_gradient, false, 0};
   CtcArguments call;
   if (!call.read(request.scores, targets, input_lengths, target_lengths, blank, num_tokens)) {
     return nullptr;
@@ -165,19 +171,19 @@ std::unique_ptr<SmallCtc> small_ctc(const ArrayTuple& scores, py::handle targets
   auto divisors = call.divisors(reduction);
   if (!divisors) return nullptr;
   call.move_into(request);
-  const py::gil_scoped_release release;
-  auto small = std::make_unique<SmallCtc>(
+  return std::make_unique<PlainCtc>(
       cpu::Job(std::move(request), cpu::find_kernels(instruction_set), threads),
       std::move(*divisors), sums);
-  return small->run(at<float>(loss), at(results), room) ? std::move(small) : nullptr;
 }
 
 }  // namespace
 
-void bind_small_ctc(py::module_& module) {
-  py::class_<SmallCtc>(module, "SmallCtc")
-      .def("write_gradient", &SmallCtc::write_gradient, WithoutGil());
-  module.def("small_ctc", small_ctc);
+void bind_plain_ctc(py::module_& module) {
+  py::class_<PlainCtc>(module, "PlainCtc")
+      .def("result_bytes", &PlainCtc::result_bytes)
+      .def("run", &PlainCtc::run, WithoutGil())
+      .def("write_gradient", &PlainCtc::write_gradient, WithoutGil());
+  module.def("plain_ctc", plain_ctc);
 }
 
 }  // namespace asrloss::python

@@ -1,4 +1,4 @@
-"""A short cut for a small call of plain CTC, where checks in Python would take most of the time.
+"""A short cut for plain CTC on the CPU, past checks in Python that take as long as a small job.
 
 It declines whatever is unusual, bad arguments included, and the general path then deals with that.
 """
@@ -18,10 +18,9 @@ from asrloss.engine._score import check_readable
 from asrloss.engine._workspace import tally
 
 _INTEGERS = torch.int64, torch.int32
-_MOST_SCORES = 1 << 16  # beyond, the short cut gains little, and declining late would cost more
 
 
-def small_ctc(
+def plain_ctc(
     arguments: tuple[Any, Any, Any, Any],
     blank: Any,
     reduction: Any,
@@ -38,7 +37,6 @@ def small_ctc(
         and scores.ndim == 3
         and not scores.is_nested
         and not scores.is_neg()
-        and scores.numel() <= _MOST_SCORES
         and (target_lengths is not None or type(targets) is not torch.Tensor)
         and gpus[CPU] is None
         and not kernels.budget
@@ -49,11 +47,7 @@ def small_ctc(
     wants_gradient = scores.requires_grad and torch.is_grad_enabled()
     array = describe_array(scores, batch_first)
     sums = type(reduction) is not str or reduction != "none"
-    loss = scores.new_empty(() if sums else array[2][:1])
-    # Room for the posteriors of every column, with each utterance's rounded up to a cache line.
-    room = scores.numel() + 16 * array[2][0] if wants_gradient else 0
-    results = scores.new_empty(room)
-    call = native.small_ctc(
+    call = native.plain_ctc(
         array,
         _as_list(targets),
         _as_list(input_lengths),
@@ -62,14 +56,16 @@ def small_ctc(
         num_tokens,
         reduction,
         sums,
-        loss.data_ptr(),
-        results.data_ptr(),
-        room,
+        wants_gradient,
         kernels.method,
         kernels.instruction_set,
         torch.get_num_threads(),
     )
     if call is None:
+        return None
+    loss = scores.new_empty(() if sums else array[2][:1])
+    results = scores.new_empty(call.result_bytes() // 4)
+    if not call.run(loss.data_ptr(), results.data_ptr()):
         return None
     return _Loss.apply(scores, (loss, results, call, batch_first)) if wants_gradient else loss
 
@@ -85,7 +81,7 @@ class _Loss(torch.autograd.Function):
     def forward(
         ctx: Any,
         scores: torch.Tensor,
-        done: tuple[torch.Tensor, torch.Tensor, native.SmallCtc, bool],
+        done: tuple[torch.Tensor, torch.Tensor, native.PlainCtc, bool],
     ) -> torch.Tensor:
         loss, results, ctx.call, ctx.batch_first = done
         ctx.save_for_backward(scores, results)
