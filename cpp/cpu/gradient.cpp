@@ -71,9 +71,11 @@ void Job::write_score_gradient(const void* results, const double* upstream,
   const int64_t frames = std::max<int64_t>(kPieceBytes / (sequences * row_bytes), 1);
   const int64_t runs = (gradient.frames + frames - 1) / frames;
   const int64_t pieces = gradient.sequences / sequences * runs;
-  // Threads take long stretches, so that no two fault in the same page.
+  // Threads take long stretches, so that no two fault in the same page. The two ends go first,
+  // since they lack huge pages and are the slowest.
   const int64_t tasks = std::min<int64_t>(pieces, int64_t{4} * threads_);
-  parallel_for(tasks, bytes > kPieceBytes ? threads_ : 1, [&](int64_t task) {
+  parallel_for(tasks, bytes > kPieceBytes ? threads_ : 1, [&](int64_t turn) {
+    const int64_t task = (turn + tasks - 1) % tasks;
     for (int64_t piece = pieces * task / tasks; piece < pieces * (task + 1) / tasks; ++piece) {
       const int64_t sequence = piece / runs;
       const int64_t first = piece % runs * frames;

@@ -70,16 +70,16 @@ class Emissions {
         // One more, since a permute reads vectors in pairs.
         table_(scratch.take<Extended>(int64_t{utterance.frames} * count_ + 1)) {
     table_[int64_t{utterance.frames} * count_] = extended_zero();
-    // Each step of a frame waits for the one before, so a few frames take each step together.
-    constexpr int32_t kFrames = 8;
-    for (int32_t first = 0; first < utterance.frames; first += kFrames) {
-      const int32_t last = std::min(first + kFrames, utterance.frames);
-      for (int32_t t = first; t < last; ++t) {
-        if (t + kFrames < utterance.frames) reader_.prefetch(utterance.frame(t + kFrames));
-        read(utterance.frame(t), table_ + int64_t{t} * count_);
-      }
-      Extended* end = table_ + int64_t{last} * count_;
-      for (Extended* each = table_ + int64_t{first} * count_; each < end; ++each) {
+    // Each step of a frame waits for the one before, so the steps work on frames that lie apart.
+    constexpr int32_t kFetchAhead = 10;
+    constexpr int32_t kExpBehind = 2;
+    const int32_t frames = utterance.frames;
+    for (int32_t t = -kFetchAhead; t < frames + kExpBehind; ++t) {
+      if (t + kFetchAhead < frames) reader_.prefetch(utterance.frame(t + kFetchAhead));
+      if (t >= 0 && t < frames) read(utterance.frame(t), table_ + int64_t{t} * count_);
+      if (t < kExpBehind) continue;
+      Extended* each = table_ + int64_t{t - kExpBehind} * count_;
+      for (const Extended* end = each + count_; each < end; ++each) {
         *each = exp_of_difference(each->mantissa, from_bits(each->exponent));
       }
     }

@@ -26,6 +26,8 @@ class Posteriors {
   float end_frame(int32_t frame, int32_t low, int32_t high, int32_t extra = kNone) {
     low_ = std::min(low_, low);
     high_ = std::max(high_, high);
+    const float* row = out_ + frame * num_slots_;  // which is written when the square is full
+    for (int64_t slot = 0; slot < num_slots_; slot += 16) __builtin_prefetch(row + slot, 1, 2);
     if (frame % kWidth != 0) return 1;
     Floats sum = extra == kNone ? Floats{} : collect<false>(extra);
     if ((high_ - low_) * int64_t{kWidth} <= kMostPlain) {
