@@ -57,6 +57,8 @@ class BuildEngine(build_ext):
             unit.parent.mkdir(parents=True, exist_ok=True)
             names = [Path(path).name for path in bindings[index::count]]
             text = "".join(f'#include "python/{name}"\n' for name in names)
+            if SANITIZES:  # Optimising them would take longer than they then run.
+                text = f'#pragma GCC optimize("O0")\n{text}'
             if not unit.exists() or unit.read_text() != text:  # Or it would always be out of date.
                 unit.write_text(text)
             joined.sources.append(str(unit))
