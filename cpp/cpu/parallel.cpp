@@ -124,7 +124,7 @@ void parallel_for(int64_t count, int threads, const std::function<void(int64_t)>
   parallel_for(count, threads, threads, task);
 }
 
-void parallel_for(int64_t count, int threads, int workers,
+void parallel_for(int64_t count, [[maybe_unused]] int threads, int workers,
                   const std::function<void(int64_t)>& task) {
   if (count <= 1 || workers <= 1 || forked) {
     for (int64_t i = 0; i < count; ++i) {

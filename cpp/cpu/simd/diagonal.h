@@ -3,6 +3,7 @@
 
 namespace asrloss::cpu::ASRLOSS_ISA {
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the members initialise one another
 class DiagonalRecursion {
  public:
   using Cell = float;
