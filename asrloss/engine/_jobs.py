@@ -27,7 +27,7 @@ def describe_array(scores: torch.Tensor, batch_first: bool) -> Array:
 
 
 def as_tensor(values: array.array[Any], dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
-    """Several times as fast as `torch.tensor`."""
+    """A copy of `values`, which must already have this type and as many elements."""
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     ctypes.memmove(tensor.data_ptr(), values.buffer_info()[0], len(values) * values.itemsize)
     return tensor

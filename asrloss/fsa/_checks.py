@@ -27,9 +27,14 @@ def highest_label(graphs: Fsa) -> int:
     return graphs._cache["highest label"]
 
 
+def locate_highest_label(graphs: Fsa) -> tuple[int, int]:
+    """The first graph that has the highest label, and the number of that arc in it."""
+    return _locate(graphs, int(graphs._arcs.numpy()[:, 2].argmax()))
+
+
 def check_columns(name: str, graphs: Fsa, columns: int, scores_name: str) -> None:
     if (highest := highest_label(graphs)) >= columns:
-        graph, arc = _locate(graphs, int(graphs._arcs.numpy()[:, 2].argmax()))
+        graph, arc = locate_highest_label(graphs)
         raise ValueError(
             f"{name}: arc {arc} of graph {graph} has label {highest}, "
             f"but {scores_name} has only {columns} columns"

@@ -14,7 +14,7 @@ from asrloss.engine._frames import Frames
 from asrloss.engine._score import Scored, Term, posteriors, score, widen
 from asrloss.engine._search import SearchGraph
 from asrloss.fsa import Fsa
-from asrloss.fsa._checks import check_one_graph, highest_label
+from asrloss.fsa._checks import check_one_graph, highest_label, locate_highest_label
 from asrloss.fsa._score import lay_out
 from asrloss.graphs._back_off import BackOffBigram
 from asrloss.graphs._bigram import LearnedBigram, bigram_graph
@@ -197,9 +197,9 @@ class LFMMILoss(Criterion):
     def _ready_made_numerators(self, graphs: Fsa) -> Term:
         classes, highest = self._num_classes(), highest_label(graphs)
         if highest - self.label_offset >= classes:
-            n = torch.searchsorted(graphs._arc_splits, graphs._arcs[:, 2].argmax(), right=True) - 1
+            n, _ = locate_highest_label(graphs)
             raise ValueError(
-                f"targets, utterance {int(n)}: label {highest} is past the {classes} columns of "
+                f"targets, utterance {n}: label {highest} is past the {classes} columns of "
                 f"this LFMMILoss, at label_offset={self.label_offset}"
             )
         with _naming("targets"):
@@ -240,6 +240,7 @@ class LFMMILoss(Criterion):
 
     def _factors(self, targets: PreparedTargets) -> tuple[float, ...] | None:
         plain = targets._graphs is None and not self._has_frame_terms()
+        # A caller may have assigned a tensor to `den_scale`, which needs autograd's own product.
         return (-1.0, self.den_scale) if plain and type(self.den_scale) is float else None
 
     def _losses(self, frames: Frames, targets: PreparedTargets) -> tuple[torch.Tensor, Scored]:
