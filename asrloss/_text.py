@@ -8,16 +8,13 @@ import re
 import unicodedata
 import zlib
 from collections.abc import Iterator
-from itertools import chain
-from typing import BinaryIO
+from typing import Any
 
 StrPath = str | os.PathLike[str]
 
-MAX_LINE = 2**24  # characters
-MAX_BYTES = 2**33  # of a file, after decompression
+MAX_LINE, MAX_FILE = 2**24, 2**33  # characters
 # Text shrinks to between a third and a twentieth, and endless repetition to a thousandth.
-MAX_EXPANSION = 100
-FREE_EXPANSION = 2**24  # bytes that any gzip may expand to
+MAX_EXPANSION, FREE_EXPANSION = 100, 2**24
 _CHUNK = 2**21
 
 # str.split() would also cut a word at a no-break or ideographic space.
@@ -26,18 +23,20 @@ _FIELD = re.compile(r"[^ \t\r\n]+")
 _JOINED_MARK = re.compile(r"^\ufeff(?![ \t])", re.MULTILINE)
 # float() alone would also take "nan", "1_0" and the digits of other scripts.
 _NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf|infinity)", re.ASCII | re.I)
+_MARKED = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+
+# No text holds NUL, so one search finds the line of either fault.
+codecs.register_error("asrloss.nul", lambda error: ("\0", getattr(error, "end", 0)))
 
 
 def normalize(text: str) -> str:
-    """Compose accents (NFC), so that text which looks the same compares equal."""
+    """The form (NFC) that equivalent spellings share."""
     return unicodedata.normalize("NFC", text)
 
 
 def split_fields(text: str) -> list[str]:
-    """The normalised fields of a line or words of a transcript."""
-    if text.isascii() and text.isprintable():  # The usual transcript, at a third of the cost.
-        return text.split()
-    return _FIELD.findall(normalize(text))
+    """The fields of a line or the words of a transcript."""
+    return text.split() if text.isprintable() else _FIELD.findall(text)
 
 
 def split_lines(text: str) -> list[str]:
@@ -50,140 +49,52 @@ def parse_number(field: str) -> float | None:
     return float(field) if _NUMBER.fullmatch(field) else None
 
 
-def read_lines(path: StrPath) -> list[str]:
-    """All that `iter_lines` yields."""
-    return list(iter_lines(path))
+def read_lines(path: StrPath, encoding: str | None = None) -> list[str]:
+    return list(iter_lines(path, encoding))
 
 
-def read_table_lines(path: StrPath) -> list[str]:
-    """The same for a table of symbols.
-
-    A vocabulary drawn from marked text can hold a word both with a byte order mark and without, or
-    the mark alone. Those keep theirs.
-    """
-    lines = [line for _, block in _blocks(path) for line in normalize(block).split("\n")]
-    marked = [i for i, line in enumerate(lines) if line.startswith("\ufeff")]
-    if marked:
-        taken = {"", *(field for line in lines for field in split_fields(line)[:1])}
-        for i in marked:
-            if split_fields(lines[i])[0][1:] not in taken:
-                lines[i] = lines[i][1:]
-    return lines
-
-
-def iter_lines(path: StrPath, *, composed: bool = True) -> Iterator[str]:
-    """The normalised lines, blank ones included, of a plain or gzipped text file.
-
-    The encoding is UTF-8, UTF-16 with a byte order mark, or else Latin-1 in its Windows form.
-    Paths must stay as they are written, so read them with `composed=False`.
-    """
-    for _, block in iter_blocks(path, composed=composed):
+def iter_lines(path: StrPath, encoding: str | None = None) -> Iterator[str]:
+    """The lines of a plain or gzipped file. A byte order mark outranks `encoding`."""
+    for _, block in iter_blocks(path, encoding):
         yield from block.split("\n")
 
 
-def iter_blocks(path: StrPath, *, composed: bool = True) -> Iterator[tuple[int, str]]:
+def iter_blocks(
+    path: StrPath, encoding: str | None = None, *, keep_marks: bool = False
+) -> Iterator[tuple[int, str]]:
     """The same lines, many at a time with "\\n" between them, after the number of the first."""
-    for number, block in _blocks(path):
-        if "\ufeff" in block:
-            block = _JOINED_MARK.sub("", block)
-        yield number, normalize(block) if composed else block
-
-
-def _blocks(path: StrPath) -> Iterator[tuple[int, str]]:
-    with open(os.fspath(path), "rb") as file:
-        # The encoding is known only at the end, so the file is read twice, which a pipe cannot be.
-        source = file if file.seekable() else _drain(path, file)
-        decoder = codecs.getincrementaldecoder(_encoding(path, source))("surrogateescape")
-        lines = io.IncrementalNewlineDecoder(decoder, translate=True)
-        number, rest = 1, ""
-        for chunk in _chunks(path, source):
-            try:
-                text = rest + lines.decode(chunk, final=not chunk)
-            except UnicodeDecodeError as error:
-                raise _undecodable(path, f"line {number} or later", error.reason) from None
-            first = text.find("\n")
-            if (len(text) if first < 0 else first) > MAX_LINE:
-                raise ValueError(f"{path}, line {number}: longer than {MAX_LINE:,} characters")
-            if chunk and first < 0:
-                rest = text
-                continue
-            block, _, rest = text.rpartition("\n") if chunk else (text, "", "")
-            _check_text(path, number, block)
-            yield number, block.removeprefix("\ufeff") if number == 1 else block
-            number += block.count("\n") + 1
-
-
-def _drain(path: StrPath, pipe: BinaryIO) -> BinaryIO:
-    copy = io.BytesIO()
-    while copy.write(pipe.read(_CHUNK)):
-        _check_size(path, copy.tell())
-    return copy
-
-
-def _check_size(path: StrPath, size: int) -> None:
-    if size > MAX_BYTES:
-        raise ValueError(f"{path}: holds more than {MAX_BYTES / 2**30:g} GiB of text")
-
-
-def _chunks(path: StrPath, source: BinaryIO) -> Iterator[bytes]:
-    """The decompressed bytes from the start, and lastly an empty chunk."""
-    source.seek(0)
-    is_gzip = source.read(2) == b"\x1f\x8b"
-    source.seek(0)
-    stream = gzip.GzipFile(fileobj=source) if is_gzip else source
-    size = 0
     try:
-        while chunk := stream.read(_CHUNK):
-            size += len(chunk)
-            _check_size(path, size)
-            if is_gzip and size > max(FREE_EXPANSION, MAX_EXPANSION * source.tell()):
-                raise ValueError(
-                    f"{path}: the gzip data expands more than {MAX_EXPANSION} times, which real "
-                    "text does not; if it is sound, decompress it first"
-                )
-            yield chunk
+        with open(os.fspath(path), "rb") as file:
+            stream: Any = gzip.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file  # noqa: SIM115
+            start = stream.peek(4)
+            marked = (name for name in _MARKED if start.startswith("\ufeff".encode(name)))
+            encoding = next(marked, "utf-8" if encoding is None else encoding)
+            text = io.TextIOWrapper(stream, encoding, "asrloss.nul")
+            number, size, block = 1, 0, "\n"
+            while block.endswith("\n"):
+                block = text.read(_CHUNK) + text.readline(MAX_LINE + 1)
+                size += len(block)
+                if size > MAX_FILE:
+                    raise ValueError(f"{path}: holds more than {MAX_FILE:,} characters")
+                if file.seekable() and size > max(FREE_EXPANSION, MAX_EXPANSION * file.tell()):
+                    raise ValueError(
+                        f"{path}: the gzip data expands more than {MAX_EXPANSION} times, which "
+                        "real text does not; if it is sound, decompress it first"
+                    )
+                lines = block.removesuffix("\n").removeprefix("\ufeff" * (number == 1))
+                if (place := lines.find("\0")) >= 0:
+                    number += lines.count("\n", 0, place)
+                    raise ValueError(
+                        f"{path}, line {number}: is not {encoding} text; save the file as UTF-8, "
+                        "or name its encoding with encoding="
+                    )
+                last = number + lines.count("\n")
+                if len(lines) - lines.rfind("\n") - 1 > MAX_LINE:
+                    raise ValueError(f"{path}, line {last}: longer than {MAX_LINE:,} characters")
+                is_marked = "\ufeff" in lines and not keep_marks
+                yield number, _JOINED_MARK.sub("", lines) if is_marked else lines
+                number = last + 1
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path}: the gzip data is damaged or cut short ({error})") from None
-    yield b""
-
-
-def _encoding(path: StrPath, source: BinaryIO) -> str:
-    chunks = _chunks(path, source)
-    start = next(chunks)
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if start.startswith(codecs.BOM_UTF8) or b"\0" in start:
-        return "utf-8"
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    valid = invalid = 0
-    for chunk in chain([start], chunks):
-        text = decoder.decode(chunk, final=not chunk)
-        if not text.isascii():
-            readable = len(text.encode(errors="ignore").decode())
-            invalid += len(text) - readable
-            valid += readable - len(text.encode("ascii", "ignore"))
-    # Latin-1 is seldom valid UTF-8 by chance. So a few stray bytes among many sound characters are
-    # damage, and reading them as Latin-1 would garble the rest.
-    return "utf-8" if valid >= invalid else "cp1252"
-
-
-def _check_text(path: StrPath, number: int, block: str) -> None:
-    def line_at(position: int) -> str:
-        return f"line {number + block.count(chr(10), 0, position)}"
-
-    if (position := block.find("\0")) >= 0:
-        raise ValueError(
-            f"{path}, {line_at(position)}: holds NUL bytes; the file must be text, such as UTF-8, "
-            "and compressed by gzip if at all"
-        )
-    if block.isascii():
-        return
-    try:
-        block.encode()
-    except UnicodeEncodeError as error:
-        byte = ord(block[error.start]) & 0xFF
-        raise _undecodable(path, line_at(error.start), f"byte {byte:#x}") from None
-
-
-def _undecodable(path: StrPath, place: str, cause: str) -> ValueError:
-    return ValueError(f"{path}, {place}: cannot decode the text ({cause}); save it all as UTF-8")
+    except (LookupError, UnicodeError) as error:
+        raise ValueError(f"{path}: cannot be read with encoding={encoding!r} ({error})") from None

@@ -47,8 +47,8 @@ def test_entries_with_probabilities_and_duplicates():
 
 
 def test_words_are_split_and_normalised_alike_everywhere(write):
-    text = "de\u0301ja\u0300\u00a0vu e\u0301 v\n"
-    entries = {"de\u0301ja\u0300\u00a0vu": [["e\u0301", "v"]]}
+    text = "de\u0301ja\u0300\u00a0vu é v\n"
+    entries = {"de\u0301ja\u0300\u00a0vu": [["é", "v"]]}
     for lexicon in (Lexicon.from_file(write(text)), Lexicon(entries)):
         for word in ("déjà\u00a0vu", "de\u0301ja\u0300\u00a0vu"):
             assert lexicon.pronunciations(word) == [("é", "v")]

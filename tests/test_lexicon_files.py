@@ -263,7 +263,10 @@ def test_every_entry_of_the_real_lexicons(path):
             variants = expected.setdefault(re.sub(r"\(\d\)$", "", word), {})
             spelling = " ".join(fields[len(numbers) :])
             variants[spelling] = max([*numbers, 1][0], variants.get(spelling, 0))
-    assert content(Lexicon.from_file(path)) == expected
+    assert (
+        content(Lexicon.from_file(path, encoding="latin-1" if path.suffix == ".gz" else None))
+        == expected
+    )
 
 
 @needs_samples

@@ -32,11 +32,11 @@ def test_a_gzip_that_expands_without_end(tmp_path, read):
 
 
 def test_the_size_of_a_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(_text, "MAX_BYTES", 2**10)
+    monkeypatch.setattr(_text, "MAX_FILE", 2**10)
     (tmp_path / "file").write_bytes(gzip.compress(b"a" * 2**10))
     assert _text.read_lines(tmp_path / "file") == ["a" * 2**10]
     (tmp_path / "file").write_bytes(gzip.compress(b"a" * (2**10 + 1)))
-    with pytest.raises(ValueError, match="GiB of text"):
+    with pytest.raises(ValueError, match="more than 1,024 characters"):
         _text.read_lines(tmp_path / "file")
 
 

@@ -167,7 +167,7 @@ def test_default_vocabulary():
 def test_forms_of_a_sequence():
     expected = NGram.estimate([[1, 2], [2, 2]], 2).score([2, 1])
     assert NGram.estimate(torch.tensor([[1, 2], [2, 2]]), 2).score(torch.tensor([2, 1])) == expected
-    lm = NGram.estimate(iter(["<s> a é </s>", ["e\u0301", "é"]]), 2)
+    lm = NGram.estimate(iter(["<s> a é </s>", ["é", "é"]]), 2)
     assert lm.score("é a") == lm.score(["<s>", "e\u0301", "a", "</s>"]) == expected
 
 

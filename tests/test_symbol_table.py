@@ -15,7 +15,7 @@ SYMBOLS, FST = FORMATS / "symbols", FORMATS / "fst"
 def test_symbol_table(tmp_path):
     table = SymbolTable.from_str("\ufeffb\t5\r\n\r\n<blk> 0\r\n 2\r\ne\u0301 3 \r\n7 1")
     assert (table.eps, len(table), table.ids) == ("<blk>", 5, [0, 1, 2, 3, 5])
-    assert table.symbols == [" ", "7", "<blk>", "b", "é"]
+    assert table.symbols == [" ", "7", "<blk>", "b", "e\u0301"]
     keys = "7", "e\u0301", "é", np.int32(5), torch.tensor(2).int()
     assert [table[k] for k in keys] == [1, 3, 3, "b", " "]
     assert "b" in table and 5 in table and 7 not in table

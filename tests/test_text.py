@@ -18,12 +18,12 @@ TEXT = "déjà d e\n\nvu v y"
         TEXT.encode("utf-8-sig"),
         ("\ufeff" + TEXT).encode("utf-16-le"),
         ("\ufeff" + TEXT).encode("utf-16-be"),
-        TEXT.encode("latin-1"),
+        ("\ufeff" + TEXT).encode("utf-32-le"),
+        ("\ufeff" + TEXT).encode("utf-32-be"),
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode(),
-        "de\u0301ja\u0300 d e\n\nvu v y".encode(),
     ],
-    ids=["utf-8", "bom", "utf-16-le", "utf-16-be", "latin-1", "crlf", "cr", "decomposed"],
+    ids=["utf-8", "bom", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "crlf", "cr"],
 )
 def test_every_form_gives_the_same_lines(tmp_path, data, compress):
     path = tmp_path / "file"
@@ -31,9 +31,30 @@ def test_every_form_gives_the_same_lines(tmp_path, data, compress):
     assert read_lines(path) == ["déjà d e", "", "vu v y"]
 
 
-def test_windows_punctuation(tmp_path):
-    (tmp_path / "file").write_bytes(b"it\x92s")
-    assert read_lines(tmp_path / "file") == ["it\u2019s"]
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("да", "cp1251"), ("it\u2019s", "cp1252"), ("你好", "gbk"), ("ねこ", "shift_jis")],
+)
+def test_another_encoding_must_be_named(tmp_path, text, encoding):
+    path = tmp_path / "file"
+    path.write_bytes(f"plain\r\n{text}".encode(encoding))
+    with pytest.raises(ValueError, match=r"file, line 2: is not utf-8 text.*encoding="):
+        read_lines(path)
+    assert read_lines(path, encoding) == ["plain", text]
+    path.write_bytes(text.encode("utf-8-sig"))
+    assert read_lines(path, encoding) == [text]
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "hex", "", "utf-16"])
+def test_an_encoding_that_cannot_be_used(tmp_path, encoding):
+    (tmp_path / "file").write_bytes(b"text")
+    with pytest.raises(ValueError, match=f"file: cannot be read with encoding='{encoding}'"):
+        read_lines(tmp_path / "file", encoding)
+
+
+def test_text_stays_as_it_is_written(tmp_path):
+    (tmp_path / "file").write_bytes("e\u0301 \u095b".encode())
+    assert read_lines(tmp_path / "file") == ["e\u0301 \u095b"]
 
 
 def test_only_line_breaks_end_a_line(tmp_path):
@@ -46,10 +67,11 @@ def test_only_line_breaks_end_a_line(tmp_path):
     [
         (gzip.compress(TEXT.encode())[:-6], "cut short"),
         (b"\x1f\x8bnot gzip at all", "damaged"),
-        (TEXT.encode("utf-16-le"), "NUL"),
-        (TEXT.encode("utf-16")[:-1], "cannot decode"),
-        (b"\xef\xbb\xbfd\xe9j\xe0", "cannot decode"),
+        (TEXT.encode("utf-16-le"), "line 1: is not utf-8 text"),
+        (TEXT.encode("utf-16")[:-1], "line 3: is not utf-16-le text"),
+        (b"\xef\xbb\xbfd\xe9j\xe0", "line 1: is not utf-8 text"),
     ],
+    ids=["short gzip", "not gzip", "unmarked utf-16", "short utf-16", "false mark"],
 )
 def test_unreadable_files_are_named(tmp_path, data, cause):
     (tmp_path / "bad.txt").write_bytes(data)
@@ -59,7 +81,7 @@ def test_unreadable_files_are_named(tmp_path, data, cause):
 
 def test_fields_end_at_spaces_tabs_and_line_breaks_only():
     text = " a\u00a0b \t c\u3000d\r\ne\u0301 "
-    assert split_fields(text) == ["a\u00a0b", "c\u3000d", "é"]
+    assert split_fields(text) == ["a\u00a0b", "c\u3000d", "e\u0301"]
     assert split_fields(" \t") == []
 
 
@@ -75,10 +97,10 @@ def test_numbers():
 def test_chunks_may_end_anywhere(tmp_path, monkeypatch, encoding, chunk):
     monkeypatch.setattr(_text, "_CHUNK", chunk)
     (tmp_path / "file").write_bytes("plain text\r\n\r\nit\u2019s déjà\rvu\r\n".encode(encoding))
-    assert read_lines(tmp_path / "file") == ["plain text", "", "it\u2019s déjà", "vu", ""]
+    assert read_lines(tmp_path / "file", encoding) == ["plain text", "", "it\u2019s déjà", "vu", ""]
     (tmp_path / "file").write_bytes("plain text\r\n\r\né\rv\0u\n".encode(encoding))
-    with pytest.raises(ValueError, match="line 4: holds NUL"):
-        read_lines(tmp_path / "file")
+    with pytest.raises(ValueError, match="line 4: is not"):
+        read_lines(tmp_path / "file", encoding)
 
 
 def test_files_that_were_joined(tmp_path):
@@ -87,18 +109,9 @@ def test_files_that_were_joined(tmp_path):
     assert read_lines(tmp_path / "file") == ["a", "b"]
 
 
-def test_a_stray_byte_does_not_turn_utf8_into_latin1(tmp_path):
-    (tmp_path / "file").write_bytes("déjà\nvu\n".encode() + "café".encode("latin-1"))
-    with pytest.raises(ValueError, match=r"line 3: cannot decode the text \(byte 0xe9\)"):
-        read_lines(tmp_path / "file")
-    text = "CAFÉ\u2019S déjà"  # whose "É" and apostrophe are valid UTF-8 together
-    (tmp_path / "file").write_bytes(text.encode("cp1252"))
-    assert read_lines(tmp_path / "file") == [text]
-
-
 def test_a_pipe():
     reading, writing = os.pipe()
-    os.write(writing, gzip.compress(TEXT.encode("latin-1")))
+    os.write(writing, gzip.compress(TEXT.encode("utf-16")))
     os.close(writing)
     assert read_lines(f"/dev/fd/{reading}") == TEXT.split("\n")
     os.close(reading)

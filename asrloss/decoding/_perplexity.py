@@ -18,7 +18,7 @@ def perplexity(lm: NGram, texts: Iterable[str]) -> tuple[float, int]:
     trie, total, predicted, unknown = lm._trie, 0.0, 0, 0
     for text in texts:
         node = trie.start
-        for symbol in [*map(lm._index.get, split_fields(text)), trie.end]:
+        for symbol in [*map(lm._find, split_fields(text)), trie.end]:
             if symbol is None:
                 node, unknown = 0, unknown + 1
                 continue

@@ -75,6 +75,7 @@ class Fsa(Storage):
         *,
         labels_sym: Table | None = None,
         aux_labels_sym: Table | None = None,
+        encoding: str | None = None,
     ) -> Fsa:
         """Read lines of `source destination label [aux_label ...] [score]`, then the final state.
 
@@ -87,11 +88,11 @@ class Fsa(Storage):
             openfst: read OpenFst's form, as `from_openfst` does.
             labels_sym, aux_labels_sym: for a column of symbols, a `SymbolTable`, a mapping or the
                 path of a table. It becomes the attribute of that name.
+            encoding: that of the files. By default UTF-8, or what a byte order mark names.
         """
         tables = {"labels_sym": labels_sym, "aux_labels_sym": aux_labels_sym}
-        graph, attributes = _fsa_text.read(
-            s, acceptor, num_aux_labels, aux_label_names, ragged_label_names, openfst, tables
-        )
+        columns = acceptor, num_aux_labels, aux_label_names, ragged_label_names
+        graph, attributes = _fsa_text.read(s, *columns, openfst, tables, encoding)
         fsa = Fsa._from_arrays(graph.arcs, graph.num_states, graph.scores)
         for name, value in attributes.items():
             setattr(fsa, name, value)
@@ -107,6 +108,7 @@ class Fsa(Storage):
         *,
         labels_sym: Table | None = None,
         aux_labels_sym: Table | None = None,
+        encoding: str | None = None,
     ) -> Fsa:
         """Read lines of `source destination label [aux_label ...] [cost]` and `state [cost]`.
 
@@ -115,7 +117,14 @@ class Fsa(Storage):
         whole numbers can be an acceptor or a transducer, so they need `acceptor`.
         """
         columns = acceptor, num_aux_labels, aux_label_names, ragged_label_names
-        return Fsa.from_str(s, *columns, True, labels_sym=labels_sym, aux_labels_sym=aux_labels_sym)
+        return Fsa.from_str(
+            s,
+            *columns,
+            True,
+            labels_sym=labels_sym,
+            aux_labels_sym=aux_labels_sym,
+            encoding=encoding,
+        )
 
     @staticmethod
     def from_dict(dict_in: Mapping[str, Any]) -> Fsa:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from asrloss._arguments import describe, integer
-from asrloss._text import StrPath, iter_blocks, normalize, split_lines
+from asrloss._text import StrPath, iter_blocks, split_lines
 from asrloss.fsa import _formats
 from asrloss.fsa._gather import splits_of
 from asrloss.fsa._parse import LIST, Parser
@@ -29,6 +29,7 @@ def read(
     ragged_label_names: Sequence[str],
     openfst: bool,
     given_tables: Mapping[str, Table | None],
+    encoding: str | None,
 ) -> tuple[_formats.Graph, dict[str, Any]]:
     """The graph and its attributes, for the arguments of `Fsa.from_str`."""
     ragged = _names("ragged_label_names", ragged_label_names)
@@ -47,20 +48,22 @@ def read(
     if len(set(counts.values())) > 1:
         raise ValueError(" contradicts ".join(counts))
     if isinstance(s, str):
-        text, prefix = normalize("\n".join(split_lines(s))), ""
+        text, prefix = "\n".join(split_lines(s)), ""
     elif isinstance(s, os.PathLike):
-        text, prefix = "\n".join(block for _, block in iter_blocks(s)), f"{os.fspath(s)}, "
+        text = "\n".join(block for _, block in iter_blocks(s, encoding))
+        prefix = f"{os.fspath(s)}, "
     else:
         raise TypeError(f"s must be text or a pathlib.Path, not {type(s).__name__}")
 
-    tables = {name: as_table(name, t) for name, t in given_tables.items() if t is not None}
+    tables = {
+        name: as_table(name, t, encoding) for name, t in given_tables.items() if t is not None
+    }
     num_aux = next(iter(counts.values()), 1 if "aux_labels_sym" in tables else None)
     if num_aux == 0 and "aux_labels_sym" in tables:
         raise ValueError(f"{next(iter(counts))} contradicts aux_labels_sym")
     if num_aux is None and not ragged and not tables and LIST.search(text):
         ragged = ["aux_labels"]
-    ids = {name: table._sym2id for name, table in tables.items()}
-    graph = Parser(text, prefix, openfst, len(ragged), ids).parse(num_aux)
+    graph = Parser(text, prefix, openfst, len(ragged), tables).parse(num_aux)
     if plain is None:
         plain = [f"aux_labels{i + 1 if i else ''}" for i in range(graph.aux_labels.shape[1])]
     if len({"labels", "scores", *plain, *ragged}) != 2 + len(plain) + len(ragged):

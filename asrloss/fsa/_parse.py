@@ -10,6 +10,7 @@ from asrloss._arguments import quote
 from asrloss._text import parse_number, split_fields
 from asrloss.fsa._formats import Graph
 from asrloss.fsa._rows import Rows
+from asrloss.fsa._symbols import SymbolTable
 from asrloss.fsa._validate import MAX_LABEL, check_arcs, state_limit
 
 LIST = re.compile(r"\[([-0-9 \t]*)\]")
@@ -32,7 +33,7 @@ class Parser:
         prefix: str,
         openfst: bool,
         num_lists: int,
-        tables: Mapping[str, Mapping[str, int]],
+        tables: Mapping[str, SymbolTable[str]],
     ) -> None:
         self.prefix, self.openfst, self.num_lists, self.tables = prefix, openfst, num_lists, tables
         # By line number: how many fields come before the lists, and their labels.
@@ -123,7 +124,9 @@ class Parser:
         if name is not None and name in self.tables:
             # As in OpenFst, digits are symbols too.
             table, otherwise = self.tables[name], {} if self.openfst else {"-1": -1}
-            known = [table.get(field, otherwise.get(field, _NO_LABEL)) for field in self.text.names]
+            known = [
+                table[f] if f in table else otherwise.get(f, _NO_LABEL) for f in self.text.names
+            ]
             labels = np.array(known, np.int64)[ids]
             self._refuse(rows, labels < -1, lambda f: f"{quote(f[column])} is not in {name}")
             return labels

@@ -9,7 +9,7 @@ from asrloss.engine._runtime import native
 
 
 class Rows:
-    """The lines of normalised text that are not blank, split as `split_fields` splits them.
+    """The lines of text that are not blank, split as `split_fields` splits them.
 
     Attributes:
         names: the distinct fields.

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from asrloss._arguments import check_format, describe, quote
-from asrloss._text import StrPath, normalize, read_table_lines, split_fields, split_lines
+from asrloss._spellings import Spellings
+from asrloss._text import StrPath, iter_blocks, split_fields, split_lines
 from asrloss.fsa._validate import MAX_LABEL
 
 Symbol = TypeVar("Symbol", bound=Hashable)
@@ -32,6 +33,7 @@ class SymbolTable(Generic[Symbol]):
     def __init__(self, *, eps: Hashable = "<eps>") -> None:
         self._id2sym: dict[int, Any] = {}
         self._sym2id: dict[Any, int] = {}
+        self._spelling = Spellings(self._sym2id)
         self._next_available_id = 0
         self.add(eps)
 
@@ -47,9 +49,9 @@ class SymbolTable(Generic[Symbol]):
         return _parse(split_lines(s), "")
 
     @staticmethod
-    def from_file(filename: StrPath) -> SymbolTable[str]:
+    def from_file(filename: StrPath, *, encoding: str | None = None) -> SymbolTable[str]:
         """Read a file of such lines, as `words.txt` and `tokens.txt` are."""
-        lines = read_table_lines(filename)
+        lines = read_table_lines(filename, encoding)
         if not any(map(split_fields, lines)):
             raise ValueError(f"{os.fspath(filename)}: the file holds no symbols")
         return _parse(lines, f"{os.fspath(filename)}, ")
@@ -93,12 +95,13 @@ class SymbolTable(Generic[Symbol]):
         if index in self._id2sym:
             raise ValueError(f"{symbol!r} cannot have id {index}: {self._id2sym[index]!r} has it")
         self._id2sym[index], self._sym2id[symbol] = symbol, index
+        self._spelling.note(symbol)
         self._next_available_id = max(self._next_available_id, index + 1)
         return index
 
     def get(self, k: Any) -> Any:
         """The symbol of an id, or the id of a symbol. KeyError if there is none."""
-        k = _key(k)
+        k = self._spelling(_key(k))
         return self._id2sym[k] if isinstance(k, int) else self._sym2id[k]
 
     def merge(self, other: SymbolTable[Symbol]) -> SymbolTable[Symbol]:
@@ -113,7 +116,7 @@ class SymbolTable(Generic[Symbol]):
         return self.get(item)
 
     def __contains__(self, item: Any) -> bool:
-        item = _key(item)
+        item = self._spelling(_key(item))
         return item in (self._id2sym if isinstance(item, int) else self._sym2id)
 
     def __len__(self) -> int:
@@ -137,9 +140,7 @@ Table = SymbolTable[str] | Mapping[str, int] | StrPath
 
 
 def _key(item: Any) -> Any:
-    """Text as files are read, and an integer of numpy or torch as an int."""
-    if isinstance(item, str):
-        return normalize(item)
+    """An integer of numpy or torch as an int."""
     return operator.index(item) if hasattr(item, "__index__") else item
 
 
@@ -150,12 +151,12 @@ def _from_pairs(symbols: dict[int, Any]) -> SymbolTable[Any]:
     return table
 
 
-def as_table(name: str, table: Table) -> SymbolTable[str]:
+def as_table(name: str, table: Table, encoding: str | None) -> SymbolTable[str]:
     """The argument `name` as a table."""
     if isinstance(table, SymbolTable):
         return table
     if isinstance(table, str | os.PathLike):
-        return SymbolTable.from_file(table)
+        return SymbolTable.from_file(table, encoding=encoding)
     if not isinstance(table, Mapping):
         raise TypeError(f"{name} must be a SymbolTable, a mapping or a path, not {describe(table)}")
     symbols: dict[int, str] = {}
@@ -183,6 +184,18 @@ def _parse(lines: list[str], prefix: str) -> SymbolTable[str]:
             f"{prefix}line {line_of['<eps>']}: <eps> must have id 0, as no other symbol has"
         )
     return _from_pairs(symbols)
+
+
+def read_table_lines(path: StrPath, encoding: str | None) -> list[str]:
+    """A vocabulary drawn from marked text can hold a word with a byte order mark and without."""
+    blocks = iter_blocks(path, encoding, keep_marks=True)
+    lines = [line for _, block in blocks for line in block.split("\n")]
+    if marked := [i for i, line in enumerate(lines) if line.startswith("\ufeff")]:
+        taken = {"", *(field for line in lines for field in split_fields(line)[:1])}
+        for i in marked:
+            if split_fields(lines[i])[0][1:] not in taken:
+                lines[i] = lines[i][1:]
+    return lines
 
 
 def read_symbols(lines: list[str], prefix: str) -> list[tuple[int, str, int]]:

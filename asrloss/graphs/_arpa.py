@@ -33,10 +33,10 @@ class _Section:
     lines: list[np.ndarray] = field(default_factory=list)
 
 
-def read_arpa(path: StrPath) -> tuple[tuple[str, ...], Trie]:
+def read_arpa(path: StrPath, encoding: str | None) -> tuple[tuple[str, ...], Trie]:
     """The sorted vocabulary of an ARPA file, and its model in natural logarithms."""
     reader = _Reader(path)
-    for number, block in iter_blocks(path):
+    for number, block in iter_blocks(path, encoding):
         reader.read(Rows(block, number))
     reader.finish()
     vocabulary = tuple(sorted(reader.index.keys() - {BEGIN, END}))

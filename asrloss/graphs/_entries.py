@@ -56,7 +56,7 @@ def check_entries(entries: Any) -> Entries:
     for word, variants in entries.items():
         if not isinstance(word, str):
             raise TypeError(f"entries: a word must be a string, not {word!r}")
-        if split_fields(word) != [normalize(word)]:
+        if split_fields(word) != [word]:
             raise ValueError(f"entries: the word {word!r} is empty or holds a space")
         before = len(checked)
         for variant in variants if isinstance(variants, Iterable) else [variants]:

@@ -14,11 +14,11 @@ _TABLES = ("tokens.txt", "phones.txt")
 
 
 class Lang:
-    def __init__(self, directory: StrPath) -> None:
-        self.folder = Path(directory)
+    def __init__(self, directory: StrPath, encoding: str | None) -> None:
+        self.folder, self.encoding = Path(directory), encoding
         if not self.folder.is_dir():
             raise ValueError(f"{directory} is not a directory; for a file use Lexicon.from_file")
-        self.tokens: FixedIds | None = fixed_ids(self._find(*_TABLES))
+        self.tokens: FixedIds | None = fixed_ids(self._find(*_TABLES), encoding)
 
     def _find(self, *names: str) -> Path | None:
         paths = (self.folder / f"{name}{suffix}" for name in names for suffix in ("", ".gz"))
@@ -31,9 +31,9 @@ class Lang:
         if not path.name.startswith("align_"):
             # With a table, a probability where none should be is an unknown token, and so an error.
             probabilities = path.name.startswith("lexiconp") or (False if self.tokens else None)
-            return read_entries(path, probabilities, self.tokens, remove_stress)
+            return read_entries(path, probabilities, self.tokens, remove_stress, self.encoding)
         rows = []
-        for line, word, fields in Rows("\n".join(iter_lines(path))).split():
+        for line, word, fields in Rows("\n".join(iter_lines(path, self.encoding))).split():
             if fields[:1] != (word,):
                 raise ValueError(f"{path}, line {line}: each line must start with its word twice")
             if word != "<eps>":  # optional silence
@@ -48,7 +48,7 @@ class Lang:
 
     def _symbol(self, *names: str) -> str | None:
         path = self._find(*names)
-        symbols = split_fields(" ".join(iter_lines(path))) if path else []
+        symbols = split_fields(" ".join(iter_lines(path, self.encoding))) if path else []
         if len(symbols) > 1:
             raise ValueError(f"{path}: must hold one symbol, not {len(symbols)}")
         return symbols[0] if symbols else None

@@ -44,6 +44,7 @@ class Lexicon:
         silence_prob: the probability of silence at each of those places.
         oov: what an unknown word becomes: a word of the lexicon or else a token, which is added
             if it is new. By default an unknown word is an error.
+        encoding: that of every file read. By default UTF-8, or what a byte order mark names.
     """
 
     _speller: Dictionary | Characters | Pieces
@@ -64,8 +65,11 @@ class Lexicon:
         silence: str | None = None,
         silence_prob: float = 0.5,
         oov: str | None = None,
+        encoding: str | None = None,
     ) -> None:
-        self._from_entries(check_entries(entries), fixed_ids(tokens), silence, silence_prob, oov)
+        self._from_entries(
+            check_entries(entries), fixed_ids(tokens, encoding), silence, silence_prob, oov
+        )
 
     @classmethod
     def from_file(
@@ -78,6 +82,7 @@ class Lexicon:
         oov: str | None = None,
         probabilities: bool | None = None,
         remove_stress: bool = False,
+        encoding: str | None = None,
     ) -> Lexicon:
         """Read lines of `word [probability] token token ...`.
 
@@ -85,9 +90,9 @@ class Lexicon:
         By default the file tells, and one that does not is refused. `remove_stress` reads AH0,
         AH1 and AH2 as AH, and drops IPA's stress marks.
         """
-        fixed = fixed_ids(tokens)
+        fixed = fixed_ids(tokens, encoding)
         with without_collection():
-            entries = read_entries(path, probabilities, fixed, remove_stress)
+            entries = read_entries(path, probabilities, fixed, remove_stress, encoding)
             return cls.__new__(cls)._from_entries(entries, fixed, silence, silence_prob, oov)
 
     @classmethod
@@ -99,13 +104,14 @@ class Lexicon:
         silence_prob: float = 0.5,
         oov: str | None = "auto",
         remove_stress: bool = False,
+        encoding: str | None = None,
     ) -> Lexicon:
         """Read a lang or dict directory of Kaldi or icefall, with its token ids if it has any.
 
         "auto" takes `silence` from `optional_silence.txt` and `oov` from `oov.txt`, where those
         exist. None does without.
         """
-        lang = Lang(directory)
+        lang = Lang(directory, encoding)
         silence = lang.silence() if silence == "auto" else silence
         oov = lang.oov() if oov == "auto" else oov
         with without_collection():
@@ -122,12 +128,13 @@ class Lexicon:
         silence: str | None = None,
         silence_prob: float = 0.5,
         oov: str | None = None,
+        encoding: str | None = None,
     ) -> Lexicon:
         """Spell any word by its characters, with the token `word_separator` between words.
 
         `oov` is the token for each character that is not among `characters`.
         """
-        fixed = fixed_ids(tokens)
+        fixed = fixed_ids(tokens, encoding)
         separator = _name("word_separator", word_separator)
         silence, oov = _name("silence", silence), _name("oov", oov)
         extra = [token for token in (separator, silence, oov) if token is not None]
@@ -136,7 +143,7 @@ class Lexicon:
             if not isinstance(item, str):
                 raise TypeError(f"characters must hold strings, not {item!r}")
             if len(item) == 1 or len(normalize(item)) == 1:
-                alphabet.update(*split_fields(item))
+                alphabet.update(*split_fields(normalize(item)))
             # A model's whole vocabulary may be passed, with its "<pad>" and the like.
             elif item not in extra and item not in (fixed or ()) and not is_reserved(item):
                 raise ValueError(f"characters must hold single characters, not {item!r}")
@@ -160,6 +167,7 @@ class Lexicon:
         silence: str | None = None,
         silence_prob: float = 0.5,
         oov: str | None = None,
+        encoding: str | None = None,
     ) -> Lexicon:
         """Spell text as a SentencePiece model does, with the model's ids unless `tokens` is given.
 
@@ -180,7 +188,7 @@ class Lexicon:
         except RuntimeError:
             raise ValueError(f"{source} is not a SentencePiece model") from None
         pieces = [processor.id_to_piece(i) for i in range(len(processor))]
-        ids = fixed_ids(pieces if tokens is None else tokens) or FixedIds()
+        ids = fixed_ids(pieces if tokens is None else tokens, encoding) or FixedIds()
         lookup = by_normal_form(ids)
         special = (processor.is_unknown, processor.is_control, processor.is_unused)
         usable = [i for i in range(len(pieces)) if not any(test(i) for test in special)]

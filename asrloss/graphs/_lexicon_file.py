@@ -19,10 +19,14 @@ _STRESS = re.compile(
 
 
 def read_entries(
-    path: StrPath, probabilities: bool | None, ids: Mapping[str, int] | None, remove_stress: bool
+    path: StrPath,
+    probabilities: bool | None,
+    ids: Mapping[str, int] | None,
+    remove_stress: bool,
+    encoding: str | None,
 ) -> Entries:
     """Read a lexicon. `ids` holds the tokens that the caller has named, if any."""
-    rows = read_rows(path, by_normal_form(ids or {}))
+    rows = read_rows(path, by_normal_form(ids or {}), encoding)
     return to_entries(path, rows, probabilities, ids, remove_stress)
 
 

@@ -45,11 +45,11 @@ def tokens_of(rows: Iterable[Row]) -> Iterable[str]:
     return chain.from_iterable(map(itemgetter(2), rows))
 
 
-def read_rows(path: StrPath, table: Collection[str]) -> list[Row]:
+def read_rows(path: StrPath, table: Collection[str], encoding: str | None) -> list[Row]:
     """The rows that are entries. `table` holds the tokens that the caller has named, if any."""
     rows: list[Row] = []
     tabbed: dict[int, str] = {}
-    for first, block in iter_blocks(path):
+    for first, block in iter_blocks(path, encoding):
         rows += Rows(block, first).split()
         if "\t" in block:
             tabbed.update(row for row in enumerate(block.split("\n"), first) if "\t" in row[1])

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from asrloss._arguments import check_format
-from asrloss._text import StrPath, normalize, split_fields
+from asrloss._spellings import Spellings
+from asrloss._text import StrPath, split_fields
 from asrloss.fsa._fsa import Fsa
 from asrloss.fsa._validate import MAX_LABEL
 from asrloss.graphs import _trie
@@ -70,26 +71,31 @@ class NGram:
             raise ValueError("sequences is empty")
         words = _vocabulary(set(chain.from_iterable(text)), vocabulary)
         index = {word: i for i, word in enumerate(words)}
-        sentences = []
+        spelling, sentences = Spellings(index), []
         for i, sequence in enumerate(text):
             try:
-                sentences.append([index[symbol] for symbol in sequence])
+                sentences.append([index[spelling(symbol)] for symbol in sequence])
             except KeyError as error:
                 raise ValueError(f"sequences[{i}]: {error} is not in the vocabulary") from None
         trie = _trie.estimate(sentences, len(words), int(order), smoothing is not None)
         return cls.__new__(cls)._assemble(words, trie)
 
     @classmethod
-    def from_arpa(cls, path: StrPath) -> NGram:
+    def from_arpa(cls, path: StrPath, *, encoding: str | None = None) -> NGram:
         """Read an ARPA file, plain or gzipped. Its symbols are strings."""
-        return cls.__new__(cls)._assemble(*read_arpa(path))
+        return cls.__new__(cls)._assemble(*read_arpa(path, encoding))
 
     def _assemble(self, vocabulary: tuple[Symbol, ...], trie: _trie.Trie) -> NGram:
         self._vocabulary, self._trie = vocabulary, trie
         self._index = {word: i for i, word in enumerate(vocabulary)}
+        self._spelling = Spellings(self._index)
         self._unknown = next((self._index[word] for word in UNKNOWN if word in self._index), None)
         self._is_over_strings = any(isinstance(word, str) for word in vocabulary[:1])
         return self
+
+    def _find(self, symbol: Symbol) -> int | None:
+        """The place in the vocabulary of `symbol`, or of an equivalent spelling."""
+        return self._index.get(self._spelling(symbol))
 
     @property
     def order(self) -> int:
@@ -109,7 +115,8 @@ class NGram:
         """
         words = []
         for symbol in _symbols(sequence, "sequence"):
-            word = self._index.get(symbol, self._unknown if isinstance(symbol, str) else None)
+            if (word := self._find(symbol)) is None and isinstance(symbol, str):
+                word = self._unknown
             if word is None:
                 raise ValueError(f"sequence: {symbol!r} is not in the vocabulary")
             words.append(word)
@@ -148,8 +155,10 @@ class NGram:
         elif not isinstance(symbols, Mapping):
             raise TypeError(f"symbols must be a mapping, not {type(symbols).__name__}")
         else:
-            table = {normalize(s): i for s, i in symbols.items() if isinstance(s, str)}
-            table.update(symbols)
+            table = {}
+            for symbol, label in symbols.items():
+                word = self._spelling(symbol)
+                table[word] = symbols.get(word, table.get(word, label))
         owners: dict[int, Symbol] = {}
         for word in self._vocabulary:
             if word in table:
@@ -192,7 +201,7 @@ class NGram:
 
 
 def _symbols(sequence: Any, name: str) -> list[Symbol]:
-    """A sequence as plain ints or normalised strings, without `<s>` and `</s>` around it."""
+    """A sequence as plain ints or strings, without `<s>` and `</s>` around it."""
     if isinstance(sequence, str):
         symbols: list[Symbol] = list(split_fields(sequence))
     else:
@@ -211,7 +220,7 @@ def _symbols(sequence: Any, name: str) -> list[Symbol]:
 
 def _symbol(item: Any, name: str) -> Symbol:
     if isinstance(item, str):
-        return normalize(item)
+        return str(item)
     try:
         token = operator.index(item)
     except TypeError:

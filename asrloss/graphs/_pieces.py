@@ -95,7 +95,7 @@ class PieceSet:
         for n, text in enumerate(texts):
             if not isinstance(text, str):
                 raise TypeError(f"targets: utterance {n} must be a string, not {describe(text)}")
-            words = split_fields(text)
+            words = split_fields(normalize(text))
             text = " ".join(words) if prefix is None else "".join(prefix + word for word in words)
             spelled.append(list(map(ord, text)))
         return as_lattices(prepare(spelled, None, None))

@@ -10,6 +10,9 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
+from asrloss._spellings import Spellings
+from asrloss._text import normalize
+
 # The alternatives for one word: (token ids, log probability).
 Slot = tuple[tuple[tuple[int, ...], float], ...]
 
@@ -24,8 +27,13 @@ class Dictionary:
         try:
             return [known[word] for word in words], []
         except KeyError:
+            words = list(map(self.spelling, words))
             slots = [known.get(word, self.oov or ()) for word in words]
             return slots, [word for word in words if word not in known]
+
+    @cached_property
+    def spelling(self) -> Spellings:
+        return Spellings(self.words)
 
     def used_ids(self) -> set[int]:
         slots = (*self.words.values(), self.oov or ())
@@ -46,7 +54,7 @@ class Characters:
         unknown = []
         lookup = self.characters.__getitem__
         separator = () if self.separator is None else (self.separator,)
-        for word in words:
+        for word in map(normalize, words):
             try:
                 ids = tuple(map(lookup, word))
             except KeyError:

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from asrloss._arguments import LARGEST_ID
-from asrloss._text import StrPath, normalize, read_table_lines
-from asrloss.fsa._symbols import read_symbols
+from asrloss._text import StrPath, normalize
+from asrloss.fsa._symbols import read_symbols, read_table_lines
 
 Tokens = Mapping[str, int] | Sequence[str] | StrPath
 
@@ -38,13 +38,13 @@ class FixedIds(dict[str, int]):
     blank: int | None = None
 
 
-def fixed_ids(tokens: Tokens | None) -> FixedIds | None:
+def fixed_ids(tokens: Tokens | None, encoding: str | None = None) -> FixedIds | None:
     """The real tokens of a `tokens` argument, in order of their ids."""
     if tokens is None:
         return None
     rows: list[tuple[str, str, int]]
     if isinstance(tokens, str | os.PathLike):
-        rows = _read_table(tokens)
+        rows = _read_table(tokens, encoding)
     elif isinstance(tokens, Mapping):
         rows = [("tokens", token, i) for token, i in tokens.items()]
     elif isinstance(tokens, Sequence):
@@ -76,9 +76,9 @@ def fixed_ids(tokens: Tokens | None) -> FixedIds | None:
     return fixed
 
 
-def _read_table(path: StrPath) -> list[tuple[str, str, int]]:
+def _read_table(path: StrPath, encoding: str | None) -> list[tuple[str, str, int]]:
     """The place, the token and the id of each line."""
-    lines = read_table_lines(path)
+    lines = read_table_lines(path, encoding)
     rows = [(f"{path}, line {n}", token, i) for n, token, i in read_symbols(lines, f"{path}, ")]
     for where, _, i in rows:
         if i > 2 * len(lines) + 100:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from asrloss._arguments import counts, describe
-from asrloss._text import split_fields
+from asrloss._text import normalize, split_fields
 from asrloss.engine._runtime import native
 from asrloss.graphs._lattices import native_lattices
 from asrloss.graphs._spellers import Dictionary
@@ -40,7 +40,7 @@ class Risks:
 
     def words(self, target: Sequence[int] | str) -> tuple[str, ...]:
         if isinstance(target, str):
-            return tuple(split_fields(target))
+            return tuple(split_fields(normalize(target)))
         if self._texts is None:
             raise ValueError(
                 "unit='word' needs words, and these token ids spell none: pass strings as targets, "

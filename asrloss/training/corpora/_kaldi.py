@@ -36,7 +36,7 @@ def read_transcripts(path: Path) -> Iterator[Utterance]:
 
 
 def _lines(path: Path) -> Iterator[tuple[str, str, str]]:
-    for number, line in enumerate(iter_lines(path, composed=False), 1):
+    for number, line in enumerate(iter_lines(path), 1):
         if match := _KEY_AND_REST.match(line):
             yield f"{path}, line {number}", normalize(match[1]), match[2].rstrip(" \t")
 

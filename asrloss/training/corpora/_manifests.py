@@ -37,7 +37,7 @@ def utterance_ids(cut: Cut) -> list[str]:
 
 
 def _parse_lines(path: Path, what: str, parse: Callable[[str, str], Parsed]) -> Iterator[Parsed]:
-    for number, line in enumerate(iter_lines(path, composed=False), 1):
+    for number, line in enumerate(iter_lines(path), 1):
         if line.strip():
             place = f"{path}, line {number}"
             try:
