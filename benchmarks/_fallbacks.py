@@ -33,7 +33,7 @@ def _asg_with_bigram(columns: int, text: list[list[int]]) -> asrloss.ASGLoss:
     counts = 1 + torch.bincount(destination * columns + source, minlength=columns**2)
     moves = counts.view(columns, columns).log().log_softmax(0).fill_diagonal_(0)
     moves[0, :] = moves[:, 0] = 0
-    criterion = asrloss.ASGLoss(columns, batch_first=True)
+    criterion = asrloss.ASGLoss(columns, num_replabels=0, batch_first=True)
     with torch.no_grad():
         criterion.transitions[1:] = moves
     return criterion
@@ -41,7 +41,7 @@ def _asg_with_bigram(columns: int, text: list[list[int]]) -> asrloss.ASGLoss:
 
 def _criteria(columns: int, text: list[list[int]]) -> Iterator[tuple[str, nn.Module]]:
     yield "CTC", asrloss.CTCLoss(batch_first=True)
-    yield "ASG, zero transitions", asrloss.ASGLoss(columns, batch_first=True)
+    yield "ASG, zero transitions", asrloss.ASGLoss(columns, num_replabels=0, batch_first=True)
     yield "ASG, bigram transitions", _asg_with_bigram(columns, text)
     for order in ORDERS:
         lm = asrloss.NGram.estimate(text, order, vocabulary=range(1, columns))

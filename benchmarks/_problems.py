@@ -99,7 +99,7 @@ def asg(shape: Shape, peaky: bool) -> Problem:
             for tokens, frames in zip(transcripts, lengths.tolist(), strict=True)
         ]
     )
-    criterion = asrloss.ASGLoss(shape.columns, reduction="sum")
+    criterion = asrloss.ASGLoss(shape.columns, num_replabels=0, reduction="sum")
     transitions = criterion.transitions
     with torch.no_grad():
         transitions.copy_(draws.normal(*transitions.shape))
@@ -224,7 +224,7 @@ def word_pieces(shape: Shape, peaky: bool) -> Problem:
         alignments.append(draws.stretch(chosen, [1] * len(chosen), frames))
         found = [count for piece in pieces if (count := texts[-1].count(piece))]
         sizes_of_graphs.append((sum(found), len(found), len(chosen), frames))
-    criterion = asrloss.WordPieceLoss(pieces, reduction="sum")
+    criterion = asrloss.WordPieceLoss(pieces, "none", reduction="sum")
     return Problem(
         criterion,
         draws.scores(alignments),

@@ -145,7 +145,9 @@ def test_a_bypassed_word_is_left_out():
 
 def test_asg_shares_frames_between_repeated_tokens():
     lexicon = asrloss.Lexicon({"al": [["a", "l"]], "lla": [["l", "l", "a"]]})
-    merged = asrloss.ASGLoss(lexicon=lexicon).align(peaks([0, 1, 1, 1, 0], 2), "al lla")
+    merged = asrloss.ASGLoss(lexicon=lexicon, num_replabels=0).align(
+        peaks([0, 1, 1, 1, 0], 2), "al lla"
+    )
     assert times(merged.word_spans) == [("al", 0, 2), ("lla", 2, 5)]
     packed = asrloss.ASGLoss(lexicon=lexicon, num_replabels=2)
     found = packed.align(peaks([2, 3, 3, 1, 2], 4), "al lla")

@@ -158,7 +158,7 @@ def test_opcheck():
     [
         asrloss.ctc_loss,
         asrloss.CTCLoss(from_logits=True),
-        asrloss.ASGLoss(4),
+        asrloss.ASGLoss(4, num_replabels=0),
         asrloss.LFMMILoss(num_tokens=3, boost=0.1, xent_regularize=0.1),
     ],
     ids=["ctc_loss", "ctc", "asg", "lfmmi"],
@@ -184,7 +184,7 @@ def test_the_compiler_is_not_imported_for_those_who_do_not_use_it():
     "loss",
     [
         lambda scores: asrloss.graph_score(asrloss.fsa.ctc_topo(5), scores).sum(),
-        lambda scores: asrloss.ASGLoss(6)(scores, [[1, 2], [3], [4]]),
+        lambda scores: asrloss.ASGLoss(6, num_replabels=0)(scores, [[1, 2], [3], [4]]),
         lambda scores: asrloss.CTCLoss(from_logits=True)(scores, [[1, 2], [3], [4]]),
     ],
     ids=["totals", "summed", "from-logits"],

@@ -6,7 +6,7 @@ import pytest
 import torch
 from harness import cases
 
-from asrloss import Segments
+from asrloss import BeamDecoder, Segments
 
 pytestmark = cases()
 
@@ -29,6 +29,17 @@ def test_a_label_that_is_not_a_token(subject):
         for arguments in ((wrong, lengths), (joined, lengths, [2, 4, 1, 3])):
             refused(lambda a=arguments: criterion(scores, *a), "target", 3, label)
         refused(lambda w=wrong: criterion(scores, criterion.prepare(w), lengths), 3, label)
+
+
+def test_scores_of_another_width(subject):
+    criterion, (scores, targets, lengths) = subject.criterion(), subject.batch()
+    needed = subject.case.num_outputs
+    for width in (needed - 1, needed + 1, 200):
+        wrong = scores.new_zeros(12, 4, width)
+        for method in (criterion, criterion.align, criterion.posteriors):
+            refused(lambda f=method, x=wrong: f(x, targets, lengths), width, needed, "num_outputs")
+        for method in (criterion.decode, BeamDecoder(criterion, unit="token")):
+            refused(lambda f=method, x=wrong: f(x, lengths), width, needed, "num_outputs")
 
 
 def test_bad_input_lengths(subject):

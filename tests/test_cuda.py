@@ -56,7 +56,7 @@ def distinct_neighbours(size, tokens, seed=0):
 def long_problem(name, size):
     criterion = asrloss.CTCLoss(reduction="none")
     if name == "asg":
-        criterion = asrloss.ASGLoss(6, reduction="none")
+        criterion = asrloss.ASGLoss(6, num_replabels=0, reduction="none")
         criterion.transitions.data = randn(7, 6, seed=1)
     transcript = distinct_neighbours(size, 5)
     transcript[size // 2] = transcript[size // 2 - 1]
@@ -130,7 +130,7 @@ def test_a_large_denominator_is_certified(backend):
 @pytest.mark.parametrize("name", ["asg", "standard", "modified"])
 def test_wide_nodes_and_wide_batches(backend, name, tokens, batch, dtype):
     if name == "asg":
-        criterion = asrloss.ASGLoss(tokens + 1, reduction="none")
+        criterion = asrloss.ASGLoss(tokens + 1, num_replabels=0, reduction="none")
     else:
         criterion = asrloss.LFMMILoss(num_tokens=tokens, topology=name, reduction="none")
     (parameter,) = criterion.parameters()
@@ -227,7 +227,7 @@ def test_the_lowest_float64_is_a_mask_like_any_other(backend):
 # Each frame has terms that float32 rounds away, and no large total hides their sum.
 @pytest.mark.parametrize("name", ["ctc", "asg"])
 def test_a_loss_near_zero_does_not_drift(backend, name):
-    criterion = asrloss.CTCLoss() if name == "ctc" else asrloss.ASGLoss(6)
+    criterion = asrloss.CTCLoss() if name == "ctc" else asrloss.ASGLoss(6, num_replabels=0)
     criterion.reduction = "none"
     target = [1 + i % 5 for i in range(10)]
     scores = torch.full((3000, 1, 6), -17.0)

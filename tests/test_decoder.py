@@ -40,7 +40,7 @@ def test_the_lm_tells_homophones_apart_and_times_are_those_of_align():
 
 
 def test_settings_and_transitions_are_read_at_each_call():
-    criterion = asrloss.ASGLoss(lexicon=Lexicon({"a": [["a"]], "b": [["b"]]}))
+    criterion = asrloss.ASGLoss(lexicon=Lexicon({"a": [["a"]], "b": [["b"]]}), num_replabels=0)
     decoder, scores = BeamDecoder(criterion), peaks([0, 1, 0], 2)
     assert decoder(scores)[0].text == "a b a"
     decoder.word_penalty = 5
@@ -78,7 +78,7 @@ def test_sentencepiece(options):
 
 
 def test_word_pieces_with_spaces_between_words():
-    criterion = asrloss.WordPieceLoss(["a", "b", " ", "ab", " b"])
+    criterion = asrloss.WordPieceLoss(["a", "b", " ", "ab", " b"], "none")
     decoder = BeamDecoder(criterion, lm=NGram.estimate(["ab b a"], 1))
     (found,) = decoder(peaks([3, 4, 2, 0, 1], 5))
     assert times(found.word_spans) == [("ab", 0, 1), ("b", 1, 2), ("ab", 2, 5)]
@@ -118,13 +118,13 @@ def test_words_that_the_lm_lacks(tmp_path):
     (tmp_path / "lm").write_text(f"\\data\\\nngram 1=4\nngram 2=1\n\\1-grams:\n{grams}\\end\\\n")
     (found,) = BeamDecoder(criterion, lm=NGram.from_arpa(tmp_path / "lm"))(scores)
     assert (found.text, found.lm_score) == ("ready", pytest.approx(-3.5 * math.log(10)))
-    with pytest.raises(ValueError, match="lm lacks all 4 words"):
+    with pytest.raises(ValueError, match="2 of the words, such as 'red', only in another letter"):
         BeamDecoder(criterion, lm=NGram.estimate(["A RED"], 1))
 
 
 def test_an_lm_in_another_letter_case_does_not_hide_behind_its_unknown_word():
-    lexicon = Lexicon({"A": [["a"]], "B": [["b"]], "<unk>": [["b"]]})
-    with pytest.warns(UserWarning, match="2 of the words, such as 'A', only in another letter"):
+    lexicon = Lexicon({"A": [["x"]], "B": [["y"]], "<unk>": [["y"]]})
+    with pytest.raises(ValueError, match="2 of the words, such as 'A', only in another letter"):
         BeamDecoder(CTCLoss(), lexicon, NGram.estimate(["a b <unk>"], 1))
 
 
@@ -186,7 +186,7 @@ def test_batches_segments_and_threads_change_nothing():
 
 
 def test_nan_is_an_error_unless_it_is_padding():
-    decoder, scores = BeamDecoder(asrloss.ASGLoss(3)), torch.zeros(4, 2, 3)
+    decoder, scores = BeamDecoder(asrloss.ASGLoss(3, num_replabels=0)), torch.zeros(4, 2, 3)
     scores[3, 1, 0] = math.nan
     assert len(decoder(scores, [4, 3])) == 2
     with pytest.raises(ValueError, match="utterance 1: its scores have NaN"):

@@ -60,7 +60,7 @@ def test_a_driver_that_cannot_run_the_kernels(unopened, monkeypatch):
 @needs_gpu
 def test_without_cuda_kernels_the_cpu_computes_and_the_results_go_back(unopened, monkeypatch):
     monkeypatch.setattr(_devices, "_KERNELS", "asrloss.engine._absent")
-    criterion, scores = asrloss.ASGLoss(3), torch.randn(5, 2, 3)
+    criterion, scores = asrloss.ASGLoss(3, num_replabels=0), torch.randn(5, 2, 3)
     wanted = criterion(scores, [[0, 1], [2]])
     scores = scores.cuda().requires_grad_()
     with pytest.warns(UserWarning, match="built without CUDA"):

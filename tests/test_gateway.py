@@ -87,7 +87,7 @@ def test_silence_has_one_place_between_words_of_characters():
 def test_silence_that_is_never_or_always_there(scores, probability, tokens):
     lexicon = asrloss.Lexicon({"a": [["A"]]}, silence="SIL", silence_prob=probability)
     criterion = asrloss.CTCLoss(lexicon=lexicon, reduction="sum")
-    assert criterion(scores[:, 0], "a") == criterion(scores[:, 0], tokens)
+    assert criterion(scores[:, 0, :3], "a") == criterion(scores[:, 0, :3], tokens)
 
 
 def test_a_table_that_names_its_blank_is_not_overruled():
@@ -103,7 +103,7 @@ def test_an_ngram_that_does_not_fit_the_tokens():
     with pytest.warns(UserWarning, match="never allows 1 of the tokens, such as 4"):
         asrloss.LFMMILoss(asrloss.NGram.estimate([[1, 2, 3]], 2), num_tokens=4)
     lexicon = asrloss.Lexicon({"yes": [["Y"]]})
-    with pytest.raises(ValueError, match="must be over the lexicon's tokens"):
+    with pytest.raises(ValueError, match="over words, such as 'yes', but must be over tokens"):
         asrloss.LFMMILoss(asrloss.NGram.estimate([["yes"]], 2), lexicon=lexicon)
 
 

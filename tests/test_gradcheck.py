@@ -104,7 +104,7 @@ def test_the_scores_of_a_graph():
 
 
 def test_the_criterion_and_its_inputs_are_left_untouched():
-    criterion, scores = asrloss.ASGLoss(4), SCORES.double().requires_grad_()
+    criterion, scores = asrloss.ASGLoss(4, num_replabels=0), SCORES.double().requires_grad_()
     nn.init.normal_(criterion.transitions)
     before, random_state = copy.deepcopy(criterion.state_dict()), torch.get_rng_state()
     assert gradcheck(criterion, scores, *ARGUMENTS, max_entries=8)
@@ -180,7 +180,7 @@ def test_nothing_passes_without_being_checked(criterion, message):
         ((asrloss.CTCLoss,), {}, "instance"),
         ((nn.CTCLoss(),), {}, "pass the scores"),
         ((asrloss.CTCLoss(),), {"input_lengths": [3]}, "input_lengths"),
-        ((asrloss.ASGLoss(3),), {"targets": [[]]}, "no path"),
+        ((asrloss.ASGLoss(3, num_replabels=0),), {"targets": [[]]}, "no path"),
         ((torch.sum, SCORES.long()), {}, "scores"),
         ((lambda x: (x, x), SCORES), {}, "return a tensor"),
         ((torch.sum, SCORES), {"eps": 0}, "eps"),

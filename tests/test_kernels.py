@@ -56,7 +56,7 @@ def test_the_ctc_stencil(backend, columns, spread):
 @pytest.mark.parametrize("name", ["asg", "standard", "modified", "chain"])
 def test_dense_transition_blocks(backend, name, tokens, batch):
     if name == "asg":
-        criterion = asrloss.ASGLoss(tokens + 1, reduction="none")
+        criterion = asrloss.ASGLoss(tokens + 1, num_replabels=0, reduction="none")
     else:
         criterion = asrloss.LFMMILoss(num_tokens=tokens, topology=name, reduction="none")
     (parameter,) = criterion.parameters()
@@ -152,7 +152,7 @@ def test_the_lane_width_that_the_thread_count_picks_changes_no_bit():
 
 
 def test_the_kernels_leave_subnormal_numbers_switched_on(backend):
-    run(asrloss.ASGLoss(3), randn(5, 1, 3), [[0, 1]])
+    run(asrloss.ASGLoss(3, num_replabels=0), randn(5, 1, 3), [[0, 1]])
     assert torch.tensor(1e-38) / 16 > 0
 
 
@@ -175,7 +175,7 @@ def confident(frames, columns, labels, peak):
     [
         asrloss.CTCLoss(num_tokens=5, reduction="none"),
         asrloss.CTCLoss(num_tokens=5, topology="modified", reduction="none"),
-        asrloss.ASGLoss(100, reduction="none"),
+        asrloss.ASGLoss(100, num_replabels=0, reduction="none"),
     ],
     ids=["stencil", "diagonals", "scaled"],
 )

@@ -88,7 +88,7 @@ def test_word_errors(form):
     if form == "ids":
         hypotheses = [LETTERS.encode(text) for text in texts]
     if form == "pieces":
-        base = asrloss.WordPieceLoss(["a", "b", " ", "ab"])
+        base = asrloss.WordPieceLoss(["a", "b", " ", "ab"], "none")
         hypotheses = [[3, 2, 0], [0, 1, 2, 0], [3, 0], [1, 2, 0], [3, 2, 0, 2, 1]]  # "ab a" twice
     criterion, scores = MinimumRiskLoss(base, unit="word", reduction="sum"), exact_randn((8, 4), 0)
     wanted = risk(base, scores, texts, [0, 2, 1, 1])
@@ -120,7 +120,7 @@ def test_the_base_sees_its_prior_and_its_columns_as_in_a_call_of_its_own():
     def base():
         return CTCLoss(prior_scale=1.0, prior_momentum=0.5, from_logits=True, num_tokens=2)
 
-    scores, hypotheses, fixed = exact_randn((5, 4), 0), [[1], [2, 1]], base().eval()
+    scores, hypotheses, fixed = exact_randn((5, 3), 0), [[1], [2, 1]], base().eval()
     criterion = MinimumRiskLoss(base(), criterion_weight=1.0)
     wanted = risk(fixed, scores, hypotheses, [0, 1]) + fixed(scores, [1])
     assert_within(criterion(scores, [1], hypotheses=hypotheses), wanted, 1e-12)

@@ -79,7 +79,7 @@ def test_a_long_delayed_transcript_in_float32():
 
 def test_the_prior_follows_the_mean_softmax_of_the_segments():
     criterion = CTCLoss(num_tokens=2, prior_scale=0.5, prior_momentum=0.25, reduction="none")
-    scores = exact_randn((6, 2, 4), 0)
+    scores = exact_randn((6, 2, 3), 0)
     scores[4:, 1] = scores[0, 0, 2] = math.nan
     segments, targets = asrloss.Segments([0, 1], [0, 1], [6, 3]), [[1], [2]]
     first = copy.deepcopy(criterion).eval()(scores, targets, segments)
@@ -88,7 +88,7 @@ def test_the_prior_follows_the_mean_softmax_of_the_segments():
     assert_within(criterion.log_prior.exp(), [1 / 3] * 3, 1e-6)
 
     assert torch.equal(criterion(scores, targets, segments), first), "used, and then moved"
-    mean = torch.cat([scores[1:, 0, :3], scores[1:4, 1, :3]]).softmax(1).mean(0)
+    mean = torch.cat([scores[1:, 0], scores[1:4, 1]]).softmax(1).mean(0)
     assert_within(criterion.log_prior.exp(), 0.75 / 3 + 0.25 * mean, 1e-6)
     before = criterion.log_prior.clone()
     criterion(scores * math.nan, targets, segments)
@@ -157,7 +157,7 @@ def test_masks_do_not_round_a_boost_away(make):
 )
 def test_zero_infinity_drops_a_penalty_that_masks_make_infinite(options, masked, dtype):
     criterion = LFMMILoss(num_tokens=3, reduction="none", zero_infinity=True, **options)
-    scores = exact_randn((6, 2, 8), 0).to(dtype)
+    scores = exact_randn((6, 2, criterion.num_outputs), 0).to(dtype)
     scores[:, 0, masked] = torch.finfo(dtype).min
     outcome = run(criterion, scores, [[1], [2]])
     assert outcome.stats.status == [Status.NOT_ALLOWED, Status.OK]
@@ -300,7 +300,7 @@ def test_biphones_can_be_turned_on_later():
         (lambda: LFMMILoss(denominator=k2.ctc_topo(2), label_offset=1), "denominator.*cycle"),
         (lambda: _bare()(torch.zeros(4, 3), [1]), "targets must be graphs"),
         (lambda: _bare().decode(torch.zeros(4, 3)), "to decode"),
-        (lambda: _bare()(torch.zeros(4, 2, 9), k2.ctc_graph([[1], [3]])), "utterance 1: label 3"),
+        (lambda: _bare()(torch.zeros(4, 2, 3), k2.ctc_graph([[1], [3]])), "utterance 1: label 3"),
         (lambda: _bare()(torch.zeros(4, 2, 3), [k2.linear_fsa([1]), [1]]), "targets"),
         (lambda: _bare()(torch.zeros(4, 1, 3), k2.ctc_graph([[1]]), [4], [1]), "target_lengths"),
         (lambda: CTCLoss()(torch.zeros(4, 1, 3), _bare().prepare(k2.ctc_graph([[1]]))), "LFMMI"),
@@ -323,7 +323,8 @@ def test_prepared_targets_need_the_same_ids_for_their_tokens(move):
     prepared = move(CTCLoss(lexicon=asrloss.Lexicon(words)).prepare(["a", "bee"]))
     wanted = CTCLoss()(scores, [[1], [2, 3]])
     for lexicon in (None, asrloss.Lexicon(words), asrloss.Lexicon(words, silence="SIL")):
-        assert CTCLoss(lexicon=lexicon)(scores, prepared) == wanted
+        criterion = CTCLoss(lexicon=lexicon)
+        assert criterion(scores[..., : criterion.num_outputs], prepared) == wanted
     other = asrloss.Lexicon({**words, "day": [["D"]]})
     with pytest.raises(ValueError, match=r"another lexicon: label 3 of utterance 1 is 'IY'.*'D'"):
         CTCLoss(lexicon=other)(scores, prepared)
@@ -333,4 +334,9 @@ def test_pickles_with_options_still_open():
     stored = torch.load(Path(__file__).parent / "data/stored/options-1.pt", weights_only=False)
     assert len(stored["calls"]) == 3
     for criterion, targets, loss in stored["calls"]:
-        assert criterion(stored["scores"], targets).item() == pytest.approx(loss, rel=1e-5)
+        scores = stored["scores"]
+        if getattr(criterion, "from_logits", False):  # These logits are wider than its tokens.
+            scores, criterion.from_logits = scores.log_softmax(2), False
+        assert criterion(scores[..., : criterion.num_outputs], targets).item() == pytest.approx(
+            loss, rel=1e-5
+        )

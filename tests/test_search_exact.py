@@ -8,7 +8,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from criteria import Asg, Ctc, Graphs, Mmi, exact_randn, to_lexicon
+from criteria import Asg, Ctc, Graphs, Mmi, MmiFsa, MmiNGram, exact_randn, to_lexicon
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -24,6 +24,9 @@ SEARCHED = {
     "ctc-selfless": Ctc(topology="selfless"),
     "ctc-minimal": Ctc(topology="minimal"),
     "mmi": Mmi(),
+    "mmi-chain": Mmi(size=2, topology="chain"),
+    "mmi-ngram": MmiNGram(),
+    "mmi-fsa": MmiFsa(complete=False),
     "asg-replabel": Asg(size=2, replabels=1),
     "asg-replabels": Asg(size=2, replabels=2),
     "asg-garbage": Asg(size=2, garbage=True),
@@ -32,10 +35,10 @@ SEARCHED = {
 }
 
 
-def token_scores(case, scores):
+def token_scores(case, scores, lm):
     """The best score of each token sequence that some path stands for."""
     definition, weights = case.definition, case.weights(case.values()).numpy()
-    if isinstance(case, Mmi):  # its token lm is left out
+    if isinstance(case, Mmi) and lm is not None:  # which takes the place of its token lm
         definition = oracle.Topology(case.topology, case.tokens, case.blank)
     values = oracle.path_scores(definition, scores.numpy(), weights)
     best = {}
@@ -122,7 +125,7 @@ def test_the_best_sentences(name, seed, frames, nbest):
     decoder = asrloss.BeamDecoder(case.build(), lm=lm, **random_weights(rng))
     found = decoder(scores, nbest=nbest)
 
-    by_tokens = token_scores(case, scores)
+    by_tokens = token_scores(case, scores, lm)
     expected = sentence_scores(by_tokens, case.words, decoder)
     assert_best(found, lambda each: tuple(each.words), expected, nbest)
     for each in found:
@@ -131,7 +134,7 @@ def test_the_best_sentences(name, seed, frames, nbest):
         assert each.lm_score == pytest.approx(0 if lm is None else lm.score(each.words))
         ways = [p for said, p in parses(case.words, tokens) if list(said) == each.words]
         assert math.exp(each.lexicon_score) == pytest.approx(max(ways))
-        if isinstance(case, Ctc):
+        if isinstance(case, Ctc) and not (isinstance(case, Mmi) and lm is None):
             starts = {span.start: span.label for span in each.token_spans}
             reading = tuple(map(starts.get, range(frames)))
             assert reading in case.definition.readings(each.labels.tolist())
@@ -146,7 +149,7 @@ def test_the_best_token_sequences(name, seed, frames, nbest):
     rng, case = random.Random(seed), SEARCHED.get(name, Asg())
     scores, lm = random_scores(rng, case, frames), random_lm(rng, case.tokens)
     decoder = asrloss.BeamDecoder(case.build(), lm=lm, **random_weights(rng))
-    expected = with_lm(token_scores(case, scores), decoder)
+    expected = with_lm(token_scores(case, scores, lm), decoder)
     assert_best(decoder(scores, nbest=nbest), lambda each: tuple(each.tokens), expected, nbest)
 
 
@@ -171,10 +174,12 @@ SPELLED = asrloss.Lexicon(
 PIECES = ["_", "a", "b", "_a", "ab", "_ba"]
 TOKEN_PIECES = [["a"], ["b"], ["a", "b"], ["b", "b"]]
 OTHERS = {
-    "pieces": lambda: asrloss.WordPieceLoss(PIECES, word_prefix="_", ngram=2),
+    "pieces": lambda: asrloss.WordPieceLoss(PIECES, "none", word_prefix="_", ngram=2),
     "pieces-apart": lambda: asrloss.WordPieceLoss(PIECES, "optional", False, word_prefix="_"),
     "pieces-forced": lambda: asrloss.WordPieceLoss(PIECES, "forced", word_prefix="_"),
-    "pieces-of-tokens": lambda: asrloss.WordPieceLoss(TOKEN_PIECES, ngram=2, lexicon=SPELLED),
+    "pieces-of-tokens": lambda: asrloss.WordPieceLoss(
+        TOKEN_PIECES, "none", ngram=2, lexicon=SPELLED
+    ),
     "durations": lambda: asrloss.DurationCRFLoss(None, 2, lexicon=SPELLED),
     "stc": lambda: asrloss.STCLoss(1e-300, lexicon=SPELLED),
     "otc": lambda: asrloss.OTCLoss(-700, -700, lexicon=SPELLED),
@@ -206,7 +211,7 @@ def test_plain_asg_merges_equal_neighbours_within_and_across_words(seed):
     scores, lm = random_scores(rng, case, 4), random_lm(rng, ["all", "la", "al"])
     by_tokens = {
         tuple(np.repeat(tokens, copies).tolist()): value
-        for tokens, value in token_scores(case, scores).items()
+        for tokens, value in token_scores(case, scores, lm).items()
         for copies in product((1, 2, 3), repeat=len(tokens))
     }
     decoder = asrloss.BeamDecoder(case.build(), lm=lm, **random_weights(rng))

@@ -67,10 +67,11 @@ def test_summing_in_one_step_changes_no_bit(case, reduction):
 )
 def test_plain_ctc_gives_the_same_bits(reduction, arguments):
     wide = randn(7, 3, 10)
-    for scores, (blank, num_tokens) in itertools.product(
+    for scores, (blank, knows_width) in itertools.product(
         (wide, wide[:, :, ::2], wide.transpose(0, 1).contiguous().transpose(0, 1)),
-        ((0, None), (4, None), (0, 3)),
+        ((0, False), (4, False), (0, True)),
     ):
+        num_tokens = scores.shape[2] - 1 if knows_width else None
         for batch_first in (False, True):
             options = {"num_tokens": num_tokens, "batch_first": batch_first}
             call = (
@@ -121,7 +122,9 @@ def test_plain_ctc_lets_no_bad_argument_through(arguments, cause):
 
 def test_plain_ctc_keeps_to_the_criterion_s_tokens():
     with pytest.raises(ValueError, match="label 3 is out of range"):
-        asrloss.CTCLoss(num_tokens=2)(randn(7, 3, 4), ROWS)
+        asrloss.CTCLoss(num_tokens=2)(randn(7, 3, 3), ROWS)
+    with pytest.raises(ValueError, match="needs 4"):
+        asrloss.CTCLoss(num_tokens=3)(randn(7, 3, 5), ROWS)
     with pytest.raises(ValueError, match="needs 5"):
         asrloss.CTCLoss(num_tokens=4)(randn(7, 3, 4), ROWS)
     with pytest.raises(ValueError, match="reduction must be"):
@@ -145,7 +148,7 @@ def test_unusual_upstream_gradients(topology, reduction):
 
 
 def test_stats_that_are_first_read_in_inference_mode():
-    stats = asrloss.ASGLoss(4)(randn(7, 2, 4), [[1], [2, 3]], return_stats=True)[1]
+    stats = asrloss.ASGLoss(4, num_replabels=0)(randn(7, 2, 4), [[1], [2, 3]], return_stats=True)[1]
     assert {"loss", "numerator", "status"} <= set(dir(stats))
     with torch.inference_mode():
         assert stats.frames.tolist() == [7, 7]

@@ -20,8 +20,10 @@ def objects():
 
 @pytest.mark.parametrize("name", ["ctc", "asg", "bigram", "ngram", "fsa"])
 def test_criteria_with_their_lexicons_segments_and_prepared_targets(objects, name):
+    criterion = objects["criteria"][name]
+    scores = objects["scores"][..., : criterion.num_outputs]
     for targets in (objects["texts"], objects["prepared"][name]):
-        loss = objects["criteria"][name](objects["scores"], targets, objects["segments"])
+        loss = criterion(scores, targets, objects["segments"])
         assert loss.item() == pytest.approx(objects["losses"][name], rel=1e-5)
 
 
@@ -29,8 +31,9 @@ def test_the_other_criteria_and_the_layer():
     stored = torch.load(STORED / "more-criteria-1.pt", weights_only=False)
     assert len(stored["criteria"]) == 6
     for criterion, prepared, wanted in stored["criteria"]:
+        scores = stored["scores"][..., : criterion.num_outputs]
         for targets in (stored["texts"], prepared):
-            assert criterion(stored["scores"], targets).item() == pytest.approx(wanted, rel=1e-5)
+            assert criterion(scores, targets).item() == pytest.approx(wanted, rel=1e-5)
     torch.testing.assert_close(stored["layer"](stored["scores"]), stored["outputs"])
 
 
@@ -38,7 +41,7 @@ def test_graphs(objects):
     for graph in (objects["graph"], Fsa.from_dict(objects["graph_dict"])):
         assert graph.to_str() == objects["graph_text"]
         assert graph.labels_sym[2] == "y"
-    loss = objects["graph_loss"](objects["scores"][:3], [[1, 2, 2]])
+    loss = objects["graph_loss"](objects["scores"][:3, :, :3], [[1, 2, 2]])
     assert loss.item() == pytest.approx(objects["graph_loss_value"], rel=1e-5)
 
 

@@ -111,40 +111,49 @@ def test_against_enumeration(blank, repeats, transitions):
 def test_a_path_backs_off_once_where_many_pieces_share_a_hub():
     pieces = list("abcdefghi")
     loop = [(0, 1, 0), *((1, 0, k + 1) for k in range(9)), (1, 2, -1)]
-    criterion = WordPieceLoss(pieces, transitions=to_fsa(oracle.Graph(loop), [0.0] * len(loop)))
+    criterion = WordPieceLoss(
+        pieces, "none", transitions=to_fsa(oracle.Graph(loop), [0.0] * len(loop))
+    )
     scores = exact_randn((6, 9), 0)
     runs = [k for k, _ in itertools.groupby(scores.argmax(1).tolist())]
     assert criterion.decode(scores) == runs
     nested = ["a" * size for size in range(1, 10)]
-    with_graph = WordPieceLoss(nested, transitions=to_fsa(oracle.Graph(loop), [0.0] * len(loop)))
-    wanted = WordPieceLoss(nested)(scores.log_softmax(1), "a" * 20)
+    with_graph = WordPieceLoss(
+        nested, "none", transitions=to_fsa(oracle.Graph(loop), [0.0] * len(loop))
+    )
+    wanted = WordPieceLoss(nested, "none")(scores.log_softmax(1), "a" * 20)
     assert_within(with_graph(scores, "a" * 20), wanted, 1e-12)
 
 
 @both_dtypes
 def test_ids_and_prepared_targets_stand_for_their_text(dtype):
-    criterion, scores = WordPieceLoss(PIECES, reduction="none"), exact_randn((6, 2, 3), 0).to(dtype)
+    criterion, scores = (
+        WordPieceLoss(PIECES, "none", reduction="none"),
+        exact_randn((6, 2, 3), 0).to(dtype),
+    )
     wanted = criterion(scores, ["aab", "b"])
     prepared = pickle.loads(pickle.dumps(criterion.prepare(["aab", "b"])))
     for arguments in ([[[0, 2], [1]]], [torch.tensor([0, 0, 1, 1]), None, [3, 1]], [prepared]):
         assert torch.equal(pickle.loads(pickle.dumps(criterion))(scores, *arguments), wanted)
     assert_within(
-        WordPieceLoss(PIECES)(scores, ["aab", "b"]), (wanted[0] / 3 + wanted[1]) / 2, 1e-6
+        WordPieceLoss(PIECES, "none")(scores, ["aab", "b"]), (wanted[0] / 3 + wanted[1]) / 2, 1e-6
     )
 
 
 def test_words_are_joined_by_one_space_or_marked_by_the_prefix():
     scores = exact_randn((9, 4), 0)
-    spaced = WordPieceLoss(["a", "\xe9", " ", " a"], reduction="sum")
+    spaced = WordPieceLoss(["a", "\xe9", " ", " a"], "none", reduction="sum")
     assert spaced(scores, " a \t a e\u0301") == spaced(scores, [0, 3, 2, 1])
-    marked = WordPieceLoss(["a", "b", "\u2581", "\u2581a"], word_prefix="\u2581", reduction="sum")
+    marked = WordPieceLoss(
+        ["a", "b", "\u2581", "\u2581a"], "none", word_prefix="\u2581", reduction="sum"
+    )
     assert marked(scores, "ab b") == marked(scores, [3, 1, 2, 1])
     assert marked.align(scores, "ab b").words == ["ab", "b"]
 
 
 def test_with_a_lexicon_a_string_is_a_token_or_else_its_characters():
     lexicon = asrloss.Lexicon.from_characters("ab", silence="SIL")
-    criterion = WordPieceLoss(["a", "b", " ", "SIL", " ab"], lexicon=lexicon)
+    criterion = WordPieceLoss(["a", "b", " ", "SIL", " ab"], "none", lexicon=lexicon)
     assert criterion.pieces[3:] == (("SIL",), (" ", "a", "b"))
     scores = 20 * torch.eye(5)[[1, 4, 4]]
     assert criterion.decode(scores) == lexicon.encode("b ab")
@@ -162,14 +171,17 @@ def test_with_a_lexicon_a_string_is_a_token_or_else_its_characters():
         (lambda: WordPieceLoss(["a", "b", "a"]), "pieces 0 and 2 are both 'a'"),
         (lambda: WordPieceLoss(["a"], lexicon=asrloss.Lexicon.from_characters("b")), "'a' of"),
         (lambda: WordPieceLoss(PIECES, "last"), "blank must be one of"),
-        (lambda: WordPieceLoss(PIECES, allow_repeats=False), "needs blank='optional'"),
-        (lambda: WordPieceLoss(PIECES, ngram=30), r"3\^30 transitions"),
+        (lambda: WordPieceLoss(PIECES, "none", allow_repeats=False), "needs blank='optional'"),
+        (lambda: WordPieceLoss(PIECES, "none", ngram=30), r"3\^30 transitions"),
         (lambda: WordPieceLoss(PIECES, ngram=1, transitions=asrloss.fsa.ctc_topo(2)), "not both"),
-        (lambda: WordPieceLoss(PIECES, transitions=asrloss.fsa.ctc_topo(4)), "has label 4"),
-        (lambda: WordPieceLoss(PIECES, transitions=asrloss.fsa.ctc_topo(3)), "transitions.*cycle"),
+        (lambda: WordPieceLoss(PIECES, "none", transitions=asrloss.fsa.ctc_topo(4)), "has label 4"),
+        (
+            lambda: WordPieceLoss(PIECES, "none", transitions=asrloss.fsa.ctc_topo(3)),
+            "transitions.*cycle",
+        ),
         (lambda: WordPieceLoss(PIECES).prepare(["a", "abca"]), "utterance 1.*'ca'"),
         (lambda: WordPieceLoss(PIECES).prepare(["a b"]), "word_prefix"),
-        (lambda: WordPieceLoss(PIECES).prepare([[0], [3]]), "utterance 1.*label 3"),
+        (lambda: WordPieceLoss(PIECES, "none").prepare([[0], [3]]), "utterance 1.*label 3"),
     ],
 )
 def test_bad_arguments(make, message):
@@ -182,4 +194,4 @@ def test_a_blank_that_is_set_later_is_checked(blank):
     criterion = WordPieceLoss(PIECES, "optional", allow_repeats=False)
     criterion.blank = blank
     with pytest.raises(ValueError, match=f"blank.*not '{blank}'"):
-        criterion(torch.zeros(4, 4), "aa")
+        criterion(torch.zeros(4, criterion.num_outputs), "aa")

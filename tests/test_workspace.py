@@ -31,7 +31,7 @@ def problem(name, frames, batch, dtype=torch.float32):
     generator = torch.Generator().manual_seed(frames)
     criterion = {
         "ctc": lambda: asrloss.CTCLoss(reduction="none"),
-        "asg": lambda: asrloss.ASGLoss(12, reduction="none"),
+        "asg": lambda: asrloss.ASGLoss(12, num_replabels=0, reduction="none"),
         "lfmmi": lambda: asrloss.LFMMILoss(num_tokens=11, reduction="none"),
     }[name]()
     for parameter in criterion.parameters():

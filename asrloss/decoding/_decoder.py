@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from asrloss._arguments import check_format, choice, describe, integer, limit, real, scale
-from asrloss.decoding._word_tree import Words, lexicon_tree, piece_tree, token_tree
+from asrloss.decoding._word_tree import Words, lexicon_tree, piece_tree, pieces_spell, token_tree
 from asrloss.engine._eager import eager
-from asrloss.engine._frames import Frames, Lengths, Scores
+from asrloss.engine._frames import Lengths, Scores
 from asrloss.engine._runtime import native
 from asrloss.engine._search import Sentence, beam_search, utterances
 from asrloss.graphs._lexicon import Lexicon
+from asrloss.graphs._lm_symbols import spells
 from asrloss.graphs._ngram import NGram
 from asrloss.graphs._spellers import Dictionary
 from asrloss.graphs._words import TokenTexts, Word
@@ -37,7 +38,8 @@ class Hypothesis(TimedPath):
         word_spans: a `Span` for each word.
         score: `acoustic_score + lexicon_score + lm_weight * lm_score`, less `word_penalty` for
             each word; with `unit="token"`, for each token.
-        acoustic_score: the path's scores, plus the criterion's transitions if it has any.
+        acoustic_score: the path's scores, plus the criterion's transitions if it has any, and
+            with no lm, its token lm.
         lexicon_score: the log probability of the pronunciations and silences.
         lm_score: the log probability of the sentence, its end included; 0 with no lm.
     """
@@ -52,7 +54,7 @@ class BeamDecoder:
 
     Args:
         criterion: gives the topology and the layout of the scores. Its transitions are read at
-            each call. The token lm of `LFMMILoss` plays no part.
+            each call. So is the token lm of `LFMMILoss`, unless `lm` takes its place.
         lexicon: by default the criterion's. Another is matched to it by the names of the tokens.
             A dictionary gives the words; characters or pieces spell those of `lm`.
         lm: a model of words, or with `unit="token"` of tokens. A word that it lacks counts as
@@ -111,6 +113,9 @@ class BeamDecoder:
         if unit == "token":
             own = criterion.lexicon or lexicon
             self._texts = TokenTexts.of_pieces(*pieces) if pieces else TokenTexts.of_lexicon(own)
+            if lm is not None and (columns := criterion.num_outputs) is not None:
+                with torch.no_grad():  # an lm over other symbols fails here, not later
+                    self._words_for(criterion._search_graph(columns).token_ids())
         elif lm is not None and not lm._is_over_strings:
             raise ValueError('lm is over token ids, so unit must be "token"')
         elif lexicon is not None:
@@ -166,7 +171,9 @@ class BeamDecoder:
         if self._words is None:
             key = tuple(tokens)
             if key not in self._token_trees:
-                self._token_trees[key] = token_tree(tokens, self._names, self._lm)
+                pieces = self._criterion._pieces()
+                is_word = pieces_spell(*pieces) if pieces else spells(self._lexicon)
+                self._token_trees[key] = token_tree(tokens, self._names, self._lm, is_word)
             return self._token_trees[key]
         if missing := self._words.tokens.difference(tokens):
             raise ValueError(
@@ -185,8 +192,9 @@ class BeamDecoder:
         `input_lengths` are as for the criterion; NaN or +inf in the scores is an error.
         """
         criterion, options = self._criterion, self._options(nbest)
-        frames = Frames(scores, input_lengths, criterion.batch_first)
-        graph = criterion._search_graph(frames.columns)
+        frames = criterion._frames(scores, input_lengths)
+        search_graph = criterion._own_search_graph if self._lm is None else criterion._search_graph
+        graph = search_graph(frames.columns)
         if self._unit == "token" and graph.repeats == "merged":  # the repeats would only tie
             graph = graph._replace(repeats="graph")
         words = self._words_for(graph.token_ids())

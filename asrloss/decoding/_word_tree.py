@@ -9,8 +9,16 @@ from typing import NamedTuple
 from asrloss.engine._runtime import native
 from asrloss.graphs._arpa import BEGIN, END
 from asrloss.graphs._lexicon import Lexicon
+from asrloss.graphs._lm_symbols import (
+    LEAST_OVERLAP,
+    IsWord,
+    require_overlap,
+    require_tokens,
+    require_words,
+    spells,
+)
 from asrloss.graphs._ngram import UNKNOWN, NGram, Symbol
-from asrloss.graphs._spellers import Dictionary, Pieces
+from asrloss.graphs._spellers import Characters, Dictionary, Pieces
 
 _ANYWHERE, _FIRST, _LATER = range(3)  # where in a sentence a spelling may stand
 _NONE = -1
@@ -25,10 +33,14 @@ class Words(NamedTuple):
     tokens: frozenset[int]  # all that the tree needs of a graph
 
 
-def token_tree(tokens: Sequence[int], names: Mapping[int, str], lm: NGram | None) -> Words:
-    """Each token is a word. `names` are for an lm over strings."""
+def token_tree(
+    tokens: Sequence[int], names: Mapping[int, str], lm: NGram | None, is_word: IsWord
+) -> Words:
+    """Each token is a word. `names` and `is_word` are for an lm over strings."""
     by_name = lm is not None and lm._is_over_strings
     labels: list[Symbol] = [names.get(token, token) if by_name else token for token in tokens]
+    if lm is not None:
+        require_tokens(lm, labels, is_word, 'give a model of tokens, or unit="word"')
     rows = [([tokens[n]], n, symbol, 0.0, _ANYWHERE) for n, symbol in _in_lm(labels, lm, "tokens")]
     return Words(native.WordTree(rows, {}, _NONE, 0.0, _NONE, _native(lm)), (), frozenset())
 
@@ -53,12 +65,17 @@ def lexicon_tree(lexicon: Lexicon, ids: Mapping[int, int], lm: NGram | None) -> 
             return [(first, 0.0, _ANYWHERE)] if first else []
         return [(first, 0.0, _FIRST), (later, 0.0, _LATER)]
 
-    if isinstance(speller, Dictionary):
-        names = [word for word in speller.words if word not in (BEGIN, END, "<eps>")]
-    else:
-        names = _lm_words(lm)
     silence = _NONE if lexicon._silence_id is None else ids[lexicon._silence_id]
     separator = ids.get(getattr(speller, "separator", _NONE), _NONE)
+    # Characters with nothing between words are as good as words.
+    if lm is not None and not (isinstance(speller, Characters) and separator == _NONE):
+        require_words(lm, lexicon.tokens, spells(lexicon))
+    if isinstance(speller, Dictionary):
+        names = [word for word in speller.words if word not in (BEGIN, END, "<eps>")]
+        if lm is not None:
+            require_overlap(lm, names, "words")
+    else:
+        names = _lm_words(lm)
     rows = list(_spellings(names, spell, lm))
     tree = native.WordTree(rows, {}, silence, lexicon.silence_prob, separator, _native(lm))
     return Words(tree, names, frozenset(ids.values()))
@@ -77,10 +94,18 @@ def piece_tree(pieces: Mapping[int, str], separator: str, lm: NGram | None) -> W
         first = [(bare, 0.0, _FIRST)] if space == [ord(" ")] else []
         return [(space + bare, 0.0, _ANYWHERE), *first]
 
+    if lm is not None and space:
+        require_words(lm, list(pieces.values()), pieces_spell(pieces, separator))
     names = _lm_words(lm)
     texts = {token: list(map(ord, text)) for token, text in pieces.items()}
     rows = list(_spellings(names, spell, lm))
     return Words(native.WordTree(rows, texts, _NONE, 0.0, _NONE, _native(lm)), names, frozenset())
+
+
+def pieces_spell(pieces: Mapping[int, str], separator: str) -> IsWord:
+    """Whether a symbol can be a word in these pieces."""
+    alphabet = set("".join(pieces.values()))
+    return lambda symbol: alphabet.issuperset(symbol) and separator not in symbol
 
 
 def _lm_words(lm: NGram | None) -> list[str]:
@@ -100,6 +125,11 @@ def _spellings(
             unspelled.append(words[n])
         for symbols, weight, place in spellings:
             yield symbols, n, symbol, weight, place
+    if unspelled and len(words) - len(unspelled) < LEAST_OVERLAP * len(words):
+        raise ValueError(
+            f"lm is over other symbols: the tokens cannot spell {len(unspelled)} of its "
+            f"{len(words)} words, such as {unspelled[0]!r}; check the letter case"
+        )
     _report(unspelled, len(words), "the tokens cannot spell", "words of lm", "")
 
 
@@ -107,35 +137,17 @@ def _in_lm(labels: Sequence[Symbol], lm: NGram | None, what: str) -> list[tuple[
     """The place and the lm's symbol of each label that the lm can score."""
     if lm is None:
         return [(n, 0) for n in range(len(labels))]
-    index, unknown = lm._index, lm._unknown
-    missing = [label for label in labels if label not in index]
-    if unknown is None or len(missing) == len(labels):
-        _report(missing, len(labels), "lm lacks", what, "; see vocabulary= of NGram.estimate")
-    else:
-        _check_case(missing, len(labels) - len(missing), lm, what)
-    symbols = (index.get(label, unknown) for label in labels)
+    symbols = list(map(lm._find, labels))
+    if lm._unknown is not None:
+        return [(n, lm._unknown if each is None else each) for n, each in enumerate(symbols)]
+    missing = [label for label, symbol in zip(labels, symbols, strict=True) if symbol is None]
+    _report(missing, len(labels), "lm lacks", what, "; see vocabulary= of NGram.estimate")
     return [(n, symbol) for n, symbol in enumerate(symbols) if symbol is not None]
-
-
-def _check_case(missing: Sequence[Symbol], num_found: int, lm: NGram, what: str) -> None:
-    """An lm that has `<unk>` takes any words, so nothing else would show that it scores none."""
-    if len(missing) <= num_found:
-        return
-    folded = {str(word).casefold() for word in lm.vocabulary if word not in UNKNOWN}
-    recased = [label for label in missing if str(label).casefold() in folded]
-    if len(recased) > num_found:
-        warnings.warn(
-            f"lm has {len(recased)} of the {what}, such as {recased[0]!r}, only in another letter "
-            "case, so they count as its unknown word",
-            stacklevel=2,
-        )
 
 
 def _report(lost: Sequence[Symbol], total: int, cause: str, what: str, advice: str) -> None:
     if not lost:
         return
-    if len(lost) == total:
-        raise ValueError(f"{cause} all {total} {what}, such as {lost[0]!r}; check the letter case")
     warnings.warn(
         f"{cause} {len(lost)} of the {total} {what}, such as {lost[0]!r}, so the search leaves "
         f"them out{advice}",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,14 +22,18 @@ class SearchGraph(NamedTuple):
             from a topology needs none.
         repeats: how a token may follow itself: as the "graph" says; "apart", never by an arc back
             into the node that read the last frame; or "merged", also with no frame of its own.
+        vocabulary: all the tokens, if a language model may have left some out of the graph.
     """
 
     term: Term
     tokens: np.ndarray | None = None
     repeats: str = "graph"
+    vocabulary: Sequence[int] | None = None
 
     def token_ids(self) -> list[int]:
         """The distinct tokens of a shared graph, rising."""
+        if self.vocabulary is not None:
+            return list(self.vocabulary)
         if self.tokens is None:
             return native.graph_tokens(self.term.graphs)
         return np.unique(self.tokens[self.tokens >= 0]).tolist()

@@ -24,7 +24,8 @@ class ASGLoss(Criterion):
 
     Args:
         num_tokens: V, for token ids 0 to V - 1. A lexicon gives its own ids instead.
-        num_replabels: replabel r stands for r + 1 more copies of the token before it.
+        num_replabels: replabel r stands for r + 1 more copies of the token before it. By default
+            there is one, unless garbage tells a repeated token from a long one.
         garbage: add a class that must come before, between and after the labels.
         reduction, zero_infinity, batch_first, lexicon: as for `CTCLoss`.
 
@@ -37,7 +38,7 @@ class ASGLoss(Criterion):
         self,
         num_tokens: int | None = None,
         *,
-        num_replabels: int = 0,
+        num_replabels: int | None = None,
         garbage: bool = False,
         reduction: str = "mean",
         zero_infinity: bool = False,
@@ -46,6 +47,8 @@ class ASGLoss(Criterion):
     ) -> None:
         super().__init__(reduction, zero_infinity, batch_first, lexicon)
         self.num_tokens = None if num_tokens is None else integer("num_tokens", num_tokens, least=1)
+        if num_replabels is None:
+            num_replabels = 0 if garbage else 1
         self.num_replabels = integer("num_replabels", num_replabels)
         self.garbage = bool(garbage)
         self.num_tokens = len(self._topology.tokens)

@@ -64,11 +64,17 @@ class BaseCriterion(StoredModule, abc.ABC):
         if name in _SHAPE_THE_GRAPHS:
             self._derived.clear()
 
-    def _require_columns(self, columns: int, needed: int) -> None:
-        if columns < needed:
+    def _frames(self, scores: Scores, input_lengths: Lengths) -> Frames:
+        """A caller's scores, checked."""
+        frames = Frames(scores, input_lengths, self.batch_first)
+        self._require_columns(frames.columns, self.num_outputs)
+        return frames
+
+    def _require_columns(self, columns: int, needed: int | None) -> None:
+        if needed not in (None, columns):
             raise ValueError(
-                f"scores has {columns} columns, but this {type(self).__name__} needs "
-                f"{needed}, its num_outputs"
+                f"scores has {columns} columns in its last dimension, but this "
+                f"{type(self).__name__} needs {needed}, its num_outputs"
             )
 
     def _combine(self, totals: torch.Tensor) -> torch.Tensor:
@@ -107,6 +113,10 @@ class BaseCriterion(StoredModule, abc.ABC):
         scored = score(frames, self._terms_for(frames.columns, targets))
         return self._combine(scored.totals), scored
 
+    def _is_never_negative(self, targets: PreparedTargets) -> bool:
+        """Whether the denominator, if there is one, holds all the weight of the numerator."""
+        return False
+
     def _factors(self, targets: PreparedTargets) -> tuple[float, ...] | None:
         """By term, if `_losses` is just the sum of the totals times these. That is faster."""
         return None
@@ -118,6 +128,10 @@ class BaseCriterion(StoredModule, abc.ABC):
     def _search_graph(self, columns: int) -> SearchGraph:
         """For `BeamDecoder`: one graph of every token sequence, with no language model in it."""
         raise TypeError(f"{type(self).__name__} has no graph of token sequences to search")
+
+    def _own_search_graph(self, columns: int) -> SearchGraph:
+        """The same where no other language model is given: with the criterion's, if it has one."""
+        return self._search_graph(columns)
 
     def _transcript_graphs(
         self, frames: Frames, targets: PreparedTargets
@@ -155,7 +169,7 @@ class BaseCriterion(StoredModule, abc.ABC):
         input_lengths: Lengths,
         target_lengths: Integers | None,
     ) -> tuple[Frames, PreparedTargets]:
-        frames = Frames(scores, input_lengths, self.batch_first)
+        frames = self._frames(scores, input_lengths)
         targets = self._prepare(targets if frames.batched else as_batch(targets), target_lengths)
         if len(targets) != len(frames.rows):
             raise ValueError(
@@ -225,7 +239,7 @@ class BaseCriterion(StoredModule, abc.ABC):
 
         An utterance with no path gives no tokens. NaN or +inf in its scores is an error.
         """
-        frames = Frames(scores, input_lengths, self.batch_first)
+        frames = self._frames(scores, input_lengths)
         decoded = self._best_tokens(frames)
         return decoded if frames.batched else decoded[0]
 
@@ -338,9 +352,7 @@ class Criterion(BaseCriterion):
         return self._derived["topology"]
 
     def _topology_for(self, columns: int) -> Topology:
-        topology = self._topology
-        self._require_columns(columns, topology.num_outputs)
-        return topology
+        return self._topology
 
     @property
     def num_outputs(self) -> int | None:

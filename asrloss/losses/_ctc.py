@@ -210,7 +210,6 @@ class CTCLoss(Criterion):
     def _read(self, frames: Frames) -> Frames:
         if not (self.from_logits or self.prior_scale):
             return frames
-        self._require_columns(frames.columns, self.num_outputs or 0)
         scores = frames.scores.to(frames.dtype)
         if self.from_logits:
             normalizers = log_sums(scores)[1].to(frames.dtype)

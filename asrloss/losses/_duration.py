@@ -82,7 +82,7 @@ class DurationCRFLoss(BaseCriterion):
         """
         if not durations:
             return super().decode(scores, input_lengths)
-        frames = Frames(scores, input_lengths, self.batch_first)
+        frames = self._frames(scores, input_lengths)
         found = self._best_segments(frames)
         return found if frames.batched else found[0]
 
@@ -114,8 +114,7 @@ class DurationCRFLoss(BaseCriterion):
             parts.append(widen(parameter).flatten())
         return torch.cat(parts)
 
-    def _any_sequence(self, columns: int, continues: int = -1) -> Term:
-        self._require_columns(columns, self.num_labels)
+    def _any_sequence(self, continues: int = -1) -> Term:
         key = str((self.num_labels, self.max_duration, self.frame_labels, continues))
         scores = self._arc_scores()
         if key not in self._derived:
@@ -131,11 +130,14 @@ class DurationCRFLoss(BaseCriterion):
         return prepared
 
     def _terms_for(self, columns: int, targets: PreparedTargets) -> list[Term]:
-        denominator = self._any_sequence(columns)
+        denominator = self._any_sequence()
         numerators = native.Durations(self._tokens, self.max_duration).numerators(
             native_lattices(targets), self.frame_labels, torch.get_num_threads()
         )
         return [Term(numerators, denominator.parameters), denominator]
+
+    def _is_never_negative(self, targets: PreparedTargets) -> bool:
+        return True
 
     def _batch(
         self,
@@ -167,7 +169,7 @@ class DurationCRFLoss(BaseCriterion):
     def _best_segments(self, frames: Frames) -> list[list[tuple[int, int]]]:
         continues = self._tokens[-1] + 1
         found = []
-        for tokens in best_tokens(frames, self._any_sequence(frames.columns, continues)):
+        for tokens in best_tokens(frames, self._any_sequence(continues)):
             starts = [t for t, token in enumerate(tokens) if token != continues]
             ends = [*starts[1:], len(tokens)]
             found.append([(tokens[a], b - a) for a, b in zip(starts, ends, strict=False)])
@@ -180,4 +182,4 @@ class DurationCRFLoss(BaseCriterion):
         ]
 
     def _search_graph(self, columns: int) -> SearchGraph:
-        return SearchGraph(self._any_sequence(columns))
+        return SearchGraph(self._any_sequence())

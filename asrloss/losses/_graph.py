@@ -11,7 +11,7 @@ import torch
 
 from asrloss._arguments import Integers, describe, integer, scale
 from asrloss.engine._devices import upload
-from asrloss.engine._frames import Frames
+from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.engine._score import Term, widen
 from asrloss.engine._search import SearchGraph
 from asrloss.fsa._checks import check_columns
@@ -90,12 +90,16 @@ class GraphLoss(BaseCriterion):
     @property
     def num_outputs(self) -> int | None:
         """The number of columns that the model must give; None if nothing tells."""
-        if self._columns is not None:
-            return self._columns
         with torch.no_grad():
-            graph = self._denominator()
-        ids = self._tokens() if graph is None else graph._arcs.numpy()[:, 2]
-        return None if ids is None else int(np.max(ids, initial=0)) + 1
+            return self._columns or self._width(self._denominator())
+
+    def _width(self, denominator: Fsa | None) -> int | None:
+        ids = self._tokens() if denominator is None else denominator._arcs.numpy()[:, 2]
+        return self._columns or (None if ids is None else int(np.max(ids, initial=0)) + 1)
+
+    def _frames(self, scores: Scores, input_lengths: Lengths) -> Frames:
+        """The width is checked with the denominator, which is then made only once for a call."""
+        return Frames(scores, input_lengths, self.batch_first)
 
     def prepare(self, targets: Targets, target_lengths: Integers | None = None) -> PreparedTargets:
         """Check and spell the targets ahead of the call. Their graphs are made in the call."""
@@ -124,6 +128,13 @@ class GraphLoss(BaseCriterion):
             return None
         return _one_graph("denominator", graph if isinstance(graph, Fsa) else graph())
 
+    def _denominator_for(self, columns: int) -> Fsa | None:
+        graph = self._denominator()
+        self._require_columns(columns, self._width(graph))
+        if graph is not None:
+            check_columns("denominator", graph, columns, "scores")
+        return graph
+
     def _numerator(self, targets: PreparedTargets, n: int, columns: int) -> Fsa:
         where = f"numerator, for the target of utterance {n}"
         target = _target(targets, n)
@@ -136,14 +147,11 @@ class GraphLoss(BaseCriterion):
         return graph
 
     def _numerators(self, columns: int, targets: PreparedTargets) -> list[Fsa]:
-        self._require_columns(columns, self._columns or 0)
         self._check_ids(targets)
         return [self._numerator(targets, n, columns) for n in range(len(targets))]
 
     def _terms_for(self, columns: int, targets: PreparedTargets) -> list[Term]:
-        denominator = self._denominator()
-        if denominator is not None:
-            check_columns("denominator", denominator, columns, "scores")
+        denominator = self._denominator_for(columns)
         graphs = self._numerators(columns, targets)
         scores = [widen(g.scores) for g in graphs] or [torch.zeros(0, device="cpu")]
         device = next((each.device for each in scores if not each.is_cpu), scores[0].device)
@@ -172,11 +180,9 @@ class GraphLoss(BaseCriterion):
         return [[first, last], [last]]
 
     def _transducer(self, columns: int) -> Fsa:
-        graph = self._denominator()
+        graph = self._denominator_for(columns)
         if graph is None or not hasattr(graph, "aux_labels"):
             raise ValueError("decode needs a denominator with aux_labels, which name the tokens")
-        self._require_columns(columns, self._columns or 0)
-        check_columns("denominator", graph, columns, "scores")
         return graph
 
     def _search_graph(self, columns: int) -> SearchGraph:
@@ -185,6 +191,7 @@ class GraphLoss(BaseCriterion):
     def _transcript_graphs(
         self, frames: Frames, targets: PreparedTargets
     ) -> tuple[Frames, SearchGraph]:
+        self._require_columns(frames.columns, self.num_outputs)
         return frames, marked_graphs(self._numerators(frames.columns, targets), shared=False)
 
     def _gap_columns(self, columns: int) -> tuple[int, ...]:

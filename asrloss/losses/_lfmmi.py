@@ -185,7 +185,6 @@ class LFMMILoss(Criterion):
         return graph, lm._arc_scores() if isinstance(lm, LearnedBigram) else widen(graph.scores)
 
     def _terms_for(self, columns: int, targets: PreparedTargets) -> list[Term]:
-        self._require_columns(columns, self.num_outputs)
         graph, scores = self._language_model()
         if targets._graphs is None and (len(targets) or self._knows_tokens()):
             numerator = Term(self._topology.numerators(targets, graph), scores)
@@ -286,9 +285,8 @@ class LFMMILoss(Criterion):
             return SearchGraph(Term(self._topology_for(columns).denominator()))
         return super()._search_graph(columns)
 
-    def _topology_for(self, columns: int) -> Topology:
-        self._require_columns(columns, self.num_outputs)
-        return self._topology
+    def _own_search_graph(self, columns: int) -> SearchGraph:
+        return SearchGraph(self._search_space(self._topology), vocabulary=self._topology.tokens)
 
     def _gap_columns(self, columns: int) -> tuple[int, ...]:
         return super()._gap_columns(columns) if self._knows_tokens() else ()

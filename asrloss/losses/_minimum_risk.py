@@ -146,7 +146,6 @@ class MinimumRiskLoss(BaseCriterion):
 
     def _losses(self, frames: Frames, targets: PreparedTargets) -> tuple[torch.Tensor, Scored]:
         padded, used = frames.padded(), slice(self.num_outputs)
-        self._require_columns(padded.columns, self.num_outputs or 1)
         peaks = padded.scores[:, :, used].detach().amax(2, keepdim=True)
         # Any column may be in a hypothesis, so NaN in any must spoil the utterance.
         scores = padded.scores + torch.where(peaks < math.inf, 0, math.nan)
@@ -233,6 +232,9 @@ class MinimumRiskLoss(BaseCriterion):
 
     def _search_graph(self, columns: int) -> SearchGraph:
         return self.criterion._search_graph(columns)
+
+    def _own_search_graph(self, columns: int) -> SearchGraph:
+        return self.criterion._own_search_graph(columns)
 
     def _transcript_graphs(
         self, frames: Frames, targets: PreparedTargets

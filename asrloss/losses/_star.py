@@ -88,7 +88,11 @@ class StarCriterion(Criterion):
     def _topology_for(self, columns: int) -> Topology:
         if self.num_tokens is not None:
             return super()._topology_for(columns)
-        self._require_columns(columns, max(2, self.blank + 1))
+        if columns < (least := max(2, self.blank + 1)):
+            raise ValueError(
+                f"scores has {columns} columns, but this {type(self).__name__} needs {least} or "
+                "more"
+            )
         return ctc_topology(self._TOPOLOGY, self.blank, columns - 1, None)
 
     def _stars_for(self, padded: Frames, targets: PreparedTargets) -> Stars:

@@ -12,6 +12,7 @@ from asrloss.fsa import Fsa
 from asrloss.graphs._back_off import BackOffBigram
 from asrloss.graphs._bigram import LearnedBigram
 from asrloss.graphs._lexicon import Lexicon
+from asrloss.graphs._lm_symbols import require_tokens, spells
 from asrloss.graphs._ngram import NGram
 from asrloss.graphs._topology import TokenGraph, Topology
 
@@ -38,11 +39,7 @@ def _symbols(lm: NGram, topology: Topology, lexicon: Lexicon | None) -> dict[Any
     tokens = set(topology.tokens)
     if lexicon is not None and lm._is_over_strings:
         symbols = {name: i for name, i in lexicon.tokens.items() if i in tokens}
-        if not any(word in symbols for word in lm.vocabulary):
-            raise ValueError(
-                f"lm must be over the lexicon's tokens, but it is over {lm.vocabulary[-1]!r} "
-                "and the like"
-            )
+        require_tokens(lm, symbols, spells(lexicon), "a model of words belongs to BeamDecoder")
         return symbols
     for word in lm.vocabulary:
         if word not in tokens:

@@ -36,7 +36,7 @@ class WordPieceLoss(BaseCriterion):
             text is what the lexicon spells, and ids are the lexicon's.
         blank: "none", "optional", or "forced" before, between and after the pieces.
         allow_repeats: count each way to divide a run between equal neighbours. Without it they
-            need a blank between them, which must be "optional".
+            need a blank between them, which must be "optional"; with that blank it is the default.
         ngram: the order of learned transitions between the columns of frames.
         transitions: or else their graph, in which label l is column l - 1, and arcs labelled 0
             take no frame. With either, the loss is normalised by the transitions' total.
@@ -55,8 +55,8 @@ class WordPieceLoss(BaseCriterion):
     def __init__(
         self,
         pieces: Sequence[Sequence[str]],
-        blank: str = "none",
-        allow_repeats: bool = True,
+        blank: str = "optional",
+        allow_repeats: bool | None = None,
         ngram: int = 0,
         transitions: Fsa | None = None,
         *,
@@ -67,7 +67,8 @@ class WordPieceLoss(BaseCriterion):
         lexicon: Lexicon | None = None,
     ) -> None:
         super().__init__(reduction, zero_infinity, batch_first, lexicon)
-        self.blank, self.allow_repeats = blank, bool(allow_repeats)
+        self.blank = blank
+        self.allow_repeats = blank != "optional" if allow_repeats is None else bool(allow_repeats)
         self._check_blank()
         self._derived["pieces"] = known = PieceSet(pieces, blank, word_prefix, lexicon)
         self._names, self._word_prefix = known.names, word_prefix
@@ -159,15 +160,16 @@ class WordPieceLoss(BaseCriterion):
         )
 
     def _terms_for(self, columns: int, targets: PreparedTargets) -> list[Term]:
-        self._require_columns(columns, self.num_outputs)
         # One float64 copy for both terms, so that their gradients cancel before they are rounded.
         numerator, graph = Term(self._numerators(targets, False), self._arc_scores()), self._graph()
         if graph is None:
             return [numerator]
         return [numerator, Term(lay_out(graph, 0, label_offset=1), numerator.parameters)]
 
-    def _any_sequence(self, columns: int, repeats: bool) -> Term:
-        self._require_columns(columns, self.num_outputs)
+    def _is_never_negative(self, targets: PreparedTargets) -> bool:
+        return not self.allow_repeats or self.blank == "forced"
+
+    def _any_sequence(self, repeats: bool) -> Term:
         key = f"any sequence, {repeats=}"
         if key not in self._derived:
             pieces, as_units = self._piece_set.native, self.lexicon is not None
@@ -176,17 +178,16 @@ class WordPieceLoss(BaseCriterion):
 
     def _best_tokens(self, frames: Frames) -> list[list[int]]:
         # With repeats the graph is smaller and has the same best path, for a run wins ties whole.
-        return best_tokens(frames, self._any_sequence(frames.columns, repeats=True))
+        return best_tokens(frames, self._any_sequence(repeats=True))
 
     def _search_graph(self, columns: int) -> SearchGraph:
         if self.allow_repeats or self._graph() is not None or self.lexicon is not None:
-            return SearchGraph(self._any_sequence(columns, self.allow_repeats))
-        return SearchGraph(self._any_sequence(columns, True), repeats="apart")
+            return SearchGraph(self._any_sequence(self.allow_repeats))
+        return SearchGraph(self._any_sequence(True), repeats="apart")
 
     def _transcript_graphs(
         self, frames: Frames, targets: PreparedTargets
     ) -> tuple[Frames, SearchGraph]:
-        self._require_columns(frames.columns, self.num_outputs)
         graphs = self._numerators(targets, as_units=self.lexicon is not None)
         return frames, SearchGraph(Term(graphs, self._arc_scores()))
 
