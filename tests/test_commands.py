@@ -91,6 +91,22 @@ def test_demo_recognises_held_out_voices(demo, criterion):
     assert 15 < figures["perplexity"] < 60  # 24 words, drawn uniformly
 
 
+def test_every_criterion_and_epoch_counts_token_errors_over_the_same_tokens(demo):
+    shortest = {}
+    for word, *phones in lines(demo / "corpus/lexicon.txt"):
+        shortest[word] = min(len(phones), shortest.get(word, len(phones)))
+
+    def tokens(split):
+        said = [line[1:] for path in demo.glob(f"corpus/{split}/*/1/*.txt") for line in lines(path)]
+        return sum(shortest[word] for words in said for word in words)
+
+    for name in ("ctc", "asg", "lfmmi"):
+        results = json.loads((demo / name / "results.json").read_text())
+        assert results["test"]["tokens"] == results["decoding"]["tokens"] == tokens("test")
+        epochs = records(demo / name / "metrics.jsonl")
+        assert {epoch["dev"]["tokens"] for epoch in epochs} == {tokens("dev")}
+
+
 @pytest.mark.parametrize("seconds", [0.1, 1000])
 def test_decode_repeats_the_end_of_training_at_any_batch_size(demo, seconds):
     results = json.loads((demo / "asg/results.json").read_text())

@@ -12,7 +12,7 @@ import yaml
 from click.testing import CliRunner
 
 from asrloss.cli._main import main
-from asrloss.decoding import _error_rate
+from asrloss.decoding._error_rate import interval
 from asrloss.training.comparing import _curves
 from asrloss.training.comparing._significance import paired_p_value
 
@@ -22,9 +22,8 @@ PLOT = _curves._plot
 
 @pytest.fixture(autouse=True)
 def quick(tmp_path, monkeypatch):
-    """Fewer resamplings, and in place of each plot the numbers that it would show."""
+    """In place of each plot the numbers that it would show."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_error_rate, "REPLICATIONS", 400)
     monkeypatch.setattr(_curves, "_plot", json.dumps)
 
 
@@ -117,9 +116,8 @@ def test_runs_rank_by_word_errors_whatever_their_objectives_and_token_errors():
     assert column("behind_best") == ["0.0", "0.5", "10.0"]
     assert column("significant") == ["", "False", "True"]
     assert float(rows["worse"]["p_value"]) == 2 / 2**20
-    # Each utterance is at 0% or 40%: a standard error of 20 / sqrt(20) points.
     bounds = [float(rows["best"][end]) for end in ("wer_low", "wer_high")]
-    assert bounds == pytest.approx([20 - 8.8, 20 + 8.8], abs=2)
+    assert bounds == list(interval(base, [10] * 20))
 
     lines = [line.split() for line in text.splitlines()]
     assert ["best", "lfmmi", "2/2", "7.0000", "14.0000", "30.00%", "3", "200.0", "20.0%"] in lines
@@ -179,6 +177,14 @@ def test_no_verdict_across_test_sets_or_units():
     assert "cannot be compared" not in compare("a")[0]
 
 
+def test_token_errors_over_different_numbers_of_tokens_are_pointed_out():
+    write_run("a", [1])
+    path = write_run("b", [1]) / "test/utterances.jsonl"
+    assert "numbers of tokens" not in compare("a", "b")[0]
+    path.write_text(path.read_text().replace('"tokens": 40', '"tokens": 41'))
+    assert "different numbers of tokens (a 40, b 41)" in compare("a", "b")[0]
+
+
 def test_names_and_transcripts_stay_text(monkeypatch):
     monkeypatch.setattr(_curves, "_plot", PLOT)
     names = ["=1+1", '<img src=x onerror="f()">$\\frac{,é', "-{{ 7 }}&amp;\x1b[2J"]
@@ -219,7 +225,7 @@ def test_finding_and_naming_runs():
     [
         ("metrics.jsonl", '{"vers\n{}\n', "metrics.jsonl, line 1 is not JSON"),
         ("metrics.jsonl", '{"version": 1}', "metrics.jsonl, line 1: epoch: Field required"),
-        ("results.json", '{"version": 2}', "format version 2; this asrloss reads version 1"),
+        ("results.json", '{"version": 3}', "format version 3; this asrloss reads versions 1 and 2"),
         ("test/utterances.jsonl", '{"vers', "utterances.jsonl, line 1 is not JSON"),
         ("config.yaml", "a: [", "config.yaml is not YAML"),
         ("config.yaml", "- a", "a config is a mapping"),

@@ -56,11 +56,11 @@ def test_run_writes_its_files_and_the_checkpoint_reproduces_them(options):
         "test",
     ]
     assert [(line["version"], line["epoch"], line["utterances"]) for line in metrics] == [
-        (1, 1, 8),
-        (1, 2, 8),
+        (2, 1, 8),
+        (2, 2, 8),
     ]
     assert 0 < metrics[1]["objective"] < metrics[0]["objective"] < math.inf
-    assert results["version"] == 1
+    assert results["version"] == 2
     assert results["dev"] == metrics[1]["dev"]
     assert results["ter"] == 100 * results["test"]["token_errors"] / results["test"]["tokens"]
 

@@ -1,14 +1,17 @@
 """Errors of a hypothesis against its reference, and how far their rate can be trusted."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import TypeVar
 
 import kaldialign
 import numpy as np
+import scipy.stats
 
-REPLICATIONS = 10_000
-_DRAWS_AT_ONCE = 2**16
+from asrloss._text import normalize
+
+# The chance that a 95% interval leaves on each side.
+_TAIL = 0.025
 
 Symbol = TypeVar("Symbol", bound=int | str)
 Pronunciations = Sequence[Sequence[int]]
@@ -35,20 +38,35 @@ class Errors:
         return 100 * self.total / max(1, self.length)
 
 
+def _compared(symbol: int | str | None) -> int | str | None:
+    return normalize(symbol) if isinstance(symbol, str) else symbol
+
+
+def is_same(said: Symbol | None, heard: Symbol | None) -> bool:
+    """Spellings that Unicode holds equivalent are one word."""
+    return _compared(said) == _compared(heard)
+
+
 def pair_up(
     reference: Sequence[Symbol], hypothesis: Sequence[Symbol]
 ) -> list[tuple[Symbol | None, Symbol | None]]:
     """An alignment with the fewest edits. None stands opposite an insertion or a deletion."""
-    # Numbered, so that no word can be taken for the mark of a gap.
-    symbols = [None, *dict.fromkeys([*reference, *hypothesis])]
-    number = {symbol: i for i, symbol in enumerate(symbols)}
-    pairs = kaldialign.align([number[s] for s in reference], [number[s] for s in hypothesis], 0)
-    return [(symbols[said], symbols[heard]) for said, heard in pairs]
+    # Numbered from 1, so that no word can be taken for the mark of a gap.
+    numbers: dict[int | str | None, int] = {}
+    numbered = (
+        [numbers.setdefault(_compared(symbol), len(numbers) + 1) for symbol in symbols]
+        for symbols in (reference, hypothesis)
+    )
+    said, heard = iter(reference), iter(hypothesis)
+    return [
+        (next(said) if i else None, next(heard) if j else None)
+        for i, j in kaldialign.align(*numbered, 0)
+    ]
 
 
 def count_errors(reference: Sequence[Symbol], hypothesis: Sequence[Symbol]) -> Errors:
     pairs = pair_up(reference, hypothesis)
-    wrong = sum(said != heard for said, heard in pairs)
+    wrong = sum(not is_same(said, heard) for said, heard in pairs)
     insertions, deletions = len(pairs) - len(reference), len(pairs) - len(hypothesis)
     return Errors(wrong - insertions - deletions, insertions, deletions, len(reference))
 
@@ -56,19 +74,23 @@ def count_errors(reference: Sequence[Symbol], hypothesis: Sequence[Symbol]) -> E
 def token_errors(
     words: Sequence[Pronunciations], hypothesis: Sequence[int], silence: int | None = None
 ) -> Errors:
-    """The errors against the closest choice of one pronunciation per word, silence aside."""
+    """The errors against the closest choice of one pronunciation per word, silence aside.
+
+    They are counted over the length of the shortest choice, which the hypothesis cannot change.
+    """
     heard = [token for token in hypothesis if token != silence]
     words = [[[token for token in way if token != silence] for way in word] for word in words]
-    return count_errors(_closest_reference(words, heard), heard)
+    errors = count_errors(_closest_reference(words, heard), heard)
+    return replace(errors, length=sum(min(map(len, word)) for word in words))
 
 
 def _closest_reference(words: Sequence[Pronunciations], hypothesis: Sequence[int]) -> list[int]:
-    """Among equally close references the shortest, which gives the highest rate.
+    """Among equally close references, the shortest.
 
     Levenshtein's row passes through each pronunciation of a word in turn and the results merge by
     their minimum, so the time is the hypothesis's length times the length of all pronunciations.
     One pass from the end gives the cost of what follows each word; one from the start then chooses.
-    The engine's `edit_distances` would give only the distance, where a rate needs the reference.
+    The engine's `edit_distances` would give only the distance, and not the kinds of error.
     """
     if all(len(word) == 1 for word in words):
         return [token for word in words for token in word[0]]
@@ -97,21 +119,29 @@ def _closest_reference(words: Sequence[Pronunciations], hypothesis: Sequence[int
     return reference
 
 
-def bootstrap_rates(errors: Sequence[int], lengths: Sequence[int]) -> np.ndarray:
-    """The error rates, in percent, of test sets drawn with replacement from these utterances.
-
-    The draws depend on the number of utterances alone, so two systems' rates are paired.
-    """
-    counts = np.array([errors, lengths], dtype=np.int64)
-    size, rng = len(errors), np.random.default_rng(0)
-    step = max(1, _DRAWS_AT_ONCE // max(1, size))
-    shapes = [(min(step, REPLICATIONS - done), size) for done in range(0, REPLICATIONS, step)]
-    sums = [counts.take(rng.integers(size, size=shape), 1).sum(2) for shape in shapes]
-    wrong, said = np.concatenate(sums, axis=1)
-    return 100 * wrong / np.maximum(1, said)
-
-
 def interval(errors: Sequence[int], lengths: Sequence[int]) -> tuple[float, float]:
-    """The middle 95% of `bootstrap_rates`."""
-    low, high = np.percentile(bootstrap_rates(errors, lengths), [2.5, 97.5])
-    return float(low), float(high)
+    """A 95% interval, in percent, for the rate of utterances with these errors and lengths.
+
+    It is Clopper and Pearson's, with the utterance as the unit. Their lower limit supposes one more
+    trial that is right, and their upper limit one more that is wrong. Here that is a whole
+    utterance, as long as that of the average word, since errors come in clusters.
+    """
+    extra = max(1.0, np.square(lengths).sum() / max(1, sum(lengths)))
+    said = np.append(lengths, extra)
+    surplus = np.subtract(errors, lengths).max(initial=0)
+    rate = sum(errors) / max(1, sum(lengths))
+    low = _quantile(_TAIL, np.append(errors, 0), said)
+    high = _quantile(1 - _TAIL, np.append(errors, extra + surplus), said)
+    return 100 * min(low, rate), 100 * max(high, rate)
+
+
+def _quantile(level: float, wrong: np.ndarray, said: np.ndarray) -> float:
+    """Of a distribution with the pooled rate's mean, and its variance between utterances."""
+    mean = wrong.sum() / said.sum()
+    variance = np.square((wrong - mean * said) / said.sum()).sum() * len(said) / (len(said) + 1)
+    if variance == 0:
+        return float(mean)
+    if (wrong > said).any():  # Insertions take a rate past 100%, where the beta ends.
+        return float(scipy.stats.gamma.ppf(level, mean**2 / variance, scale=variance / mean))
+    trials = mean * (1 - mean) / variance - 1
+    return float(scipy.stats.beta.ppf(level, mean * trials, (1 - mean) * trials))

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from urllib.parse import quote
 
-from asrloss.decoding._error_rate import pair_up
+from asrloss.decoding._error_rate import is_same, pair_up
 
 _SPACE = re.compile(r"[\x00-\x20]")
 _NOT_IN_FILE_NAMES = re.compile(r'^\.|[\x00-\x1f/\\:*?"<>|%]')
@@ -25,8 +25,8 @@ def error_lines(reference: Sequence[str], hypothesis: Sequence[str]) -> Iterator
     """The two word sequences one above the other, with S, I or D under each error."""
     columns = [("ref:", "hyp:", "")]
     for said, heard in pair_up(reference, hypothesis):
-        mark = "" if said == heard else "I" if said is None else "D" if heard is None else "S"
-        columns.append((said or "*", heard or "*", mark))
+        mark = "I" if said is None else "D" if heard is None else "S"
+        columns.append((said or "*", heard or "*", "" if is_same(said, heard) else mark))
     widths = [max(map(_width, column)) for column in columns]
     for row in zip(*columns, strict=True):
         cells = (cell + " " * (n - _width(cell)) for cell, n in zip(row, widths, strict=True))

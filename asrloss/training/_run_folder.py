@@ -20,9 +20,12 @@ CHECKPOINT = "checkpoint.pt"
 LAST = "last.pt"
 LOCK = ".lock"
 TEST = "test"  # The folder of the decoded test set.
-UTTERANCES = "utterances.jsonl"  # In that, and in a folder of `asrloss decode`.
-METRICS_VERSION = 1
-RESULTS_VERSION = 1
+# In that, and in a folder of `asrloss decode`.
+UTTERANCES = "utterances.jsonl"
+SUMMARY = "summary.json"
+# Of metrics, results and a decoded set. In version 1, `tokens` is the length of the pronunciations
+# closest to the hypotheses, and intervals are the bootstrap's.
+FIGURES_VERSION = 2
 # What may differ when a run is resumed: keys, and whole sections.
 FREE_ON_RESUME = {
     *("name", "out", "cache", "resume", "device", "checkpoint", "log", "decode"),
@@ -110,7 +113,7 @@ def claim_folder(config: Config) -> Iterator[Config]:
 
 def append_metrics(folder: Path, metrics: dict[str, Any]) -> None:
     with open(folder / METRICS, "a", encoding="utf-8") as file:
-        file.write(json.dumps({"version": METRICS_VERSION, **metrics}) + "\n")
+        file.write(json.dumps({"version": FIGURES_VERSION, **metrics}) + "\n")
         file.flush()
         os.fsync(file.fileno())  # A checkpoint that comes after this line relies on it.
 
@@ -131,6 +134,6 @@ def rewind_metrics(folder: Path, epochs: int) -> dict[str, Any]:
 def write_results(folder: Path, results: dict[str, Any]) -> None:
     """Mark the run as finished, and remove what only served to resume it."""
     with atomic_write(folder / RESULTS) as file:
-        file.write(json.dumps({"version": RESULTS_VERSION, **results}, indent=2).encode() + b"\n")
+        file.write(json.dumps({"version": FIGURES_VERSION, **results}, indent=2).encode() + b"\n")
     for path in (folder / LAST, *folder.glob("*.pt.partial")):
         path.unlink(missing_ok=True)

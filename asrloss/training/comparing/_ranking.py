@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+from asrloss._text import normalize
 from asrloss.decoding._error_rate import interval
 from asrloss.training.comparing._runs import Run, Utterance
 from asrloss.training.comparing._significance import LEVEL, paired_p_value
@@ -125,13 +126,14 @@ class Comparison:
         heard: dict[tuple[str, str], list[tuple[Run, Utterance]]] = {}
         for run in self.finished:
             for utterance in run.utterances:
-                heard.setdefault((utterance.id, utterance.reference), []).append((run, utterance))
+                key = utterance.id, normalize(utterance.reference)
+                heard.setdefault(key, []).append((run, utterance))
 
         def gap(group: list[tuple[Run, Utterance]]) -> int:
             errors = [utterance.word_errors for _, utterance in group]
             return max(errors) - min(errors)
 
-        groups = [each for each in heard.values() if len({u.hypothesis for _, u in each}) > 1]
+        groups = [g for g in heard.values() if len({normalize(u.hypothesis) for _, u in g}) > 1]
         return sorted(groups, key=gap, reverse=True)
 
     def notes(self) -> Iterator[str]:
@@ -152,6 +154,25 @@ class Comparison:
             yield "The test sets differ: these error rates cannot be compared."
         if len({run.settings["units.type"] for run in self.runs}) > 1:
             yield "The units differ: these token errors cannot be compared."
+        elif _same_test_set(self.finished):
+            for split, totals in (("Test", _test_tokens), ("Dev", _dev_tokens)):
+                counts = [(run.name, count) for run in self.runs for count in totals(run)]
+                if len({count for _, count in counts}) > 1:
+                    listed = ", ".join(f"{name} {count}" for name, count in counts)
+                    yield (
+                        f"{split} token errors are counted over different numbers of tokens "
+                        f"({listed}): these rates cannot be compared."
+                    )
+
+
+def _test_tokens(run: Run) -> list[int]:
+    if run.utterances:
+        return [sum(utterance.tokens for utterance in run.utterances)]
+    return [run.results.test.tokens] if run.results and run.results.test.tokens else []
+
+
+def _dev_tokens(run: Run) -> list[int]:
+    return [epoch.dev.tokens for epoch in run.epochs[-1:] if epoch.dev and epoch.dev.tokens]
 
 
 def _counts(run: Run, measure: Measure) -> tuple[list[int], list[int]]:
@@ -171,7 +192,7 @@ def _rate(run: Run, measure: Measure) -> float | None:
 
 
 def _transcripts(run: Run) -> list[tuple[str, str]]:
-    return [(utterance.id, utterance.reference) for utterance in run.utterances]
+    return [(utterance.id, normalize(utterance.reference)) for utterance in run.utterances]
 
 
 def _same_test_set(runs: Sequence[Run]) -> bool:

@@ -19,10 +19,11 @@ class Evaluation(BaseModel):
     utterances: int
     dropped: int
     ter: float
+    tokens: int | None = None
 
 
 class Epoch(BaseModel):
-    version: Literal[1]
+    version: Literal[1, 2]
     epoch: int
     step: int
     objective: float
@@ -33,13 +34,13 @@ class Epoch(BaseModel):
 
 
 class Results(BaseModel):
-    version: Literal[1]
+    version: Literal[1, 2]
     test: Evaluation
     wer: float | None = None
 
 
 class Utterance(BaseModel):
-    version: Literal[1]
+    version: Literal[1, 2]
     id: str
     reference: str
     hypothesis: str
@@ -142,7 +143,7 @@ def _record(kind: type[Record], text: bytes, source: str) -> Record:
     except ValidationError as error:
         first = error.errors()[0]
         if first["loc"] == ("version",) and first["type"] != "missing":
-            problem = f"format version {first['input']!r}; this asrloss reads version 1"
+            problem = f"format version {first['input']!r}; this asrloss reads versions 1 and 2"
         else:
             problem = f"{'.'.join(map(str, first['loc'])) or 'the whole'}: {first['msg']}"
         raise ValueError(f"{source}: {problem}") from None

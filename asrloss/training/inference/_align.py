@@ -29,6 +29,7 @@ from asrloss.training.inference._search import word_lexicon
 from asrloss.training.inference._system import System, find_checkpoints, load_system, own_frames
 
 TRANSCRIPT_SUFFIXES = (".txt", ".lab")
+SUMMARY_VERSION = 1
 TIERS = ("words", "tokens")
 _CAUSES = {
     Status.TOO_SHORT: "the audio is too short for its transcript",
@@ -58,7 +59,7 @@ def align(
     failed = dict(sorted(result.summaries["failed"]))
     rows = in_order(result)
     _write(folder, rows)
-    write_summary(folder, {"aligned": len(rows), "failed": failed})
+    write_summary(folder, {"aligned": len(rows), "failed": failed}, SUMMARY_VERSION)
 
     if failed:
         key, cause = next(iter(failed.items()))

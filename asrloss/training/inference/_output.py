@@ -13,11 +13,10 @@ from asrloss.decoding._result import Result
 from asrloss.decoding._timing import ctm_lines
 from asrloss.training._distributed import shared
 from asrloss.training._files import atomic_write
-from asrloss.training._run_folder import UTTERANCES, fresh_folder
+from asrloss.training._run_folder import FIGURES_VERSION, SUMMARY, UTTERANCES, fresh_folder
 from asrloss.training.inference._search import Search
 
-SUMMARY = "summary.json"
-OUTPUT_VERSION = 1
+NBEST_VERSION = 1
 
 
 def check_empty(out: Path | None) -> None:
@@ -38,12 +37,12 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
         file.writelines(f"{line}\n".encode(errors="surrogateescape") for line in lines)
 
 
-def write_summary(folder: Path, summary: dict[str, Any]) -> None:
-    write_lines(folder / SUMMARY, [_json(summary, indent=2)])
+def write_summary(folder: Path, summary: dict[str, Any], version: int = FIGURES_VERSION) -> None:
+    write_lines(folder / SUMMARY, [_json(version, summary, indent=2)])
 
 
-def _json(record: dict[str, Any], indent: int | None = None) -> str:
-    return json.dumps({"version": OUTPUT_VERSION, **record}, indent=indent, ensure_ascii=False)
+def _json(version: int, record: dict[str, Any], indent: int | None = None) -> str:
+    return json.dumps({"version": version, **record}, indent=indent, ensure_ascii=False)
 
 
 def in_order(result: Result) -> list[dict[str, Any]]:
@@ -104,7 +103,7 @@ def write_decoded(folder: Path, result: Result) -> None:
     write_lines(folder / "hypotheses.ctm", ctm_lines((row["place"], row["timed"]) for row in rows))
     if "nbest" in result.outputs:
         entries = (
-            _json({"id": row["id"], "rank": rank, **entry})
+            _json(NBEST_VERSION, {"id": row["id"], "rank": rank, **entry})
             for row in rows
             for rank, entry in enumerate(row["nbest"], 1)
         )
@@ -117,7 +116,7 @@ def write_decoded(folder: Path, result: Result) -> None:
 def _utterance(row: dict[str, Any]) -> str:
     texts = {name: " ".join(row[name]) for name in ("reference", "hypothesis")}
     counts = {**_word_counts(row["word_errors"]), **_token_counts(row["token_errors"])}
-    return _json({"id": row["id"], **texts, **counts})
+    return _json(FIGURES_VERSION, {"id": row["id"], **texts, **counts})
 
 
 def _error_listing(rows: list[dict[str, Any]]) -> Iterator[str]:
