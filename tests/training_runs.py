@@ -52,6 +52,16 @@ def invoke(*overrides):
     return CliRunner().invoke(main, ["train", "demo", *SMALL, *overrides], catch_exceptions=False)
 
 
+def command(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def files_in(folder):
+    """The bytes of each, by its path in the folder."""
+    paths = filter(Path.is_file, Path(folder).rglob("*"))
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
 def read_run(out):
     lines = Path(out, "metrics.jsonl").read_text().splitlines()
     return json.loads(Path(out, "results.json").read_text()), [json.loads(line) for line in lines]

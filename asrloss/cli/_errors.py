@@ -1,6 +1,7 @@
 """How every command reports a user's mistake: in a line or two, with no traceback."""
 
 import os
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +21,9 @@ class Commands(click.Group):
         return super().main(*args, **kwargs)
 
     def invoke(self, ctx: click.Context) -> Any:
-        usual = warnings.formatwarning
+        usual, in_threads = warnings.formatwarning, threading.excepthook
+        # TensorBoard's thread would print a failed write, which its next call raises anyway.
+        threading.excepthook = lambda end: isinstance(end.exc_value, OSError) or in_threads(end)
         warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
         try:
             return super().invoke(ctx)
@@ -32,7 +35,7 @@ class Commands(click.Group):
                 raise
             raise click.ClickException(message) from None
         finally:
-            warnings.formatwarning = usual
+            warnings.formatwarning, threading.excepthook = usual, in_threads
 
 
 def _message(error: Exception) -> str | None:
@@ -42,6 +45,8 @@ def _message(error: Exception) -> str | None:
     # On a CPU, torch raises a plain RuntimeError.
     if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or "CPUAllocator" in message:
         return f"out of memory; lower data.max_duration or the model's size\n{message}".rstrip()
+    if isinstance(error, EOFError):  # click would take it for Ctrl-D, and print "Aborted!".
+        return f"a file ends too soon ({message}); ASRLOSS_TRACEBACK=1 shows which was being read"
     return message if isinstance(error, ValueError | OSError | FloatingPointError) else None
 
 

@@ -10,6 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from asrloss.training._config import Config, nearest_key
+from asrloss.training._files import only_file
 
 _NULL = re.compile(r"^(?:~|null|Null|NULL|)$")
 _PACKAGE = Path(__file__).parents[1]
@@ -61,13 +62,13 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def find_config(name: str | Path) -> Path:
-    """The file `name`, or else the shipped config of that name."""
-    if Path(name).is_file():
-        return Path(name)
+    """The file `name`, or the shipped config of that name."""
     shipped = shipped_configs()
-    if str(name) not in shipped:
+    paths = [Path(name), *([shipped[str(name)]] if str(name) in shipped else [])]
+    path = only_file(paths, f"config '{name}'", f"write ./{name} or the other path")
+    if path is None:
         raise ValueError(f"config '{name}' is neither a file nor one of: {', '.join(shipped)}")
-    return shipped[str(name)]
+    return path
 
 
 def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -99,7 +100,10 @@ def make_config(settings: dict[str, Any], overrides: Sequence[str]) -> Config:
 
 def dump_config(config: Config) -> str:
     """YAML that `load_config` reads back to the same config."""
-    settings = {"version": config.version, **config.model_dump(mode="json")}
+    return dump_settings({"version": config.version, **config.model_dump(mode="json")})
+
+
+def dump_settings(settings: dict[str, Any]) -> str:
     return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 

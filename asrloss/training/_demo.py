@@ -4,6 +4,7 @@ from pathlib import Path
 
 from asrloss.training._config_file import load_config, shipped_configs
 from asrloss.training._distributed import world_size
+from asrloss.training._files import writing
 from asrloss.training._run import Report, train
 from asrloss.training._run_folder import DEFAULT_ROOT, fresh_folder
 from asrloss.training._section import absolute
@@ -20,7 +21,8 @@ def run_demo(out: Path | None, report: Report) -> None:
     out = absolute(out or fresh_folder(DEFAULT_ROOT / "demo"))
     corpus = fresh_folder(out / "corpus")
     report(f"Writing a speech-like corpus to {corpus}\n{NOTICE}")
-    synthesise_corpus(corpus)
+    with writing(corpus):
+        synthesise_corpus(corpus)
     runs = []
     for criterion in CRITERIA:
         run = fresh_folder(out / criterion)

@@ -24,11 +24,8 @@ SPARE_FRAMES = 2
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    checkpoint = load_stored(path, "checkpoint", CHECKPOINT_VERSION)
-    for key in ("config", "epoch", "step", "lexicon", "lm", "model", "criterion"):
-        if key not in checkpoint:
-            raise ValueError(f"{path} is not a checkpoint of asrloss: it has no '{key}'")
-    return checkpoint
+    keys = "config", "epoch", "step", "lexicon", "lm", "model", "criterion"
+    return load_stored(path, "checkpoint", CHECKPOINT_VERSION, keys)
 
 
 def _lm_of(checkpoint: Mapping[str, Any]) -> Fsa | NGram | None:

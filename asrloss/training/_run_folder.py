@@ -3,14 +3,17 @@
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from asrloss.training._config import Config, flatten
-from asrloss.training._config_file import dump_config, load_config
-from asrloss.training._files import atomic_write, locked
+from asrloss.training._config_file import dump_config, dump_settings, load_config
+from asrloss.training._files import PARTIAL, atomic_write, check_free, locked, writing
 
 DEFAULT_ROOT = Path("exp")
 CONFIG = "config.yaml"
@@ -18,14 +21,28 @@ METRICS = "metrics.jsonl"
 RESULTS = "results.json"
 CHECKPOINT = "checkpoint.pt"
 LAST = "last.pt"
-LOCK = ".lock"
+SEARCH = "search.pt"
+EVENTS = "tensorboard"
+LOCK = ".asrloss-lock"
 TEST = "test"  # The folder of the decoded test set.
 # In that, and in a folder of `asrloss decode`.
 UTTERANCES = "utterances.jsonl"
 SUMMARY = "summary.json"
+HYPOTHESES = "hypotheses.txt"
+TIMES = "hypotheses.ctm"
+ERRORS = "errors.txt"
 # Of metrics, results and a decoded set. In version 1, `tokens` is the length of the pronunciations
 # closest to the hypotheses, and intervals are the bootstrap's.
 FIGURES_VERSION = 2
+# Each file of a run, and one that the run writes before it. Without that, it is somebody else's.
+_WRITTEN_AFTER = {
+    METRICS: CONFIG,
+    LAST: CONFIG,
+    CHECKPOINT: METRICS,
+    SEARCH: CHECKPOINT,
+    **{f"{TEST}/{name}": SEARCH for name in (HYPOTHESES, TIMES, UTTERANCES, ERRORS, SUMMARY)},
+}
+_METRICS_START = b'{"version": '
 # What may differ when a run is resumed: keys, and whole sections.
 FREE_ON_RESUME = {
     *("name", "out", "cache", "resume", "device", "checkpoint", "log", "decode"),
@@ -53,8 +70,8 @@ def epoch_checkpoint(folder: Path, epoch: int) -> Path:
 
 def checkpoints_of(folder: Path) -> list[Path]:
     """The checkpoints that `checkpoint.keep` asked for, oldest first."""
-    numbers = [path.stem.removeprefix("epoch-") for path in folder.glob("epoch-*.pt")]
-    return [epoch_checkpoint(folder, n) for n in sorted(map(int, filter(str.isdecimal, numbers)))]
+    names = (re.fullmatch(r"epoch-([1-9][0-9]*)\.pt", path.name) for path in folder.glob("*.pt"))
+    return [epoch_checkpoint(folder, n) for n in sorted(int(name[1]) for name in names if name)]
 
 
 def latest_checkpoint(folder: Path) -> Path | None:
@@ -63,25 +80,43 @@ def latest_checkpoint(folder: Path) -> Path | None:
 
 
 def check_out(config: Config) -> dict[str, Any] | None:
-    """Refuse a folder in which the run would overwrite another. Gives a finished run's results."""
+    """Refuse a folder where a run would replace others' files. Gives a finished run's results."""
     out = config.out
     if out is None:
         return None
     if out.exists() and not out.is_dir():
         raise ValueError(f"out={out} is a file, not a folder")
-    if config.resume and (out / CONFIG).exists():
-        _check_same(load_config(out / CONFIG), config)
-        return json.loads((out / RESULTS).read_bytes()) if (out / RESULTS).exists() else None
-    names = [CONFIG, METRICS, RESULTS, CHECKPOINT, LAST, *(p.name for p in checkpoints_of(out))]
-    for name in names:
-        if (out / name).exists():
-            unfinished = name == CONFIG and not (out / RESULTS).exists()
-            advice = "add resume=true to go on with it" if unfinished else "remove that run"
-            raise ValueError(f"{out} already holds {name}; choose another out=, or {advice}")
+    if (out / CONFIG).exists():
+        if not config.resume:
+            advice = "add resume=true to go on with it"
+            raise ValueError(
+                f"{out} already holds {CONFIG}; choose another out=, "
+                f"or {'remove that run' if (out / RESULTS).exists() else advice}"
+            )
+        check_same(load_config(out / CONFIG), config)
+        if (out / RESULTS).exists():
+            return _record((out / RESULTS).read_bytes(), str(out / RESULTS), "test")
+    written_after = _WRITTEN_AFTER | {path.name: METRICS for path in checkpoints_of(out)}
+    paths = [out / name for name, earlier in written_after.items() if not (out / earlier).exists()]
+    paths += [out / name for name in (CONFIG, RESULTS) if not (out / CONFIG).exists()]
+    if config.log.tensorboard and not (out / EVENTS).is_dir():
+        paths.append(out / EVENTS)
+    check_free(paths, "out=")
     return None
 
 
-def _check_same(saved: Config, config: Config) -> None:
+def _record(text: bytes, source: str, key: str) -> dict[str, Any]:
+    """The JSON object that a run wrote, known by one of its keys."""
+    try:
+        record = json.loads(text)
+    except ValueError:
+        record = None
+    if not (isinstance(record, dict) and {"version", key} <= record.keys()):
+        raise ValueError(f"{source} is damaged, or no run wrote it")
+    return record
+
+
+def check_same(saved: Config, config: Config) -> None:
     before, now = (flatten(each.model_dump(mode="json")) for each in (saved, config))
     for key in {**before, **now}:
         if before.get(key) != now.get(key) and not {key, key.split(".")[0]} & FREE_ON_RESUME:
@@ -105,14 +140,21 @@ def claim_folder(config: Config) -> Iterator[Config]:
             raise ValueError(f"another process is training in {out}") from None
         check_out(config)
         saved = config.model_copy(update={"out": out, "resume": False})
-        with atomic_write(out / CONFIG) as file:
-            file.write(dump_config(saved).encode())
+        if not (out / CONFIG).exists() or _is_as_dumped((out / CONFIG).read_bytes()):
+            with atomic_write(out / CONFIG) as file:
+                file.write(dump_config(saved).encode())
         yield saved
         (out / LOCK).unlink()  # Only now: `RESULTS` keeps every other process out.
 
 
+def _is_as_dumped(text: bytes) -> bool:
+    """False for a config that the user wrote, or gave comments or another layout."""
+    settings = yaml.safe_load(text)
+    return "resume" in settings and dump_settings(settings).encode() == text
+
+
 def append_metrics(folder: Path, metrics: dict[str, Any]) -> None:
-    with open(folder / METRICS, "a", encoding="utf-8") as file:
+    with writing(folder / METRICS), open(folder / METRICS, "a", encoding="utf-8") as file:
         file.write(json.dumps({"version": FIGURES_VERSION, **metrics}) + "\n")
         file.flush()
         os.fsync(file.fileno())  # A checkpoint that comes after this line relies on it.
@@ -121,13 +163,17 @@ def append_metrics(folder: Path, metrics: dict[str, Any]) -> None:
 def rewind_metrics(folder: Path, epochs: int) -> dict[str, Any]:
     """Drop the lines that a resumed run will write again. Gives the last that stays, if any."""
     path = folder / METRICS
-    lines = path.read_bytes().splitlines(keepends=True)[:epochs] if path.exists() else []
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    # A kill or a crash may have left the last line unfinished, or as zeros.
+    if lines[epochs:] and _METRICS_START.startswith(lines[-1].strip(b"\0")[: len(_METRICS_START)]):
+        lines.pop()
+    records = [_record(line, f"{path}, line {n}", "epoch") for n, line in enumerate(lines, 1)]
     if len(lines) < epochs:
         raise ValueError(f"{path} has {len(lines)} lines, but the checkpoint is of epoch {epochs}")
     if path.exists():
         with atomic_write(path) as file:
-            file.writelines(lines)
-    last = json.loads(lines[-1]) if lines else {}
+            file.writelines(lines[:epochs])
+    last = records[epochs - 1] if epochs else {}
     return {key: value for key, value in last.items() if key != "version"}
 
 
@@ -135,5 +181,5 @@ def write_results(folder: Path, results: dict[str, Any]) -> None:
     """Mark the run as finished, and remove what only served to resume it."""
     with atomic_write(folder / RESULTS) as file:
         file.write(json.dumps({"version": FIGURES_VERSION, **results}, indent=2).encode() + b"\n")
-    for path in (folder / LAST, *folder.glob("*.pt.partial")):
+    for path in (folder / LAST, *folder.glob(f"*{PARTIAL}")):
         path.unlink(missing_ok=True)

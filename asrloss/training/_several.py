@@ -5,7 +5,7 @@ from asrloss.training._distributed import is_main, shared
 from asrloss.training._run import Report, train
 from asrloss.training._run_folder import CONFIG, DEFAULT_ROOT, check_out, fresh_folder
 from asrloss.training._units import resolve_units
-from asrloss.training.comparing._compare import compare
+from asrloss.training.comparing._compare import check_comparison, compare
 
 
 def train_each(config: Config, report: Report) -> None:
@@ -23,6 +23,7 @@ def train_each(config: Config, report: Report) -> None:
     ]
     try:
         shared(lambda: [check_out(run) for run in runs])  # Now, and not after hours of training.
+        shared(lambda: check_comparison(out, "out="))
         for run in runs:
             train(run, report)
             if is_main():

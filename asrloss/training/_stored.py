@@ -1,6 +1,8 @@
 """Files of tensors and plain values, so that loading one never has to run code."""
 
 import contextlib
+import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,13 +22,14 @@ def save_stored(path: Path, version: int, contents: dict[str, Any]) -> None:
         torch.save({"version": version, **contents}, file)
 
 
-def load_stored(path: Path, what: str, newest: int) -> dict[str, Any]:
-    """Read, onto the CPU, a file that holds a `what`, such as a "checkpoint"."""
+def load_stored(path: Path, what: str, newest: int, keys: Sequence[str] = ()) -> dict[str, Any]:
+    """Read, onto the CPU, a file that holds a `what`, such as a "checkpoint", with `keys`."""
     contents = None
     # torch's unpickler fails in many ways on a damaged file.
     with open(path, "rb") as file, contextlib.suppress(Exception):
         # Before torch 2.6, its older format could run code in spite of `weights_only`.
-        if file.read(len(_ZIP)) == _ZIP:
+        # It does not check the archive's checksums.
+        if file.read(len(_ZIP)) == _ZIP and zipfile.ZipFile(file).testzip() is None:
             file.seek(0)
             contents = torch.load(file, map_location="cpu", weights_only=True)
     if not isinstance(contents, dict) or "version" not in contents:
@@ -39,6 +42,9 @@ def load_stored(path: Path, what: str, newest: int) -> dict[str, Any]:
             f"{path} has {what} version {contents['version']}; "
             f"this asrloss reads up to version {newest}"
         )
+    for key in keys:
+        if key not in contents:
+            raise ValueError(f"{path} is not a {what} of asrloss: it has no '{key}'")
     return contents
 
 

@@ -4,6 +4,7 @@ The sound is source and filter: a buzz at the voice's pitch and a hiss, each sha
 that glide from one phone's targets to the next. It resembles speech only roughly.
 """
 
+import io
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -108,9 +109,9 @@ def _write_speaker(split: Path, speaker: int, count: int, rng: np.random.Generat
     for number in range(count):
         key = f"{speaker}-1-{number:04}"
         words = list(rng.choice(list(WORDS), size=rng.integers(1, 7)))
-        soundfile.write(
-            chapter / f"{key}.flac", _render(_plan(words, voice, rng), voice, rng), RATE
-        )
+        flac = io.BytesIO()  # libsndfile would not say why a write to a file failed.
+        soundfile.write(flac, _render(_plan(words, voice, rng), voice, rng), RATE, format="FLAC")
+        (chapter / f"{key}.flac").write_bytes(flac.getvalue())
         lines.append(f"{key} {' '.join(words)}\n")
     (chapter / f"{speaker}-1.trans.txt").write_text("".join(lines), encoding="utf-8")
 

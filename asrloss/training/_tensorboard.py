@@ -8,9 +8,10 @@ import torch
 from torch.utils.tensorboard import SummaryWriter
 
 from asrloss.training._batches import Batch
+from asrloss.training._files import writing
 from asrloss.training._recogniser import Recogniser
+from asrloss.training._run_folder import EVENTS
 
-FOLDER = "tensorboard"
 HISTOGRAM_BINS = 32
 # Of an alignment image: the most outputs that it shows, and the pixels of each cell.
 MAX_ROWS = 64
@@ -21,11 +22,15 @@ class Board:
     """Writes in a run's folder, or with None nowhere. It forgets what came after `step`."""
 
     def __init__(self, folder: Path | None, step: int = 0) -> None:
-        self._writer = folder and SummaryWriter(str(folder / FOLDER), purge_step=step + 1)
+        self._folder = (folder or Path()) / EVENTS
+        with writing(self._folder):
+            self._writer = folder and SummaryWriter(str(self._folder), purge_step=step + 1)
 
     def close(self) -> None:
         if self._writer:
-            self._writer.close()
+            # The writer keeps the error of a write that failed, and raises it here again.
+            with writing(self._folder):
+                self._writer.close()
 
     def add_scalars(self, group: str, values: Mapping[str, Any], step: int) -> None:
         if self._writer:

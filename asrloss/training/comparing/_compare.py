@@ -1,9 +1,10 @@
 """From folders of runs to a table and the files of a comparison."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from asrloss.training._files import atomic_write
+from asrloss.training._files import atomic_write, check_free
 from asrloss.training._run_folder import DEFAULT_ROOT, fresh_folder
 from asrloss.training.comparing._ranking import Comparison
 from asrloss.training.comparing._report import report_html
@@ -19,10 +20,30 @@ from asrloss.training.comparing._tables import (
 
 REPORT = "report.html"
 _WRITERS = {REPORT: report_html, "comparison.csv": runs_csv, "utterances.csv": utterances_csv}
+# What each of them has near its start.
+_SIGNS = {
+    REPORT: rb'<!doctype html>.*<meta name="generator" content="asrloss ',
+    "comparison.csv": rb"run,criterion,rank,finished,epoch,epochs,",
+    "utterances.csv": rb"run,id,reference,hypothesis,words,word_errors,",
+}
+
+
+def check_comparison(out: Path, option: str) -> None:
+    """Only the files of an earlier comparison may be replaced."""
+
+    def is_ours(path: Path) -> bool:
+        if not path.is_file():
+            return False
+        with open(path, "rb") as file:
+            return bool(re.match(rb"\s*" + _SIGNS[path.name], file.read(1024), re.DOTALL))
+
+    check_free((out / name for name in _WRITERS if not is_ours(out / name)), option)
 
 
 def compare(paths: Sequence[Path], out: Path | None) -> str:
     """Write the files in `out`, by default a new folder, and return the text to print."""
+    if out is not None:
+        check_comparison(out, "--out")
     folders, others = find_runs(paths)
     comparison = Comparison(read_runs(folders))
     files = {name: write(comparison) for name, write in _WRITERS.items()}

@@ -11,7 +11,7 @@ import yaml
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from asrloss.training._config import Config, flatten
-from asrloss.training._run_folder import CONFIG, METRICS, RESULTS, TEST, UTTERANCES
+from asrloss.training._run_folder import CONFIG, METRICS, RESULTS, SUMMARY, TEST, UTTERANCES
 
 
 class Evaluation(BaseModel):
@@ -33,10 +33,19 @@ class Epoch(BaseModel):
     dev: Evaluation | None = None
 
 
+class Progress(BaseModel):
+    epoch: int = 0
+
+
 class Results(BaseModel):
     version: Literal[1, 2]
+    train: Progress = Progress()
     test: Evaluation
     wer: float | None = None
+
+
+class Summary(BaseModel):
+    utterances: NonNegativeInt
 
 
 class Utterance(BaseModel):
@@ -111,10 +120,19 @@ def _read_run(name: str, folder: Path) -> Run:
     results = _record(Results, path.read_bytes(), str(path)) if path.exists() else None
     epochs = {line.epoch: line for line in _records(Epoch, folder / METRICS, results is None)}
     utterances = list(_records(Utterance, folder / TEST / UTTERANCES, False)) if results else []
+    settings = _read_settings(folder / CONFIG)
+    # A file that lost whole lines is still JSON.
+    if results and (folder / METRICS).exists() and len(epochs) < results.train.epoch:
+        raise ValueError(f"{folder / METRICS} has {len(epochs)} of {results.train.epoch} epochs")
+    if results and (folder / TEST / UTTERANCES).exists() and (folder / TEST / SUMMARY).exists():
+        path = folder / TEST / SUMMARY
+        size = _record(Summary, path.read_bytes(), str(path)).utterances
+        if len(utterances) != size:
+            raise ValueError(f"{folder / TEST / UTTERANCES} has {len(utterances)} of {size} lines")
     return Run(
         name,
         folder,
-        _read_settings(folder / CONFIG),
+        settings,
         [epochs[number] for number in sorted(epochs)],
         results,
         sorted(utterances, key=lambda utterance: utterance.id),
@@ -157,7 +175,7 @@ def _read_settings(path: Path) -> dict[str, Any]:
     A key that is newer than the run has its default, which is how the run behaved.
     """
     try:
-        settings = yaml.safe_load(path.read_bytes()) or {}
+        settings = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not YAML: {' '.join(str(error).split())}") from None
     if not isinstance(settings, dict):

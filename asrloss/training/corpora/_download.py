@@ -1,17 +1,18 @@
 """Fetching the parts of LibriSpeech that a corpus lacks, when the user asks for it."""
 
 import http.client
+import os
 import shutil
 import tarfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.request import urlopen
 
 from lhotse.recipes.librispeech import LIBRISPEECH, MINI_LIBRISPEECH, download_librispeech
 
-from asrloss.training._files import locked
+from asrloss.training._files import atomic_write, locked
 
 PARTS = (*LIBRISPEECH, *MINI_LIBRISPEECH)
 # Hidden, so that a half-made split is never taken for one. It lets a download be continued.
@@ -20,7 +21,7 @@ TIMEOUT = 60
 
 
 def download_split(corpus: Path, name: str, url: str) -> None:
-    if (corpus / name).exists():
+    if os.path.lexists(corpus / name):
         return
     if name not in PARTS:
         raise ValueError(f"data.download cannot fetch '{name}', only {', '.join(PARTS)}")
@@ -30,19 +31,22 @@ def download_split(corpus: Path, name: str, url: str) -> None:
             unpacked = download_librispeech(scratch, [name], base_url=url)
             (unpacked / name).rename(corpus / name)
             for notice in unpacked.glob("*.TXT"):  # The licence, and the lists of speakers.
-                if not (corpus / notice.name).exists():
+                if not os.path.lexists(corpus / notice.name):
                     notice.rename(corpus / notice.name)
+            shutil.rmtree(unpacked)
+            (scratch / f"{name}.tar.gz").unlink(missing_ok=True)
 
 
 def download_lexicon(path: Path, url: str) -> None:
-    if path.exists():
+    if os.path.lexists(path):
         return
-    with _scratch(path.parent, path.name, url) as scratch:
+    with _scratch(path.parent, path.name, url):
         if not path.exists():
             # Not through lhotse, which would take a dropped connection for the file's end.
             with urlopen(f"{url}/11/librispeech-lexicon.txt", timeout=TIMEOUT) as response:
-                (scratch / path.name).write_bytes(response.read())
-            (scratch / path.name).rename(path)
+                contents = response.read()
+            with atomic_write(path) as file:
+                file.write(contents)
 
 
 @contextmanager
@@ -64,4 +68,5 @@ def _scratch(corpus: Path, name: str, url: str) -> Iterator[Path]:
                 f"downloading {name} from {url} failed ({cause}).\n"
                 f"The same command goes on from there; remove {scratch} to start afresh."
             ) from None
-        shutil.rmtree(scratch)
+        with suppress(OSError):  # What else it holds is not this download's.
+            scratch.rmdir()

@@ -61,7 +61,13 @@ class Table:
         self._file.executescript("CREATE TABLE t (key TEXT, value TEXT); CREATE INDEX i ON t (key)")
 
     def add(self, key: str, value: Any) -> None:
-        self._file.execute("INSERT INTO t VALUES (?, ?)", (ascii(key), json.dumps(value)))
+        try:
+            self._file.execute("INSERT INTO t VALUES (?, ?)", (ascii(key), json.dumps(value)))
+        except sqlite3.OperationalError as error:
+            raise OSError(
+                f"a split's transcripts cannot be written to a temporary file ({error}); "
+                "make room in /var/tmp, or name another folder with TMPDIR"
+            ) from None
 
     def get(self, key: str) -> list[Any]:
         query = "SELECT value FROM t WHERE key = ? ORDER BY rowid"

@@ -16,6 +16,7 @@ from asrloss.decoding._result import Result
 from asrloss.decoding._timing import ctm_lines, textgrid_lines
 from asrloss.training._batches import Batch, progress
 from asrloss.training._distributed import is_main
+from asrloss.training._files import atomic_write, only_file
 from asrloss.training._run_folder import DEFAULT_ROOT
 from asrloss.training.inference._inputs import Inputs
 from asrloss.training.inference._output import (
@@ -78,7 +79,7 @@ def _transcripts(audio: list[Path], text: str | None) -> list[str]:
     texts = []
     for path in audio:
         beside = [path.with_suffix(suffix) for suffix in TRANSCRIPT_SUFFIXES]
-        found = next(filter(Path.is_file, beside), None)
+        found = only_file(beside, f"the transcript of {path}", "move one away, or give --text")
         if found is None:
             raise ValueError(f"{path} has no transcript: write it in {beside[0]}, or give --text")
         texts.append(" ".join(read_lines(found)))
@@ -108,7 +109,8 @@ def _align(system: System, batch: Batch, plots: Path | None) -> Result:
             figures = plot_alignment(key, place, features, posteriors, _gaps(system), words, tokens)
             plots.mkdir(parents=True, exist_ok=True)
             for page, figure in enumerate(figures, 1):
-                figure.savefig(plots / f"{as_file_name(key)}.{page}.png", dpi=110)
+                with atomic_write(plots / f"{as_file_name(key)}.{page}.png") as file:
+                    figure.savefig(file, format="png", dpi=110)
     return Result(outputs=outputs, summaries={"failed": list(failed.items())})
 
 

@@ -13,7 +13,15 @@ from asrloss.decoding._result import Result
 from asrloss.decoding._timing import ctm_lines
 from asrloss.training._distributed import shared
 from asrloss.training._files import atomic_write
-from asrloss.training._run_folder import FIGURES_VERSION, SUMMARY, UTTERANCES, fresh_folder
+from asrloss.training._run_folder import (
+    ERRORS,
+    FIGURES_VERSION,
+    HYPOTHESES,
+    SUMMARY,
+    TIMES,
+    UTTERANCES,
+    fresh_folder,
+)
 from asrloss.training.inference._search import Search
 
 NBEST_VERSION = 1
@@ -96,11 +104,11 @@ def _token_counts(errors: Errors) -> dict[str, int]:
 
 def write_decoded(folder: Path, result: Result) -> None:
     rows = in_order(result)
-    for name, output in (("hypotheses.txt", "hypothesis"), ("frames.txt", "frames")):
+    for name, output in ((HYPOTHESES, "hypothesis"), ("frames.txt", "frames")):
         if output in result.outputs:
             lines = (" ".join([as_field(row["id"]), *row[output]]) for row in rows)
             write_lines(folder / name, lines)
-    write_lines(folder / "hypotheses.ctm", ctm_lines((row["place"], row["timed"]) for row in rows))
+    write_lines(folder / TIMES, ctm_lines((row["place"], row["timed"]) for row in rows))
     if "nbest" in result.outputs:
         entries = (
             _json(NBEST_VERSION, {"id": row["id"], "rank": rank, **entry})
@@ -110,7 +118,7 @@ def write_decoded(folder: Path, result: Result) -> None:
         write_lines(folder / "nbest.jsonl", entries)
     if "reference" in result.outputs:
         write_lines(folder / UTTERANCES, map(_utterance, rows))
-        write_lines(folder / "errors.txt", _error_listing(rows))
+        write_lines(folder / ERRORS, _error_listing(rows))
 
 
 def _utterance(row: dict[str, Any]) -> str:
