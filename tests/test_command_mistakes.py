@@ -15,7 +15,6 @@ from click.testing import CliRunner
 from training_runs import (  # noqa: F401
     add_words,
     fresh_corpus,
-    prepare,
     pristine,
     refusal,
     train,
@@ -25,6 +24,7 @@ import asrloss
 from asrloss import _startup
 from asrloss.cli._main import main
 from asrloss.training import _run
+from asrloss.training._data import prepare_data
 from asrloss.training.inference import _decode
 
 NET = """
@@ -84,12 +84,16 @@ def test_a_command_that_has_started_can_clean_up_after_ctrl_c():
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
 
 
-def test_an_error_in_a_worker_has_no_traceback():
-    prepare()
-    for folder in Path("exp/cache").glob("train-*/features"):
-        shutil.rmtree(folder)
+def test_an_error_in_a_worker_has_no_traceback(monkeypatch):
+    def then_damage(*arguments):
+        data = prepare_data(*arguments)
+        for path in Path("exp/cache").glob("train-*/features/*/*.npy"):
+            path.write_bytes(b"")
+        return data
+
+    monkeypatch.setattr(_run, "prepare_data", then_damage)
     before = multiprocessing.active_children()
-    assert "No such file" in refusal("data.workers=1")
+    assert ".npy was damaged or removed while in use" in refusal("data.workers=1")
     # As the command's exit would. Left to the garbage collector, the loader waits five seconds.
     for worker in set(multiprocessing.active_children()).difference(before):
         worker.terminate()

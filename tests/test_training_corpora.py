@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import shlex
 import tracemalloc
 import unicodedata
@@ -11,7 +12,8 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from lhotse import CutSet, Recording, RecordingSet, SupervisionSegment, SupervisionSet
+from lhotse import AudioSource, CutSet, Recording, RecordingSet, SupervisionSegment, SupervisionSet
+from lhotse.utils import fastcopy
 from training_runs import (  # noqa: F401
     configure,
     fresh_corpus,
@@ -118,7 +120,7 @@ def test_commands_run_only_with_leave_and_only_once():
     for _ in range(2):
         assert_is_dev("kaldi", *options)
     assert Path("log").read_text() == "ran\n"
-    joined_recording("a b.wav")  # The cache notices the file that the command names.
+    os.utime("a b.wav", (0, 0))  # The cache notices the file that the command names.
     assert_is_dev("kaldi", *options)
     assert Path("log").read_text() == "ran\n" * 2
 
@@ -190,17 +192,24 @@ def manifests():
     return recordings, supervisions
 
 
-def test_recordings_and_supervisions_by_lhotses_names():
+@pytest.mark.parametrize("ending", ["jsonl.gz", "json"])
+def test_recordings_and_supervisions_by_lhotses_names(ending):
     recordings, supervisions = manifests()
-    recordings.to_file("corpus/mine_recordings_held-out.jsonl.gz")
+    recordings.to_file(f"corpus/mine_recordings_held-out.{ending}")
     assert "needs its supervisions too" in refusal("data.train=held-out")
-    supervisions.to_file("corpus/mine_supervisions_held-out.jsonl.gz")
+    supervisions.to_file(f"corpus/mine_supervisions_held-out.{ending}")
     assert_is_dev("held-out")
 
 
 @pytest.mark.parametrize(
     ("path", "split"),
-    [("cuts_a.jsonl.gz", "a"), ("b.jsonl", "b.jsonl"), ("c/cuts.jsonl", "c")],
+    [
+        ("cuts_a.jsonl.gz", "a"),
+        ("b.jsonl", "b.jsonl"),
+        ("c/cuts.jsonl", "c"),
+        ("cuts_d.json", "d"),
+        ("e.json.gz", "e.json.gz"),
+    ],
 )
 def test_cuts(path, split):
     Path("corpus/c").mkdir()
@@ -231,7 +240,8 @@ CUT_FAULTS = {
     "cut 3-1-0001 lacks a transcript": lambda cut: cut["supervisions"][0].pop("text"),
     "cut 3-1-0001 has no recording": lambda cut: cut.pop("recording"),
     "is not wholly within cut": lambda cut: cut["supervisions"][0].update(start=-1),
-    "it cannot be read": lambda cut: cut["recording"]["sources"][0].update(source="no.wav"),
+    "not wholly within cut 3-1-0001": lambda cut: cut.update(duration=cut["duration"] - 0.3),
+    "no.wav: it cannot be read": lambda cut: cut["recording"]["sources"][0].update(source="no.wav"),
     "utterance 3-1-0000 was already given": lambda cut: cut.update(id="3-1-0000"),
 }
 
@@ -254,6 +264,52 @@ def test_a_command_in_a_manifest_needs_leave_too():
     assert "line 2: the audio of 3-1-0001 comes from" in refusal("data.train=cuts.jsonl")
     assert not Path("ran").exists()
     assert_is_dev("cuts.jsonl", "data.allow_commands=true")
+
+
+def test_a_command_deep_in_a_cut_needs_leave():
+    recordings, supervisions = manifests()
+    [cut] = CutSet.from_manifests(recordings, supervisions)
+    piped = fastcopy(recordings[0], sources=[AudioSource("command", [0], "touch ran")])
+    for hiding in (cut.reverb_rir(piped), cut.mix(piped.to_cut())):
+        for name in ("cuts.jsonl", "cuts.json"):
+            CutSet([hiding]).to_file(f"corpus/{name}")
+            assert "comes from a shell command" in refusal(f"data.train={name}")
+    assert not Path("ran").exists()
+
+
+def test_custom_fields_are_no_audio():
+    def customise(cut):
+        piped = {**cut["recording"], "sources": [{"type": "command", "source": "touch ran"}]}
+        cut["supervisions"][0]["custom"] = {"type": "read", "source": "book", "origin": "Oslo"}
+        cut["custom"] = {"clean": piped, "page": {"type": "file", "source": 3, "width": 1}}
+
+    write_faulty_cuts(customise)
+    assert_is_dev("cuts.jsonl")
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(("number", "early", "late"), [(0, 0, 0.02), (1, 0.02, 0), (1, 0, 0.4)])
+def test_a_supervision_that_passes_its_cut_slightly_is_clipped(number, early, late):
+    cuts = CutSet.from_manifests(*manifests()).trim_to_supervisions().to_eager()
+    [said] = cuts[number].supervisions
+    said.start, said.duration = -early, said.duration + early + late
+    cuts.to_file("corpus/cuts.jsonl")
+    assert_is_dev("cuts.jsonl")
+
+
+def test_a_manifests_audio_that_is_cut_short_is_named():
+    write_faulty_cuts(lambda cut: None)
+    Path("long.wav").write_bytes(Path("long.wav").read_bytes()[:-3200])
+    assert "long.wav: it is cut short" in refusal("data.train=cuts.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("[{", " cannot be read as JSON"), ("{}", " is not a lhotse"), ("[1]", ", item 1: not a")],
+)
+def test_broken_json_manifest(text, message):
+    Path("corpus/cuts.json").write_text(text)
+    assert f"cuts.json{message}" in refusal("data.train=cuts.json")
 
 
 @pytest.mark.parametrize("line", ['{"id": "half', "[]", '{"type": "MonoCut"}', '{"id": "a"}'])

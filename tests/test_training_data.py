@@ -10,8 +10,10 @@ import soundfile
 from asrloss.training import _cache, _features
 from asrloss.training._batches import Batches, Job, batches, plan_batches
 from asrloss.training._config_file import load_config
+from asrloss.training._cuts import Manifest
 from asrloss.training._data import prepare_data, read_splits
 from asrloss.training._synthesis import synthesise_corpus
+from asrloss.training.corpora._origin import Origin
 
 STORED = Path(__file__).parent / "data/stored"
 
@@ -99,10 +101,11 @@ def test_what_a_killed_preparation_left_is_cleared(corpus):
 
 
 @pytest.mark.parametrize("writable", [True, False])
-def test_a_cache_of_the_first_release_is_used(tmp_path, monkeypatch, writable):
+@pytest.mark.filterwarnings("ignore:.*is read-only")
+def test_an_entry_of_version_1_is_prepared_again_and_left_whole(tmp_path, monkeypatch, writable):
     path = tmp_path / "corpus/train/a.wav"
     path.parent.mkdir(parents=True)
-    path.write_bytes(b"never read")
+    soundfile.write(path, noise(1600), 16000)
     path.with_name("a.trans.txt").write_text("a PEN")
     # The name of an entry holds the times of the audio, so it cannot be stored with the sample.
     settings, status = [1, {"sampling_rate": 16000, "num_filters": 10}, [1.0]], path.stat()
@@ -112,9 +115,16 @@ def test_a_cache_of_the_first_release_is_used(tmp_path, monkeypatch, writable):
     before = snapshot(entry)
     monkeypatch.setattr(_cache.os, "access", lambda *_: writable)
     [cut] = prepare(tmp_path / "corpus", "features.num_filters=10", "data.test=train")[1].train
-    assert (cut.id, cut.supervisions[0].text) == ("a", "PEN")
-    assert np.array_equal(cut.load_features(), np.load(next(entry.glob("features/*/*.npy"))))
-    assert (snapshot(entry) != before) == writable
+    assert (cut.id, cut.supervisions[0].text, cut.load_features().shape) == ("a", "PEN", (10, 10))
+    assert snapshot(entry) == before
+    assert len(entries(tmp_path / "corpus")) == 1 + writable
+
+
+def test_an_entry_of_version_2_opens():
+    record = _cache._sound_record(STORED / "cache-2")
+    cut = Manifest(STORED / "cache-2", record["digests"]).read(0)
+    assert (cut.id, cut.supervisions[0].text, cut.load_features().shape) == ("a", "PEN", (10, 10))
+    assert Origin.of(cut.supervisions[0]) == ("call", 0, 1.0, 0.5, 0.5, 0.6)
 
 
 def test_features_computed_as_they_are_needed_are_the_same(corpus):
@@ -169,6 +179,16 @@ def test_unusable_utterance_is_counted_or_stops_the_run(corpus, kind):
     assert len(data.skipped) == 1
     assert message in data.skipped[0]
     with pytest.raises(ValueError, match=message):  # From the cache, this time.
+        prepare(corpus)
+
+
+@pytest.mark.parametrize("kind", ["WAVEX", "AIFF", "AU", "W64", "RF64", "OGG", "NIST"])
+def test_half_an_audio_file_is_unusable(corpus, kind):
+    soundfile.write(audio(corpus), noise(160000), 16000, format=kind)
+    assert prepare(corpus)[1].train[0].duration == 10
+    whole = audio(corpus).read_bytes()
+    audio(corpus).write_bytes(whole[: len(whole) // 2])
+    with pytest.raises(ValueError, match=r"1-1-0000\.flac: it is cut short"):
         prepare(corpus)
 
 

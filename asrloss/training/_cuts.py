@@ -4,16 +4,15 @@ lhotse's lazy manifests can only be read from the start. An index of 16 bytes a 
 be shuffled as a whole, split evenly among ranks, and entered in the middle at no cost.
 """
 
-import gzip
+import io
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from lhotse.cut import Cut
 from lhotse.cut.set import deserialize_cut
-
-from asrloss.training._files import atomic_write
 
 # The number is the format's version.
 LINES = "index-1.jsonl"
@@ -21,34 +20,44 @@ INDEX = "index-1.npy"
 _ROW = np.dtype([("offset", "<i8"), ("duration", "<f4"), ("utterances", "<i4")])
 
 
-def is_indexed(folder: Path) -> bool:
-    return (folder / INDEX).exists()
-
-
-def write_index(manifest: Path, folder: Path) -> None:
-    """Unpack a manifest, since gzip cannot seek, and note where each of its cuts lies."""
-    with gzip.open(manifest) as packed, atomic_write(folder / LINES) as lines:
+def write_manifest(cuts: Iterable[Cut], folder: Path) -> None:
+    """A line for each cut, and an index of the lines. lhotse's writer would keep every id."""
+    with open(folder / LINES, "wb") as lines:
 
         def rows() -> Iterator[tuple[int, float, int]]:
-            for line in packed:
-                cut = deserialize_cut(json.loads(line))
+            for cut in cuts:
                 yield lines.tell(), cut.duration, len(cut.supervisions)
-                lines.write(line)
+                lines.write(f"{json.dumps(cut.to_dict())}\n".encode())
 
         index = np.fromiter(rows(), _ROW)
-    with atomic_write(folder / INDEX) as file:
-        np.save(file, index)
+    save_array(folder / INDEX, index)
+
+
+def save_array(path: Path, array: np.ndarray) -> None:
+    packed = io.BytesIO()  # numpy would not say why a write to a file failed.
+    np.save(packed, array)
+    path.write_bytes(packed.getbuffer())
+
+
+@contextmanager
+def reading_cache(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, FileNotFoundError, ValueError):
+        raise ValueError(
+            f"{path} was damaged or removed while in use; the next command prepares it again"
+        ) from None
 
 
 class Manifest:
-    """The cuts of the cache entry in `folder`, whose index is in `index`."""
+    """The cuts of the cache entry in `folder`, and `digests` of their transcripts and audio."""
 
-    def __init__(self, folder: Path, index: Path) -> None:
-        self._folder, self._lines = folder, index / LINES
-        self.rows: np.ndarray = np.load(index / INDEX)
+    def __init__(self, folder: Path, digests: Mapping[str, str]) -> None:
+        self._folder, self._lines, self.digests = folder, folder / LINES, digests
+        self.rows: np.ndarray = np.load(folder / INDEX)
 
     def read(self, number: int) -> Cut:
-        with open(self._lines, "rb") as lines:
+        with reading_cache(self._lines), open(self._lines, "rb") as lines:
             lines.seek(self.rows[number]["offset"])
             cut = deserialize_cut(json.loads(lines.readline()))
         return cut.with_features_path_prefix(self._folder) if cut.has_features else cut
@@ -75,6 +84,12 @@ class Cuts(Sequence[Cut]):
     @property
     def num_utterances(self) -> int:
         return sum(int(manifest.rows["utterances"].sum()) for manifest in self._manifests)
+
+    @property
+    def digests(self) -> dict[str, list[str]]:
+        """They change with the transcripts and the audio, and not with where these are kept."""
+        names = self._manifests[0].digests
+        return {name: [each.digests[name] for each in self._manifests] for name in names}
 
     @property
     def durations(self) -> np.ndarray:

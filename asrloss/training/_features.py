@@ -1,6 +1,7 @@
 """From a source of audio to cuts at each speed, and their filter banks."""
 
 import functools
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,7 @@ from lhotse.features.io import NumpyFilesWriter
 from lhotse.utils import fastcopy
 
 from asrloss.training._config import FeaturesConfig
+from asrloss.training._cuts import reading_cache, save_array
 from asrloss.training.corpora._audio import (
     Unusable,
     cut_of_manifest,
@@ -23,6 +25,7 @@ from asrloss.training.corpora._audio import (
 )
 from asrloss.training.corpora._split import Source
 
+FEATURES = "features"  # Their folder in a cache entry.
 FRAME_SHIFT = 0.01
 LOG_ENERGY_SPREAD = 4.0
 
@@ -32,8 +35,8 @@ def _extractor(features: FeaturesConfig) -> Fbank:
     return Fbank(FbankConfig(frame_shift=FRAME_SHIFT, **features.model_dump()))
 
 
-def _compute(cut: Cut, features: FeaturesConfig) -> np.ndarray:
-    return _extractor(features).extract(load_samples(cut), features.sampling_rate)
+def _compute(samples: np.ndarray, features: FeaturesConfig) -> np.ndarray:
+    return _extractor(features).extract(samples, features.sampling_rate)
 
 
 def load_features(cut: Cut, features: FeaturesConfig) -> torch.Tensor:
@@ -41,12 +44,17 @@ def load_features(cut: Cut, features: FeaturesConfig) -> torch.Tensor:
 
     A mean for each band would, in an utterance of a word or two, remove the phones as well.
     """
-    try:
-        with reading_audio():
-            matrix = None if cut.has_features else _compute(cut, features)
-    except Unusable as error:
-        raise ValueError(f"the audio of {cut.id} has changed during the run: {error}") from None
-    energies = torch.from_numpy(cut.load_features() if matrix is None else matrix)
+    if cut.has_features:
+        path = Path(cut.features.storage_path, cut.features.storage_key)
+        with reading_cache(path):
+            matrix = np.load(path)
+    else:
+        try:
+            with reading_audio():
+                matrix = _compute(load_samples(cut), features)
+        except Unusable as error:
+            raise ValueError(f"the audio of {cut.id} has changed during the run: {error}") from None
+    energies = torch.from_numpy(matrix)
     return (energies - energies.mean()) / LOG_ENERGY_SPREAD
 
 
@@ -63,7 +71,7 @@ class Preparation:
         openers: list[tuple[list[str], Callable[[], Cut]]]
         ids = [utterance.id for utterance in source.utterances]
         if source.kind == "cut":
-            openers = [(ids, lambda: cut_of_manifest(source))]
+            openers = [(ids, functools.partial(cut_of_manifest, source))]
         else:
             try:
                 with reading_audio():
@@ -86,17 +94,26 @@ class Preparation:
         return made
 
     def _copies(self, cut: Cut, external: bool, folder: Path, key: str) -> list[Cut]:
+        samples = load_samples(cut)
+        noted = {"checksum": zlib.crc32(samples.tobytes())}
+        given = cut = cut.map_supervisions(lambda each: fastcopy(each, custom=each.custom | noted))
         if cut.sampling_rate != self.features.sampling_rate:
             cut = cut.resample(self.features.sampling_rate)
         copies = [_at_speed(cut, speed) for speed in self.speeds]
         # Commands run here and never again, so that a cache cannot run any.
-        if self.store or external:
-            return [self._stored(copy, folder, f"{key}-{n}") for n, copy in enumerate(copies)]
-        load_samples(cut)
-        return copies
+        if not (self.store or external):
+            return copies
+        return [
+            self._stored(
+                copy, samples if copy is given else load_samples(copy), folder, f"{key}-{n}"
+            )
+            for n, copy in enumerate(copies)
+        ]
 
-    def _stored(self, cut: Cut, folder: Path, key: str) -> MonoCut:
-        matrix = _compute(cut, self.features)
+    def _stored(self, cut: Cut, samples: np.ndarray, folder: Path, key: str) -> MonoCut:
+        matrix, name = _compute(samples, self.features), f"{key[:3]}/{key}.npy"
+        (folder / FEATURES / name).parent.mkdir(parents=True, exist_ok=True)
+        save_array(folder / FEATURES / name, matrix)
         features = Features(
             type=Fbank.name,
             num_frames=matrix.shape[0],
@@ -106,8 +123,8 @@ class Preparation:
             start=cut.start,
             duration=cut.duration,
             storage_type=NumpyFilesWriter.name,
-            storage_path="features",  # A relative path lets the cache be moved.
-            storage_key=NumpyFilesWriter(folder / "features").write(key, matrix),
+            storage_path=FEATURES,  # A relative path lets the cache be moved.
+            storage_key=name,
             recording_id=cut.supervisions[0].recording_id,
         )
         return MonoCut(cut.id, cut.start, cut.duration, 0, cut.supervisions, features)

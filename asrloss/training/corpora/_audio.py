@@ -15,17 +15,21 @@ from lhotse.cut.set import deserialize_cut
 from lhotse.utils import fastcopy
 
 from asrloss.training.corpora._manifests import utterance_ids, words_of
+from asrloss.training.corpora._origin import Origin, tracks_of
 from asrloss.training.corpora._split import Source, Utterance
 
 # Two analysis windows, so that one is left at the highest speed.
 MIN_SECONDS = 0.05
-# By how much a segment may pass the end of its recording and be clipped, as in Kaldi.
+# By how many seconds an utterance may pass the end of its recording and be clipped, as in Kaldi.
 MAX_OVERSHOOT = 0.5
-# By how much a supervision may pass either end of its cut.
-TOLERANCE = 0.01
+# How much of an utterance's audio its cut may leave out at each end: less than a word.
+MAX_LEFT_OUT = 0.1
 # A program that writes a WAV file to a pipe claims about this many bytes, or more.
-_UNKNOWN_SIZE = 0x7FFF0000
-_SHORT_WAV = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.MULTILINE)
+_UNKNOWN_SIZE = 0x7F000000
+# How libsndfile's log tells that a WAV, AIFF, AU, W64 or RF64 file is shorter than it claims.
+_SHORT = re.compile(r"^ *(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)\)", re.M)
+# An Ogg file that ends in the middle of a page. A sound one may lack the bit alone.
+_SHORT_OGG = re.compile(r"lacks an end-of-stream bit.*Junk after the last page", re.DOTALL)
 
 # lhotse's default choice of readers hands the name of a .sph file to a shell, unquoted.
 set_current_audio_backend("LibsndfileBackend")
@@ -49,17 +53,33 @@ def reading_audio() -> Iterator[None]:
 
 
 def open_recording(source: Source) -> Recording:
-    if source.kind == "recording":
-        return Recording.from_dict(source.audio)
     if source.kind == "command":
         return Recording.from_bytes(_output_of(source.audio), source.id)
+    _check_whole(source.files)
+    if source.kind == "recording":
+        return Recording.from_dict(source.audio)
     if not Path(source.audio).exists():
         raise Unusable("it cannot be read, since there is no such file")
-    # libsndfile reads what there is of a WAV file, and only notes that some is missing.
-    short = _SHORT_WAV.search(soundfile.info(source.audio).extra_info)
-    if short and int(short[2]) < int(short[1]) < _UNKNOWN_SIZE:
-        raise Unusable(f"it is cut short, at {short[2]} of {short[1]} bytes")
     return Recording.from_file(source.audio, recording_id=source.id)
+
+
+def _check_whole(files: list[str]) -> None:
+    """libsndfile reads what there is of most files, and only notes that some is missing."""
+    for path in files:
+        try:
+            info = soundfile.info(path)
+        except RuntimeError:
+            continue  # Reading will fail, if the file is needed.
+        for claimed, found in _SHORT.findall(info.extra_info):
+            if int(found) < int(claimed) < _UNKNOWN_SIZE:
+                raise Unusable(f"it is cut short, at {found} of {claimed} bytes")
+        if _SHORT_OGG.search(info.extra_info):
+            raise Unusable("it is cut short")
+        if info.format == "NIST":  # Of SPHERE it notes nothing.
+            with open(path, "rb") as file:
+                count = re.search(rb"\nsample_count -i (\d+)", file.read(1024))
+            if count and info.frames < int(count[1]):
+                raise Unusable(f"it is cut short, at {info.frames} of {int(count[1])} samples")
 
 
 def _output_of(command: str) -> bytes:
@@ -83,24 +103,45 @@ def cut_of_utterance(recording: Recording, utterance: Utterance) -> Cut:
     duration = min(end, recording.duration) - start
     _check_duration(duration)
     said = SupervisionSegment(utterance.id, recording.id, 0, duration, channel, utterance.text)
+    origin = Origin(recording.id, channel, recording.duration, start, start, start + duration)
+    said.custom = origin.as_custom()
     return MonoCut(utterance.id, start, duration, channel, [said], recording=recording)
 
 
 def cut_of_manifest(source: Source) -> Cut:
+    _check_whole(source.files)
     cut = deserialize_cut(source.audio)
     _check_channels(cut.num_channels)
     _check_duration(cut.duration)
-    for each in cut.supervisions:
-        if not -TOLERANCE <= each.start <= each.end <= cut.duration + TOLERANCE:
-            raise Unusable(f"supervision {each.id} is not wholly within cut {cut.id}")
     if utterance_ids(cut) != [utterance.id for utterance in source.utterances]:
         raise Unusable(f"cut {cut.id} holds an utterance that was given before")
-    return cut.drop_features().drop_alignments().map_supervisions(_tidy)
+    if not any(tracks_of(cut)):
+        raise Unusable(f"every track of cut {cut.id} is mute")
+    for track, at in tracks_of(cut):
+        track.supervisions = [_fitted(each, track, at, cut) for each in track.supervisions]
+    return cut.drop_features()
 
 
-def _tidy(supervision: SupervisionSegment) -> SupervisionSegment:
-    text = words_of(supervision)
-    return fastcopy(supervision, start=max(0, supervision.start), text=text, custom=None)
+def _fitted(said: SupervisionSegment, track: Cut, at: float, cut: Cut) -> SupervisionSegment:
+    """A supervision of the `track` that begins `at` seconds into `cut`, clipped and placed."""
+    # Times count from the start of the track.
+    start, end = max(said.start, -at), min(said.end, cut.duration - at)
+    recorded = track.recording.duration - track.start
+    left_out = max(start - said.start, min(said.end, recorded) - end)
+    if start > end or round(left_out, 6) > MAX_LEFT_OUT or round(said.end - end, 6) > MAX_OVERSHOOT:
+        raise Unusable(f"supervision {said.id} is not wholly within cut {cut.id}")
+    passes_track = max(-start, end - track.duration) > MAX_LEFT_OUT
+    if passes_track and len(list(tracks_of(cut))) > 1:  # Its times fit no one recording.
+        origin = Origin(cut.id, 0, cut.duration, 0.0, at + start, at + end)
+    else:
+        channel = track.channel if isinstance(track.channel, int) else track.channel[0]
+        span = (track.start + min(max(0, time), track.duration) for time in (start, end))
+        origin = Origin(
+            said.recording_id, channel, track.recording.duration, track.start - at, *span
+        )
+    duration = said.duration if (start, end) == (said.start, said.end) else end - start
+    text = words_of(said)
+    return fastcopy(said, start=start, duration=duration, text=text, custom=origin.as_custom())
 
 
 def load_samples(cut: Cut) -> np.ndarray:

@@ -1,10 +1,12 @@
 """lhotse's manifests: cuts, or recordings with supervisions.
 
-They are read as plain JSON, a line at a time, so that a fault has a line number, and so that what
-would run a command is seen before lhotse is given it.
+They are read as plain JSON, an item at a time, so that a fault has a place, and so that what would
+run a command is seen before lhotse is given it.
 """
 
+import copy
 import json
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -12,22 +14,25 @@ from typing import Any, Literal, TypeVar
 from lhotse import Recording, SupervisionSegment
 from lhotse.cut import Cut
 from lhotse.cut.set import deserialize_cut
+from lhotse.serialization import load_json
 
 from asrloss._text import iter_lines, normalize, split_fields
 from asrloss.training.corpora._split import Found, Source, Utterance, pair
 
 Parsed = TypeVar("Parsed")
-SUFFIXES = (".jsonl.gz", ".jsonl")
+SUFFIXES = (".jsonl.gz", ".jsonl", ".json.gz", ".json")
+# Fields of the user's own making, which training does not use. They may hold anything.
+_UNUSED = ("custom", "alignment")
 
 
 def read_cuts(path: Path) -> Iterator[Found]:
-    return _parse_lines(path, "cut", _cut)
+    return _parse(path, "cut", _cut)
 
 
 def read_recordings(recordings: Path, supervisions: Path) -> Iterator[Found]:
     return pair(
-        _parse_lines(recordings, "recording", _recording),
-        _parse_lines(supervisions, "supervision", _supervision),
+        _parse(recordings, "recording", _recording),
+        _parse(supervisions, "supervision", _supervision),
     )
 
 
@@ -36,34 +41,51 @@ def utterance_ids(cut: Cut) -> list[str]:
     return [cut.id] if len(cut.supervisions) == 1 else [each.id for each in cut.supervisions]
 
 
-def _parse_lines(path: Path, what: str, parse: Callable[[str, str], Parsed]) -> Iterator[Parsed]:
-    for number, line in enumerate(iter_lines(path), 1):
-        if line.strip():
-            place = f"{path}, line {number}"
-            try:
-                yield parse(line, place)
-            except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
-                cause = f"{type(error).__name__}: {error}".splitlines()[0]
-                raise ValueError(f"{place}: not a lhotse {what} in JSON ({cause})") from None
+def _parse(path: Path, what: str, parse: Callable[[Any, str], Parsed]) -> Iterator[Parsed]:
+    for place, text in _items(path):
+        try:
+            yield parse(json.loads(text, object_hook=_without_unused), place)
+        except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            raise ValueError(f"{place}: not a lhotse {what} in JSON ({cause})") from None
 
 
-def _cut(line: str, place: str) -> Found:
-    cut = deserialize_cut(json.loads(line))
+def _items(path: Path) -> Iterator[tuple[str, str]]:
+    """The place and the JSON of each."""
+    if path.name.endswith((".jsonl", ".jsonl.gz")):
+        lines = enumerate(iter_lines(path), 1)
+        return ((f"{path}, line {number}", line) for number, line in lines if line.strip())
+    try:
+        items = load_json(path)
+    except (EOFError, OSError, ValueError, zlib.error) as error:
+        raise ValueError(f"{path} cannot be read as JSON ({error})") from None
+    if not isinstance(items, list):
+        raise ValueError(f"{path} is not a lhotse manifest, which in .json is a list")
+    return ((f"{path}, item {number}", json.dumps(item)) for number, item in enumerate(items, 1))
+
+
+def _without_unused(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if key not in _UNUSED}
+
+
+def _cut(manifest: Any, place: str) -> Found:
+    cut = deserialize_cut(copy.deepcopy(manifest))  # lhotse takes apart what it is given.
     if not cut.has_recording:
         return f"{place}: cut {cut.id} has no recording to compute features from"
     if not cut.supervisions or any(each.text is None for each in cut.supervisions):
         return f"{place}: cut {cut.id} lacks a transcript"
     named = zip(utterance_ids(cut), cut.supervisions, strict=True)
     utterances = [Utterance(key, words_of(each), place) for key, each in named]
-    return _source("cut", cut.id, line, place, utterances)
+    return _source("cut", cut.id, manifest, place, utterances)
 
 
-def _recording(line: str, place: str) -> Found:
-    return _source("recording", Recording.from_dict(json.loads(line)).id, line, place, [])
+def _recording(manifest: Any, place: str) -> Found:
+    key = Recording.from_dict(copy.deepcopy(manifest)).id
+    return _source("recording", key, manifest, place, [])
 
 
-def _supervision(line: str, place: str) -> tuple[str, Utterance] | str:
-    each = SupervisionSegment.from_dict(json.loads(line))
+def _supervision(manifest: Any, place: str) -> tuple[str, Utterance] | str:
+    each = SupervisionSegment.from_dict(manifest)
     channels = each.channel if isinstance(each.channel, list) else [each.channel]
     if each.text is None:
         return f"{place}: supervision {each.id} lacks a transcript"
@@ -78,12 +100,17 @@ def words_of(supervision: SupervisionSegment) -> str:
 
 
 def _source(
-    kind: Literal["recording", "cut"], key: str, line: str, place: str, utterances: list[Utterance]
+    kind: Literal["recording", "cut"],
+    key: str,
+    manifest: Any,
+    place: str,
+    utterances: list[Utterance],
 ) -> Source:
-    manifest = json.loads(line)  # Again, since lhotse takes apart what it is given.
     audio = list(_audio_sources(manifest))
     files = [each["source"] for each in audio if each["type"] == "file"]
     external = len(files) < len(audio)
+    if files:
+        place = f"{place}: {', '.join(dict.fromkeys(files))}"
     return Source(kind, normalize(key), place, manifest, files, external, utterances)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from lhotse.cut import Cut, MixedCut
+from lhotse.cut import Cut
 
 from asrloss import Lexicon, Segments
 from asrloss.decoding._columns import column_names
@@ -16,6 +16,7 @@ from asrloss.training._features import FRAME_SHIFT
 from asrloss.training._recogniser import Recogniser
 from asrloss.training._run_folder import checkpoints_of, latest_checkpoint
 from asrloss.training.corpora._manifests import utterance_ids
+from asrloss.training.corpora._origin import Origin
 
 NOT_SEARCHABLE = "words and times need a criterion that is built on one of asrloss, with a lexicon"
 
@@ -81,17 +82,14 @@ def own_frames(values: torch.Tensor, segments: Segments) -> list[torch.Tensor]:
 
 
 def _place(key: str, cut: Cut, first_frame: int, shift: float) -> Place:
-    said = cut.supervisions[utterance_ids(cut).index(key)]
-    # The times of a cut made from several recordings fit none of them.
-    mixed = isinstance(cut, MixedCut) or len({each.recording_id for each in cut.supervisions}) > 1
-    whole = not mixed and cut.has_recording
+    origin = Origin.of(cut.supervisions[utterance_ids(cut).index(key)])
     return Place(
-        recording=cut.id if mixed else said.recording_id,
-        channel=said.channel if isinstance(said.channel, int) else said.channel[0],
-        recording_duration=cut.recording.duration if whole else cut.end,
-        start=cut.start + said.start,
-        end=cut.start + min(said.end, cut.duration),
-        origin=cut.start + shift * first_frame,
+        recording=origin.recording,
+        channel=origin.channel,
+        recording_duration=origin.recording_duration,
+        start=origin.start,
+        end=origin.end,
+        origin=origin.offset + shift * first_frame,
         shift=shift,
     )
 
