@@ -16,6 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from asrloss._text import iter_lines, normalize, parse_number, split_fields
+from asrloss.training._files import only_file
 from asrloss.training.corpora._split import Found, Source, Table, Utterance, given_twice, pair
 
 _KEY_AND_REST = re.compile(r"[ \t]*([^ \t]+)[ \t]*(.*)", re.DOTALL)
@@ -50,17 +51,19 @@ def _recordings(folder: Path) -> Iterator[Source]:
             command = entry[:-1].rstrip()
             yield Source("command", key, place, command, _files_of(command, which), external=True)
         else:
-            path = _find_audio(entry, folder)
+            path = _find_audio(entry, folder, place)
             yield replace(Source.of_file(key, path), place=f"{place}: {path}")
 
 
-def _find_audio(entry: str, folder: Path) -> Path:
+def _find_audio(entry: str, folder: Path, place: str) -> Path:
     """Kaldi starts a relative path at the folder that its scripts run in, two above `folder`."""
     bases = (Path.cwd(), folder, folder.parent, folder.parent.parent)
     # A copy from another system may have changed how the accents in a file's name are composed.
-    forms = (entry, normalize(entry), unicodedata.normalize("NFD", entry))
-    paths = [base / form for base in bases for form in forms]
-    return next(filter(os.path.exists, paths), paths[0])
+    for forms in ([entry], [normalize(entry), unicodedata.normalize("NFD", entry)]):
+        paths = dict.fromkeys(base / form for base in bases for form in forms)
+        if path := only_file(paths, f"{place}: {entry}", "write the absolute path"):
+            return path
+    return bases[0] / entry
 
 
 def _files_of(command: str, which: Callable[[str], str | None]) -> list[str]:

@@ -1,11 +1,14 @@
 """Finding a split in a corpus, and telling its layout."""
 
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
+from asrloss.training._files import only_file
 from asrloss.training.corpora._kaldi import read_kaldi
-from asrloss.training.corpora._librispeech import read_librispeech
+from asrloss.training.corpora._librispeech import first_transcripts, read_librispeech
 from asrloss.training.corpora._manifests import SUFFIXES, read_cuts, read_recordings
 from asrloss.training.corpora._split import Found, Split
 
@@ -27,40 +30,45 @@ def _read(corpus: Path, name: str) -> Iterator[Found]:
     path = corpus / name
     if path.is_file() and path.name.endswith(SUFFIXES):
         return read_cuts(path)
-    if not path.is_dir():
-        if found := _read_manifests(corpus, f"[_-]{re.escape(name)}"):
-            return found
-        folders = ", ".join(sorted(each.name for each in corpus.iterdir() if each.is_dir()))
-        raise ValueError(
-            f"{corpus} has no split '{name}' (its folders: {folders or 'none'}); "
-            "name the splits with data.train, data.dev (may be null) and data.test"
-        )
-    # A folder of an earlier release's one layout stays that, whatever else lies in it.
-    if any(path.rglob("*.trans.txt")):
+    beside, inside = (corpus, f"[_-]{re.escape(name)}"), (path, "([_-].+)?")
+    # Each way to read the split, by a file that tells of it.
+    ways = _manifests(*beside)
+    if path.is_dir():
+        ways |= _manifests(*inside)
+        if (path / "wav.scp").exists():
+            ways[path / "wav.scp"] = lambda: read_kaldi(path)
+        if transcripts := first_transcripts(path):
+            ways[transcripts] = lambda: read_librispeech(path)
+    remedy = "move one away, or name a file of cuts as the split"
+    if chosen := only_file(ways, f"the split '{name}'", remedy):
+        return ways[chosen]()
+    for folder, ending in (beside, inside):
+        for kind, other in itertools.permutations(("recordings", "supervisions")):
+            if alone := _named(folder, kind, ending):
+                raise ValueError(f"{alone[0]} needs its {other} too")
+    if path.is_dir():
         return read_librispeech(path)
-    if (path / "wav.scp").exists():
-        return read_kaldi(path)
-    return _read_manifests(path, "([_-].+)?") or read_librispeech(path)
+    folders = ", ".join(sorted(each.name for each in corpus.iterdir() if each.is_dir()))
+    raise ValueError(
+        f"{corpus} has no split '{name}' (its folders: {folders or 'none'}); "
+        "name the splits with data.train, data.dev (may be null) and data.test"
+    )
 
 
-def _read_manifests(folder: Path, ending: str) -> Iterator[Found] | None:
-    def find(kind: str) -> Path | None:
-        pattern = re.compile(rf"([^.].*[_-])?{kind}{ending}\.jsonl(\.gz)?")
-        paths = sorted(path for path in folder.iterdir() if pattern.fullmatch(path.name))
-        if len(paths) > 1:
-            raise ValueError(
-                f"{folder}: both {paths[0].name} and {paths[1].name} could be the split"
-            )
-        return paths[0] if paths else None
+def _manifests(folder: Path, ending: str) -> dict[Path, Callable[[], Iterator[Found]]]:
+    ways: dict[Path, Callable[[], Iterator[Found]]]
+    ways = {path: partial(read_cuts, path) for path in _named(folder, "cuts", ending)}
+    if supervisions := _named(folder, "supervisions", ending):
+        found = _named(folder, "recordings", ending)
+        if recordings := only_file(found, "the split's recordings", "move one away"):
+            ways |= {path: partial(read_recordings, recordings, path) for path in supervisions}
+    return ways
 
-    if cuts := find("cuts"):
-        return read_cuts(cuts)
-    recordings, supervisions = find("recordings"), find("supervisions")
-    if recordings and supervisions:
-        return read_recordings(recordings, supervisions)
-    if alone := recordings or supervisions:
-        raise ValueError(f"{alone} needs its {'supervisions' if recordings else 'recordings'} too")
-    return None
+
+def _named(folder: Path, kind: str, ending: str) -> list[Path]:
+    """The manifests of a kind, with any prefix."""
+    pattern = re.compile(rf"([^.].*[_-])?{kind}{ending}\.jsonl?(\.gz)?")
+    return sorted(path for path in folder.glob(f"*{kind}*") if pattern.fullmatch(path.name))
 
 
 def _refuse_command(found: Found) -> Found:

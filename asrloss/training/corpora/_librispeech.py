@@ -1,29 +1,43 @@
 """LibriSpeech's layout: SPLIT/SPEAKER/CHAPTER/{*.trans.txt, ID.flac}."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 from asrloss._text import normalize
+from asrloss.training._files import only_file
 from asrloss.training.corpora._kaldi import read_transcripts
 from asrloss.training.corpora._split import Found, Source
 
 AUDIO_SUFFIXES = (".flac", ".wav")
 
 
+def first_transcripts(root: Path) -> Path | None:
+    return next((path for files in _files_by_folder(root) for path in _transcripts(files)), None)
+
+
 def read_librispeech(root: Path) -> Iterator[Found]:
     """Pair each transcript line under `root` with the audio file beside it."""
     for files in _files_by_folder(root):
         unclaimed = {path for path in files if path.suffix.lower() in AUDIO_SUFFIXES}
-        audio = {normalize(path.stem): path for path in sorted(unclaimed, reverse=True)}
-        for transcripts in (path for path in files if path.name.endswith(".trans.txt")):
+        audio = defaultdict(list)
+        for path in sorted(unclaimed):
+            audio[normalize(path.stem)].append(path)
+        for transcripts in _transcripts(files):
             for utterance in read_transcripts(transcripts):
-                if path := audio.get(utterance.id):
-                    unclaimed.discard(path)
+                what = f"{utterance.place}: utterance {utterance.id}"
+                if paths := audio.get(utterance.id):
+                    unclaimed.difference_update(paths)
+                    path = only_file(paths, what, "move one away") or paths[0]
                     yield Source.of_file(utterance.id, path, utterance)
                 else:
-                    yield f"{utterance.place}: utterance {utterance.id} has no .flac or .wav file"
+                    yield f"{what} has no .flac or .wav file"
         yield from (f"{path}: no transcript line uses this file" for path in sorted(unclaimed))
+
+
+def _transcripts(files: list[Path]) -> list[Path]:
+    return [path for path in files if path.name.endswith(".trans.txt")]
 
 
 def _files_by_folder(root: Path) -> Iterator[list[Path]]:

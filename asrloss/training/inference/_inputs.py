@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lhotse.cut import Cut
 
-from asrloss.training._config import Config
+from asrloss.training._config import Config, all_keys
 from asrloss.training._data import audio_cuts, split_cuts
 
 # `units.remove_stress` applies to `decode.lexicon` too.
@@ -28,7 +28,12 @@ class Inputs:
         inputs = cls()
         for argument in arguments:
             path = Path(argument)
-            # What exists comes first, since a run may well be named `lr=0.1`.
+            # A run may well be named `lr=0.1`.
+            if "=" in argument and argument.split("=")[0] in all_keys() and os.path.exists(path):
+                raise ValueError(
+                    f"{argument} could be a setting or a path; write ./{argument} for the path, "
+                    "or give the setting from another folder"
+                )
             if os.path.isdir(path) or (os.path.isfile(path) and path.suffix == ".pt"):
                 inputs.models.append(path)
             elif os.path.exists(path):

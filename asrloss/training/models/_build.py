@@ -1,14 +1,17 @@
 """The model that a config names."""
 
 import importlib
+import importlib.machinery
 import inspect
 import os
 import re
 import sys
+from pathlib import Path
 
 from torch import nn
 
 from asrloss.training._config import ModelConfig
+from asrloss.training._files import only_file
 from asrloss.training.models._tdnn import TDNN
 from asrloss.training.models._torchaudio import Conformer, Wav2Letter
 
@@ -36,6 +39,7 @@ def _import_class(path: str) -> type[nn.Module]:
     # As `python -m asrloss` has it, but last, so that a file here hides no installed package.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
+    _check_one_module(modules[0], path)
     try:
         found = getattr(importlib.import_module(".".join(modules)), name)
     except (ImportError, AttributeError) as error:
@@ -47,3 +51,11 @@ def _import_class(path: str) -> type[nn.Module]:
     except TypeError:
         raise ValueError(f"model.type={path}: its forward must take (features, lengths)") from None
     return found
+
+
+def _check_one_module(name: str, path: str) -> None:
+    """Which of two would be imported depends on how the command was started."""
+    others = [folder for folder in sys.path if os.path.abspath(folder) != os.getcwd()]
+    specs = (importlib.machinery.PathFinder.find_spec(name, at) for at in ([os.getcwd()], others))
+    files = [Path(spec.origin) for spec in specs if spec and spec.origin]
+    only_file(files, f"model.type={path}: {name}", "rename one, or start in another folder")
