@@ -5,10 +5,14 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import soundfile
 import torch
+from click.testing import CliRunner
 from training_runs import (  # noqa: F401
+    add_words,
     finish,
     fresh_corpus,
     invoke,
@@ -20,6 +24,7 @@ from training_runs import (  # noqa: F401
     weights,
 )
 
+from asrloss.cli._main import main
 from asrloss.training import _run
 from asrloss.training._cuts import Cuts, Manifest
 from asrloss.training._recogniser import Recogniser, read_checkpoint
@@ -80,7 +85,7 @@ def timeless(lines):
 def test_a_run_killed_again_and_again_ends_with_the_same_weights():
     unbroken = start(train_in, "unbroken", *OPTIONS)
     kill("write", 1, *OPTIONS)
-    assert [path.name for path in Path("run").glob("last*")] == ["last.pt.partial"]
+    assert [path.name for path in Path("run").glob("last*")] == ["last.pt.asrloss-partial"]
     kill("step", 6, *OPTIONS)  # The first epoch is logged, and its end will be trained again.
     assert saved_step() == 3
     assert len(Path("run/metrics.jsonl").read_text().splitlines()) == 1
@@ -111,7 +116,9 @@ def test_what_may_be_resumed():
         "out=run", "resume=true", "seed=1"
     )
     Path("corpus/train/2").rename("aside")
-    assert "the training data or the tokens have changed" in refusal("out=run", "resume=true")
+    assert "the training transcripts and the training audio changed" in refusal(
+        "out=run", "resume=true"
+    )
     Path("aside").rename("corpus/train/2")
 
     shutil.move("run", "moved")
@@ -119,6 +126,71 @@ def test_what_may_be_resumed():
     assert [line["epoch"] for line in lines] == [1, 2]
     assert "finished already" in invoke("out=moved", "resume=true").output
     assert read_run("moved") == (results, lines)
+
+
+def change_line(path, start, change):
+    lines = Path(path).read_text().splitlines()
+    lines = [change(line) if line.startswith(start) else line for line in lines]
+    Path(path).write_text("\n".join(lines))
+
+
+def reverse_audio():
+    path = "corpus/train/1/1/1-1-0000.flac"
+    soundfile.write(path, soundfile.read(path)[0][::-1], 16000)
+
+
+CHANGES = {
+    "the training transcripts changed": lambda: add_words("1-1-0000", "PEN"),
+    "the training audio changed": reverse_audio,
+    "the lexicon changed": lambda: change_line("corpus/lexicon.txt", "SOUP", lambda s: f"{s} S"),
+    "epochs=2, which cannot be resumed with epochs=3": lambda: change_line(
+        "run/config.yaml", "epochs:", lambda _: "epochs: 3"
+    ),
+}
+
+
+def interrupt(monkeypatch, owner, name, *overrides):
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, mock.Mock(side_effect=KeyboardInterrupt))
+        assert invoke("out=run", *overrides).exit_code == 1
+
+
+def resume():
+    return CliRunner().invoke(main, ["train", "run/config.yaml", "resume=true"])
+
+
+@pytest.mark.parametrize("message", CHANGES)
+@pytest.mark.parametrize("place", [(_run, "append_metrics"), (_run, "write_results")])
+def test_a_run_is_not_resumed_on_anything_else(message, place, monkeypatch):
+    interrupt(monkeypatch, *place, "checkpoint.every=1")
+    before = {path: path.read_bytes() for path in Path("run").glob("*.pt")}
+    CHANGES[message]()
+    assert message in resume().output
+    assert {path: path.read_bytes() for path in Path("run").glob("*.pt")} == before != {}
+
+
+def test_a_run_is_not_resumed_with_another_denominator(monkeypatch):
+    Path("den.txt").write_text("".join(f"0 0 {n} {n} 1\n" for n in range(1, 17)) + "0\n")
+    options = "criterion=lfmmi", "lfmmi.denominator=den.txt", "checkpoint.every=1"
+    interrupt(monkeypatch, _run, "append_metrics", *options)
+    arcs = Path("den.txt").read_text()
+    Path("den.txt").write_text(arcs.replace("0 0 1 1 1", "0 0 1 1 2"))
+    assert "den.txt changed" in resume().output
+    Path("den.txt").write_text(arcs)
+    assert resume().exit_code == 0
+
+
+def test_a_copy_of_the_same_corpus_is_resumed_on(monkeypatch):
+    train("checkpoint.every=1", out="unbroken")
+    interrupt(monkeypatch, _run, "append_metrics", "checkpoint.every=1")
+    shutil.copytree(Path("corpus").rename("old"), "corpus", copy_function=shutil.copy)
+    path = Path("corpus/train/1/1/1-1-0000.flac")
+    soundfile.write(path.with_suffix(".wav"), soundfile.read(path, dtype="int16")[0], 16000)
+    path.unlink()
+    lexicon = Path("corpus/lexicon.txt")
+    lexicon.write_bytes(lexicon.read_bytes().replace(b"\n", b"\r\n"))
+    train("resume=true", "data.store_features=false")
+    assert torch.equal(weights("run"), weights("unbroken"))
 
 
 def resume_beside():
@@ -158,7 +230,9 @@ def test_init_takes_the_weights_of_another_run():
 def test_a_stored_checkpoint_and_index_resume():
     stored = Path(__file__).parent / "data/stored"
     recogniser = Recogniser.load(stored / "last-1.pt")
-    cuts = Cuts([Manifest(stored / "cache-1", stored / "index-1")])
+    for sample in ("cache-1", "index-1"):
+        shutil.copytree(stored / sample, "entry", dirs_exist_ok=True)
+    cuts = Cuts([Manifest(Path("entry"), {})])
     trainer = Trainer(recogniser, cuts, Board(None))
     trainer.load_state_dict(read_checkpoint(stored / "last-1.pt")["training"])
     objectives = [trainer.run_epoch(save=lambda: None)["objective"] for _ in range(3)]

@@ -14,10 +14,12 @@ import asrloss
 from asrloss.training._batches import Batches, Job, batches, progress
 from asrloss.training._config import Config
 from asrloss.training._criteria import estimate_lm
+from asrloss.training._cuts import Cuts
 from asrloss.training._data import Data, prepare_data, read_splits, texts_of
 from asrloss.training._distributed import choose_device, is_main, shared, world_size
 from asrloss.training._evaluation import evaluate
 from asrloss.training._recogniser import Recogniser, read_checkpoint
+from asrloss.training._resuming import check_resumable
 from asrloss.training._run_folder import (
     CHECKPOINT,
     LAST,
@@ -127,7 +129,7 @@ def _fit(
 ) -> dict[str, Any]:
     """Train from the folder's checkpoint, if any, to the last epoch. Gives that one's metrics."""
     config = recogniser.config
-    state = _resume(recogniser, folder, report)
+    state = _resume(recogniser, data.train, folder, report)
     metrics = shared(lambda: rewind_metrics(folder, recogniser.epoch))
     is_shown = is_main() and config.log.tensorboard
     with closing(Board(folder if is_shown else None, recogniser.step)) as board:
@@ -137,9 +139,12 @@ def _fit(
             if "optimizer" in state:
                 trainer.load_state_dict(state)
 
+        def so_far() -> dict[str, Any]:
+            return {"time": clock.read(), "digests": data.train.digests}
+
         def save_last() -> None:
             trainer.check_weights()
-            state = {**trainer.state_dict(), "time": clock.read()}
+            state = {**trainer.state_dict(), **so_far()}
             shared(lambda: recogniser.save(folder / LAST, state))
 
         sample = Batches(data.dev or data.train, config)[Job(np.array([0]))]
@@ -154,18 +159,21 @@ def _fit(
                 if recogniser.epoch > config.epochs - config.checkpoint.keep:
                     recogniser.save(epoch_checkpoint(folder, recogniser.epoch))
             if recogniser.epoch == config.epochs:
-                shared(lambda: recogniser.save(folder / CHECKPOINT, {"time": clock.read()}))
+                shared(lambda: recogniser.save(folder / CHECKPOINT, so_far()))
             elif config.checkpoint.every is None:
                 save_last()
     return metrics
 
 
-def _resume(recogniser: Recogniser, folder: Path, report: Report) -> dict[str, Any] | None:
+def _resume(
+    recogniser: Recogniser, cuts: Cuts, folder: Path, report: Report
+) -> dict[str, Any] | None:
     """Load the latest weights, and give the rest of their checkpoint. Only one rank reads it."""
     path = shared(lambda: latest_checkpoint(folder))
     if path is None:
         return None
     checkpoint = shared(lambda: read_checkpoint(path))
+    check_resumable(checkpoint, recogniser, cuts)
     recogniser.load_weights(checkpoint)
     report(f"Resuming after step {recogniser.step}")
     return checkpoint.get("training")

@@ -47,7 +47,8 @@ class Trainer:
     def __init__(self, recogniser: Recogniser, cuts: Cuts, board: Board) -> None:
         self.recogniser, self.cuts, self.board = recogniser, cuts, board
         self.config = recogniser.config
-        if shared(self._digest) != self._digest():
+        ours = self._digest(), cuts.digests
+        if shared(lambda: ours) != ours:
             raise ValueError(f"rank {rank()} has other training data or tokens than rank 0")
         self.updater = Updater(recogniser)
         self._batches = Batches(cuts, self.config, recogniser.objective.preparer())
