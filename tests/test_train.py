@@ -193,7 +193,7 @@ def test_librispeech_config_on_real_speech_with_the_cmu_dictionary():
 
     options = [*SMALL, f"corpus={SHARED / 'LibriSpeech'}", "lexicon=cmudict", "out=run"]
     options += ["data={train: train-clean-5, dev: null, test: train-clean-5, workers: 0}"]
-    options += ["epochs=1", "augment.speeds=1", "model.lstm_layers=1"]
+    options += ["encoding=latin-1", "epochs=1", "augment.speeds=1", "model.lstm_layers=1"]
     result = CliRunner().invoke(main, ["train", "librispeech", *options])
     assert result.exit_code == 0, result.output
     results, [line] = read_run("run")

@@ -135,6 +135,7 @@ class Config(CriteriaConfig):
     name: str = Field(default="run", pattern=r"^[^/\\]+$")
     corpus: Location
     lexicon: Location | None = None
+    encoding: str | None = None
     out: Location | None = None
     cache: Location = Path("exp/cache")
     epochs: PositiveInt = 10
@@ -159,6 +160,15 @@ class Config(CriteriaConfig):
         if version != CONFIG_VERSION:
             raise ValueError(f"this asrloss reads config version {CONFIG_VERSION}")
         return version
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError("name one of Python's, such as cp1251, latin-1 or gb18030") from None
+        return encoding
 
     @field_validator("device")
     @classmethod

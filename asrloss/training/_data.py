@@ -88,7 +88,7 @@ def _read(config: Config, names: Sequence[str]) -> dict[str, Split]:
     for name in dict.fromkeys(names):
         if config.data.download:
             download_split(config.corpus, name, config.data.download_url)
-        splits[name] = read_split(config.corpus, name, config.data.allow_commands)
+        splits[name] = read_split(config.corpus, name, config.data.allow_commands, config.encoding)
     _check([problem for split in splits.values() for problem in split.problems], config)
     return splits
 

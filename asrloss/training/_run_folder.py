@@ -45,7 +45,7 @@ _WRITTEN_AFTER = {
 _METRICS_START = b'{"version": '
 # What may differ when a run is resumed: keys, and whole sections.
 FREE_ON_RESUME = {
-    *("name", "out", "cache", "resume", "device", "checkpoint", "log", "decode"),
+    *("name", "out", "cache", "resume", "device", "encoding", "checkpoint", "log", "decode"),
     *("data.workers", "data.store_features", "data.allow_commands"),
     *("data.download", "data.download_url", "optimizer.accumulate"),
 }

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import sentencepiece
 
+from asrloss._text import normalize
 from asrloss.graphs._lexicon import Lexicon
 from asrloss.training._config import Config
 from asrloss.training._data import texts_of
@@ -36,18 +37,19 @@ def build_lexicon(config: Config, splits: Mapping[str, Split]) -> Lexicon:
     """The lexicon of a resolved config, checked against every transcript before any training."""
     options = config.units.model_dump(include={"silence", "silence_prob", "oov"})
     if config.units.type == "sentencepiece":
-        texts = texts_of(splits[name] for name in config.data.train)
+        texts = map(normalize, texts_of(splits[name] for name in config.data.train))
         model = config.lexicon or _train_sentencepiece(config, texts)
         options["oov"] = options["oov"] or UNKNOWN_PIECE
         lexicon = Lexicon.from_sentencepiece(model, **options)
     elif config.lexicon is None:
-        characters = {character for text in texts_of(splits.values()) for character in text}
+        characters = {each for text in texts_of(splits.values()) for each in normalize(text)}
         return Lexicon.from_characters(characters, **options)
     else:
         read = Lexicon.from_lang if config.lexicon.is_dir() else Lexicon.from_file
         # What is not set is left to a lang directory's own files.
         given = {key: value for key, value in options.items() if value is not None}
-        lexicon = read(config.lexicon, remove_stress=config.units.remove_stress, **given)
+        given |= {"remove_stress": config.units.remove_stress, "encoding": config.encoding}
+        lexicon = read(config.lexicon, **given)
     for split in splits.values():
         for utterance in split.utterances():
             try:

@@ -7,11 +7,12 @@ from pathlib import Path
 import click
 
 
-def read_lines(path: Path) -> list[str]:
+def read_lines(path: Path, encoding: str) -> list[str]:
     try:
-        return [line for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
-    except UnicodeDecodeError:
-        raise click.ClickException(f"{path} is not UTF-8") from None
+        text = path.read_text(encoding).removeprefix("\ufeff")
+    except (LookupError, UnicodeError):
+        raise click.ClickException(f"{path} is not {encoding}; name its --encoding") from None
+    return [line for line in text.split("\n") if line.strip()]
 
 
 def delete_words(line: str, fraction: float, seed: int) -> str:
@@ -27,7 +28,8 @@ def delete_words(line: str, fraction: float, seed: int) -> str:
 @click.option("--split", default="train", help="The folder whose transcripts lose words.")
 @click.option("--fraction", type=click.FloatRange(0, 1), default=0.3, help="Each word's chance.")
 @click.option("--seed", default=0)
-def main(corpus: Path, out: Path, split: str, fraction: float, seed: int) -> None:
+@click.option("--encoding", default="utf-8", help="Of the transcripts, and of their copies.")
+def main(corpus: Path, out: Path, split: str, fraction: float, seed: int, encoding: str) -> None:
     """Make OUT, which links to the files of CORPUS but for the changed transcripts."""
     corpus = corpus.resolve()
     if out.exists():
@@ -35,7 +37,7 @@ def main(corpus: Path, out: Path, split: str, fraction: float, seed: int) -> Non
     walk = os.walk(corpus, followlinks=True)
     paths = [Path(folder, name) for folder, _, names in walk for name in names]
     transcripts = {
-        path: read_lines(path)
+        path: read_lines(path, encoding)
         for path in paths
         if path.name.endswith(".trans.txt") and corpus / split in path.parents
     }
@@ -49,7 +51,7 @@ def main(corpus: Path, out: Path, split: str, fraction: float, seed: int) -> Non
             copy.symlink_to(path)
             continue
         kept = [delete_words(line, fraction, seed) for line in transcripts[path]]
-        copy.write_text("".join(f"{line}\n" for line in kept), "utf-8")
+        copy.write_text("".join(f"{line}\n" for line in kept), encoding)
         before += sum(len(line.split()) - 1 for line in transcripts[path])
         after += sum(len(line.split()) - 1 for line in kept)
     click.echo(f"Deleted {before - after} of the {before} words of {split}.")

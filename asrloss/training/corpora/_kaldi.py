@@ -22,29 +22,30 @@ from asrloss.training.corpora._split import Found, Source, Table, Utterance, giv
 _KEY_AND_REST = re.compile(r"[ \t]*([^ \t]+)[ \t]*(.*)", re.DOTALL)
 
 
-def read_kaldi(folder: Path) -> Iterator[Found]:
+def read_kaldi(folder: Path, encoding: str | None) -> Iterator[Found]:
     if not (folder / "text").is_file():
         raise ValueError(f"{folder} has wav.scp, as a Kaldi data directory, but no file 'text'")
     if (folder / "segments").exists():
-        return pair(_recordings(folder), _segments(folder))
-    return pair(_recordings(folder), ((u.id, u) for u in read_transcripts(folder / "text")))
+        return pair(_recordings(folder, encoding), _segments(folder, encoding))
+    utterances = read_transcripts(folder / "text", encoding)
+    return pair(_recordings(folder, encoding), ((each.id, each) for each in utterances))
 
 
-def read_transcripts(path: Path) -> Iterator[Utterance]:
+def read_transcripts(path: Path, encoding: str | None) -> Iterator[Utterance]:
     """Lines of `ID WORD WORD ...`."""
-    for place, key, text in _lines(path):
+    for place, key, text in _lines(path, encoding):
         yield Utterance(key, " ".join(split_fields(text)), place)
 
 
-def _lines(path: Path) -> Iterator[tuple[str, str, str]]:
-    for number, line in enumerate(iter_lines(path), 1):
+def _lines(path: Path, encoding: str | None) -> Iterator[tuple[str, str, str]]:
+    for number, line in enumerate(iter_lines(path, encoding), 1):
         if match := _KEY_AND_REST.match(line):
             yield f"{path}, line {number}", normalize(match[1]), match[2].rstrip(" \t")
 
 
-def _recordings(folder: Path) -> Iterator[Source]:
+def _recordings(folder: Path, encoding: str | None) -> Iterator[Source]:
     which = functools.lru_cache(shutil.which)  # Every line names the same programs and flags.
-    for place, key, entry in _lines(folder / "wav.scp"):
+    for place, key, entry in _lines(folder / "wav.scp", encoding):
         if not entry:
             raise ValueError(f"{place}: recording {key} needs a path or a command")
         if entry.endswith("|"):
@@ -76,15 +77,15 @@ def _files_of(command: str, which: Callable[[str], str | None]) -> list[str]:
     return [path for path in found if path]
 
 
-def _segments(folder: Path) -> Iterator[tuple[str, Utterance] | str]:
+def _segments(folder: Path, encoding: str | None) -> Iterator[tuple[str, Utterance] | str]:
     spans, used = Table(), Table()
-    for place, key, rest in _lines(folder / "segments"):
+    for place, key, rest in _lines(folder / "segments", encoding):
         span = _parse_segment(place, split_fields(rest))
         if earlier := spans.get(key):
             yield given_twice("segment", key, place, earlier[0][0])
         else:
             spans.add(key, [place, key, *span])
-    for utterance in read_transcripts(folder / "text"):
+    for utterance in read_transcripts(folder / "text", encoding):
         if rows := spans.get(utterance.id):
             recording, start, end, channel = rows[0][2:]
             used.add(utterance.id, None)
@@ -104,4 +105,5 @@ def _parse_segment(place: str, fields: list[str]) -> tuple[str, float, float | N
     if channel and not channel[0].is_integer():
         raise ValueError(f"{place}: the channel {fields[3]} is not a whole number")
     # An end of -1 is that of the recording.
-    return fields[0], start, None if end == -1 else end, int(channel[0]) if channel else None
+    recording = normalize(fields[0])
+    return recording, start, None if end == -1 else end, int(channel[0]) if channel else None

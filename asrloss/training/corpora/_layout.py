@@ -13,12 +13,12 @@ from asrloss.training.corpora._manifests import SUFFIXES, read_cuts, read_record
 from asrloss.training.corpora._split import Found, Split
 
 
-def read_split(corpus: Path, name: str, allow_commands: bool) -> Split:
+def read_split(corpus: Path, name: str, allow_commands: bool, encoding: str | None = None) -> Split:
     """Read the transcripts of a split and find their audio, but open none of it."""
     if not corpus.is_dir():
         raise ValueError(f"corpus {corpus} is not a folder")
     path = corpus / name
-    found = _read(corpus, name)
+    found = _read(corpus, name, encoding)
     split = Split(path, found if allow_commands else map(_refuse_command, found))
     if split.size == 0:
         cause = "it holds no *.trans.txt with its audio, Kaldi data or lhotse manifests"
@@ -26,7 +26,7 @@ def read_split(corpus: Path, name: str, allow_commands: bool) -> Split:
     return split
 
 
-def _read(corpus: Path, name: str) -> Iterator[Found]:
+def _read(corpus: Path, name: str, encoding: str | None) -> Iterator[Found]:
     path = corpus / name
     if path.is_file() and path.name.endswith(SUFFIXES):
         return read_cuts(path)
@@ -36,9 +36,9 @@ def _read(corpus: Path, name: str) -> Iterator[Found]:
     if path.is_dir():
         ways |= _manifests(*inside)
         if (path / "wav.scp").exists():
-            ways[path / "wav.scp"] = lambda: read_kaldi(path)
+            ways[path / "wav.scp"] = lambda: read_kaldi(path, encoding)
         if transcripts := first_transcripts(path):
-            ways[transcripts] = lambda: read_librispeech(path)
+            ways[transcripts] = lambda: read_librispeech(path, encoding)
     remedy = "move one away, or name a file of cuts as the split"
     if chosen := only_file(ways, f"the split '{name}'", remedy):
         return ways[chosen]()
@@ -47,7 +47,7 @@ def _read(corpus: Path, name: str) -> Iterator[Found]:
             if alone := _named(folder, kind, ending):
                 raise ValueError(f"{alone[0]} needs its {other} too")
     if path.is_dir():
-        return read_librispeech(path)
+        return read_librispeech(path, encoding)
     folders = ", ".join(sorted(each.name for each in corpus.iterdir() if each.is_dir()))
     raise ValueError(
         f"{corpus} has no split '{name}' (its folders: {folders or 'none'}); "

@@ -17,7 +17,7 @@ def first_transcripts(root: Path) -> Path | None:
     return next((path for files in _files_by_folder(root) for path in _transcripts(files)), None)
 
 
-def read_librispeech(root: Path) -> Iterator[Found]:
+def read_librispeech(root: Path, encoding: str | None) -> Iterator[Found]:
     """Pair each transcript line under `root` with the audio file beside it."""
     for files in _files_by_folder(root):
         unclaimed = {path for path in files if path.suffix.lower() in AUDIO_SUFFIXES}
@@ -25,7 +25,7 @@ def read_librispeech(root: Path) -> Iterator[Found]:
         for path in sorted(unclaimed):
             audio[normalize(path.stem)].append(path)
         for transcripts in _transcripts(files):
-            for utterance in read_transcripts(transcripts):
+            for utterance in read_transcripts(transcripts, encoding):
                 what = f"{utterance.place}: utterance {utterance.id}"
                 if paths := audio.get(utterance.id):
                     unclaimed.difference_update(paths)

@@ -50,11 +50,19 @@ def _parse(path: Path, what: str, parse: Callable[[Any, str], Parsed]) -> Iterat
             raise ValueError(f"{place}: not a lhotse {what} in JSON ({cause})") from None
 
 
+def _lines(path: Path) -> Iterator[tuple[str, str]]:
+    try:
+        for number, line in enumerate(iter_lines(path), 1):
+            if line.strip():
+                yield f"{path}, line {number}", line
+    except ValueError as error:  # JSON is UTF-8, whatever the corpus's other files are.
+        raise ValueError(str(error).partition(", or name its encoding")[0]) from None
+
+
 def _items(path: Path) -> Iterator[tuple[str, str]]:
     """The place and the JSON of each."""
     if path.name.endswith((".jsonl", ".jsonl.gz")):
-        lines = enumerate(iter_lines(path), 1)
-        return ((f"{path}, line {number}", line) for number, line in lines if line.strip())
+        return _lines(path)
     try:
         items = load_json(path)
     except (EOFError, OSError, ValueError, zlib.error) as error:

@@ -44,8 +44,8 @@ def align(
 ) -> None:
     """Align the audio files, or else the test set, and write the results to a folder."""
     check_empty(out)
-    texts = _transcripts(inputs.audio, text)
     system = load_system(find_checkpoints(inputs.models), inputs.overrides)
+    texts = _transcripts(inputs.audio, text, system.config.encoding)
     system.spell_with(word_lexicon(system))
     cuts = inputs.cuts(system.config)
     for i, transcript in enumerate(texts):
@@ -71,7 +71,7 @@ def align(
     report(f"Aligned {len(rows)} utterance{'' if len(rows) == 1 else 's'}; wrote {folder}")
 
 
-def _transcripts(audio: list[Path], text: str | None) -> list[str]:
+def _transcripts(audio: list[Path], text: str | None, encoding: str | None) -> list[str]:
     if text is not None:
         if len(audio) != 1:
             raise ValueError(f"--text is the transcript of one audio file, not of {len(audio)}")
@@ -82,7 +82,7 @@ def _transcripts(audio: list[Path], text: str | None) -> list[str]:
         found = only_file(beside, f"the transcript of {path}", "move one away, or give --text")
         if found is None:
             raise ValueError(f"{path} has no transcript: write it in {beside[0]}, or give --text")
-        texts.append(" ".join(read_lines(found)))
+        texts.append(" ".join(read_lines(found, encoding)))
     return texts
 
 
