@@ -77,17 +77,13 @@ def iter_blocks(
                 if size > MAX_FILE:
                     raise ValueError(f"{path}: holds more than {MAX_FILE:,} characters")
                 if file.seekable() and size > max(FREE_EXPANSION, MAX_EXPANSION * file.tell()):
-                    raise ValueError(
-                        f"{path}: the gzip data expands more than {MAX_EXPANSION} times, which "
-                        "real text does not; if it is sound, decompress it first"
-                    )
+                    cause = f"the gzip data expands more than {MAX_EXPANSION} times"
+                    raise ValueError(f"{path}: {cause}; if it is sound, decompress it first")
                 lines = block.removesuffix("\n").removeprefix("\ufeff" * (number == 1))
                 if (place := lines.find("\0")) >= 0:
                     number += lines.count("\n", 0, place)
-                    raise ValueError(
-                        f"{path}, line {number}: is not {encoding} text; save the file as UTF-8, "
-                        "or name its encoding with encoding="
-                    )
+                    remedy = "save the file as UTF-8, or name its encoding with encoding="
+                    raise ValueError(f"{path}, line {number}: is not {encoding} text; {remedy}")
                 last = number + lines.count("\n")
                 if len(lines) - lines.rfind("\n") - 1 > MAX_LINE:
                     raise ValueError(f"{path}, line {last}: longer than {MAX_LINE:,} characters")

@@ -1,7 +1,10 @@
 """Dictionaries as people edit them, and the directories that hold them."""
 
 import gzip
+import itertools
 import math
+import pickle
+import random
 import re
 import warnings
 
@@ -41,46 +44,106 @@ def read(tmp_path):
 @pytest.mark.parametrize(
     "text",
     [
-        "#added last week\n" + CLEAN,
-        CLEAN + ";these came from the web\n// checked again\n% and again today\n#------\n",
+        "# added last week\n" + CLEAN + "#\n# to do\n# 2024-01-05\n#------\n# ======\n## more\n",
         "word\tpronunciation\n" + "\n".join(TABBED),
         ";;; version 2\nWORD PHONES\n" + CLEAN,
-        CLEAN.replace("cat K AE T", "cat K AE T #animal"),
-        CLEAN.replace("cat K AE T", "cat\tK\tAE T").replace("tack T AE K", "\ttack T\tAE\tK"),
+        CLEAN.replace("cat K AE T", "cat K AE T # pet") + "# cart K AA R T\n",
+        CLEAN.replace("tack T AE K", "\ttack T AE K\t"),
+        CLEAN.replace(" ", "\t"),
         [f"{line}\t# checked by us" for line in TABBED],
-        [f"{line}\t#{i}" for i, line in enumerate(TABBED)],
         ["a\t1\t0.1\t1.0\t1.0\tAH", *TABBED[1:]],
-        CLEAN + "; новые\n",
+        CLEAN + "# новые\n",
     ],
+    ids=range(9),
 )
 def test_the_same_as_the_clean_file(read, text):
     assert content(read(text)) == content(read(CLEAN))
     assert read(text).tokens == read(CLEAN).tokens
 
 
+def invented(phones, size):
+    """A dictionary in which, as in a real one, the same few tokens come again and again."""
+    rng = random.Random(0)
+    return [f"w{i}\t{' '.join(rng.choices(phones.split(), k=2 + i % 4))}" for i in range(size)]
+
+
+DICTIONARIES = {
+    "two lines": ["cat K AE T", "dog D AO G"],
+    "small": LINES,
+    "tonal": ["ma1 m a1", "ma3 m a3", "ai4 ai4", "bi2 b i2", "wu3 u3"],
+    "letters": ["cat c a t |", "dog d o g |", "act a c t |"],
+    "ARPAbet": invented("AH0 AE1 K T D SH NG", 200),
+    "X-SAMPA": invented("a @ 3 4 5 tS A: r\\ k", 200),
+    "IPA": invented("ə æ t\u0283 k t d ŋ", 200),
+}
+TITLES = [
+    "Version 2",
+    "Version 1",
+    "Version 2.0",
+    "Version 2\nRelease 2",
+    "Created 2024-01-05",
+    "English dictionary",
+    "Русский словарь",
+    "版本 20",
+    "My word list",
+    "Export report\nGenerated yesterday",
+    "Total 7 words",
+    "word\tphones\tnotes",
+    "#added last week",
+    "// checked again",
+    "% to do",
+    "Lexicon",
+]
+
+
+@pytest.mark.parametrize("name", DICTIONARIES)
+def test_a_title_is_refused_wherever_it_is(read, name):
+    lines = DICTIONARIES[name]
+    assert content(read(lines)) == as_written(lines)
+    for title, place in itertools.product(TITLES, (0, len(lines) // 2, len(lines))):
+        with pytest.raises(ValueError, match=rf"lexicon\.txt, line {place + 1}: "):
+            read([*lines[:place], title, *lines[place:]])
+
+
+@pytest.mark.parametrize("title", ["Lexicon v2", "Part II", "My lex", "Appendix B"])
+def test_in_a_large_dictionary_every_line_shares_a_token(read, title):
+    for name in ("ARPAbet", "X-SAMPA", "IPA"):
+        with pytest.raises(ValueError, match=r"line 1: .* unlike the other tokens.*tokens="):
+            read([title, *DICTIONARIES[name]])
+
+
+@pytest.mark.parametrize("column", ["noun", "n", "s", "12", "0.5", "u s"])
+def test_an_extra_column_is_refused_however_late(read, column):
+    lines = invented("u s e a t", 6000)
+    for spelling in ("u s e", "u"):
+        with pytest.raises(ValueError, match=r"lexicon\.txt, line 6001: 'use' has"):
+            read([*lines, f"use\t{spelling}\t{column}"])
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("English dictionary\n\n" + CLEAN, "line 1: 'dictionary' is unlike the other tokens"),
-        ("Русский словарь\n" + CLEAN, "line 1: 'словарь' is unlike"),
-        ("My word list\n" + CLEAN, "line 1: 'word' is unlike"),
-        ("Export report\nGenerated yesterday\n" + CLEAN * 2, "line 1: 'report' is unlike"),
-        (CLEAN + "Total 7 words", "line 8: 'words' is unlike"),
-        (CLEAN.replace("K AE T", "K AE T ; an animal"), "line 3: 'animal' is unlike"),
-        ("#to do it\n" + CLEAN, "line 1: '#to' can be a word or start a comment"),
-        (CLEAN.replace("K AE T", "K AE T#pet"), "line 3: 'T#pet' can be a token or start"),
-        ([f"{line}\tchecked" for line in TABBED], "line 1: 'checked' seems to be in an extra"),
-        ([f"{line}\t{i * 7}" for i, line in enumerate(TABBED)], "line 1: '0' seems"),
-        ([line.replace("\t", "\tNOUN\t") for line in TABBED], "line 1: 'NOUN' seems"),
-        (["\t".join(line.split("\t")[::-1]) for line in TABBED[1:6]], "line 1: 'at' seems"),
-        ([f"{line} {i * 7}" for i, line in enumerate(LINES)], "line 1: '0' seems"),
-        ([f"{i} {line}" for i, line in enumerate(LINES)], "line 1: '0' seems"),
-        ([f"{line.split()[0]} {line}" for line in LINES], "line 1: 'a' seems"),
-        ([f"{line}\t{tag}" for line in TABBED for tag in ("NN", "VB", "JJ")], "line 1: 'NN' seems"),
-        ([*TABBED, "\tK AH"], "line 8: there is no word before the tab"),
+        (CLEAN.replace("K AE T", "K AE T ; an animal"), "line 3: 'cat' has 'animal', which is"),
+        ("Version 1.0 final\n" + CLEAN, "line 1: 'Version' has 'final', which is"),
+        (CLEAN.replace("K AE T", "K AE T#pet"), "line 3: 'cat' has 'T#pet', which is"),
+        ([f"{line}\tchecked" for line in TABBED], "line 1: 'a' has a tab before 'checked'"),
+        ([f"{line}\t{i * 7}" for i, line in enumerate(TABBED)], "line 1: 'a' has a tab before '0'"),
+        ([line.replace("\t", "\tNOUN\t") for line in TABBED], "line 1: 'a' has a tab before 'AH'"),
+        ([*TABBED, "ta\t5\tT AH"], "line 8: 'ta' has a tab before 'T'"),
+        (
+            ["\t".join(line.split("\t")[::-1]) for line in TABBED[1:6]],
+            "line 2: 'K' has a tab before",
+        ),
+        ([f"{line} {i * 7}" for i, line in enumerate(LINES)], "line 1: .* a column of numbers"),
+        ([f"{i} {line}" for i, line in enumerate(LINES)], "line 4: '3' has 'tack'"),
+        ([f"{line.split()[0]} {line}" for line in LINES], "line 4: 'tack' has 'tack'"),
+        ([*TABBED, "\tK AH"], "line 8: 'K' is a token, and there is no word before the tab"),
+        (CLEAN.replace(" ", "\t") + "ta\tT AH\tn", "line 8: 'ta' has a tab before 'n'"),
+        (CLEAN.replace(" ", "\t") + "ta\tT\tAH\tnoun", "line 8: 'ta' has 'noun'"),
     ],
+    ids=range(14),
 )
-def test_what_is_no_entry_is_refused(read, text, message):
+def test_other_columns_are_refused(read, text, message):
     with pytest.raises(ValueError, match=rf"lexicon\.txt, {message}"):
         read(text)
 
@@ -90,20 +153,27 @@ def test_what_is_no_entry_is_refused(read, text, message):
     [
         ["SIL silence", *LINES, "[cough] throat"],
         [*LINES, "#CAT K AE T", ";TACK T AE K", "%CUT K AH T", "#NOISE nsn", "sil h#"],
-        ["yes yes", "no no", "maybe perhaps", "stop cease"],
+        [*LINES, "# HH AE SH", "; K AH", "% P ER T", "// T AE K", ";;; T AE", "#1 W AH N"],
+        [*LINES, "%HESITATION EH M", "<s> sil", "</s> sil", "<eps> sil", "#0 sil"],
+        ["park p #1 k"],
+        ["park p #1 k", "car k #1", "dog d Q g", "art #0 t"],
+        ["yes yes", "no no"],
+        ["stop cease", "maybe perhaps"],
         ["yes yes |", "no no |"],
         ["a a |", "b b |", "ab a b |"],
-        ["cat\tc a t\t|", "at\ta t\t|", "act\ta c t\t|"],
+        ["earn 3 n", "earl 3 5", "cat k { t", "a @"],
+        ["a 170", "b 300", "c 5 12"],
         ["ABANDON \u2581ABANDON", "AB \u2581A B", "ABS \u2581A B S", "AS \u2581A S", "S \u2581 S"],
-        ["ma m a 1", "mo m o 3", "pa p a 4"],
+        ["ma m a 1", "mo m o 3", "papa p a 4 p a 5"],
         ["0 Z IH R OW", "1 W AH N", "2 T UW", "3 TH R IY", "4 F AO R", "5 F AY V"],
         ["\u718a xiong", "\u4f60 ni", "\u4f60\u597d ni hao", "\u597d hao", "\u5417 ma"],
         ["cat\tK\tAE\tT", "dog\tD\tAO\tG", "hi\tHH\tAY", "no\tN OW"],
         ["a AH", "\ufeff S P N"],
+        ["a AH0", "b B", "sil sil"],
         ["yes yes sp", "no no sp", "maybe maybe sp"],
         ["0 zero |", "1 one |", "2 two |", "3 three |", "4 four |"],
-        [f"{c}a{tone} {c} a {tone}" for c in "bdgkmnp" for tone in (55, 35, 214)],
     ],
+    ids=range(21),
 )
 @pytest.mark.filterwarnings("error")
 def test_unusual_entries_are_entries(read, lines):
@@ -115,21 +185,42 @@ def test_unusual_entries_are_entries(read, lines):
     [
         ([*LINES, "uh HESITATION"], 8),
         ([*LINES, "%uh hesitation"], 8),
-        ([*LINES, "%HESITATION EH M"], 8),
+        ([*LINES, "ta T # AH"], 8),
         (["a a", "it's i t <apostrophe> s", "it i t", "sit s i t"], 2),
         (["a \u2581a", "at \u2581a t", "; \u2581semicolon", "it \u2581it"], 3),
         (["cat\tK AE\tT", "dog\tD AO\tG"], 1),
-        ([f"{line}\tsp" for line in TABBED], 1),
+        (["cat\tc a t\t|", "at\ta t\t|"], 1),
         (["ma m a 55", "mo m o 214", "pa p a 51"], 1),
+        (["cat k { t", "car k #1"], 2),
     ],
+    ids=range(9),
 )
-def test_doubtful_entries_are_kept_with_a_warning(read, lines, line):
-    with pytest.warns(UserWarning, match=rf"lexicon\.txt, line {line}: .* read as a word"):
-        lexicon = read(lines)
-    assert content(lexicon) == as_written(lines)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert content(read(lines, tokens=lexicon.tokens)) == as_written(lines)
+def test_doubtful_entries_are_read_once_their_tokens_are_listed(read, lines, line):
+    with pytest.raises(ValueError, match=rf"lexicon\.txt, line {line}: .*tokens="):
+        read(lines)
+    tokens = sorted({token for line in lines for token in line.split()[1:]})
+    lexicon = read(lines, tokens=tokens)
+    assert (content(lexicon), list(lexicon.tokens)) == (as_written(lines), tokens)
+
+
+def test_disambiguation_symbols(read, tmp_path):
+    expected = as_written(["a A", "to T U", "two T U", "at A T"])
+    assert content(read("a A #1\nto T U #1\ntwo T U #2\nat A T")) == expected
+    lexicon = read("a A #1\nat A T", tokens=["<eps>", "A", "T", "#0", "#1"])
+    assert (content(lexicon), lexicon.tokens) == (as_written(["a A", "at A T"]), {"A": 1, "T": 2})
+    (tmp_path / "lexiconp_disambig.txt").write_text("a 0.5 A #1")
+    assert content(Lexicon.from_file(tmp_path / "lexiconp_disambig.txt")) == {"a": {"A": 0.5}}
+
+
+def test_a_token_that_looks_like_a_disambiguation_symbol(tmp_path):
+    files = {"lexicon.txt": "park p #1 k", "tokens.txt": "<eps> 0\n#1 1\nk 2\np 3\n#0 4"}
+    lexicon = Lexicon.from_lang(folder(tmp_path, files))
+    for each in (
+        lexicon,
+        pickle.loads(pickle.dumps(lexicon)),
+        Lexicon({"park": [["p", "#1", "k"]]}),
+    ):
+        assert (each.encode("park"), each.tokens) == ([3, 1, 2], {"#1": 1, "k": 2, "p": 3})
 
 
 def test_a_table_settles_every_doubt_and_names_the_line(read):

@@ -190,12 +190,9 @@ def read_table_lines(path: StrPath, encoding: str | None) -> list[str]:
     """A vocabulary drawn from marked text can hold a word with a byte order mark and without."""
     blocks = iter_blocks(path, encoding, keep_marks=True)
     lines = [line for _, block in blocks for line in block.split("\n")]
-    if marked := [i for i, line in enumerate(lines) if line.startswith("\ufeff")]:
-        taken = {"", *(field for line in lines for field in split_fields(line)[:1])}
-        for i in marked:
-            if split_fields(lines[i])[0][1:] not in taken:
-                lines[i] = lines[i][1:]
-    return lines
+    marked = {line: split_fields(line)[0][1:] for line in lines if line.startswith("\ufeff")}
+    taken = {"", *(field for line in lines if marked for field in split_fields(line)[:1])}
+    return [line if marked.get(line, "") in taken else line[1:] for line in lines]
 
 
 def read_symbols(lines: list[str], prefix: str) -> list[tuple[int, str, int]]:

@@ -16,6 +16,10 @@ BEGIN, END = "<s>", "</s>"
 
 _COUNT = re.compile(r"ngram ([0-9]{1,9}) ?= ?([0-9]{1,18})")
 _HEADING = re.compile(r"\\([0-9]{1,9})-grams:")
+_IRSTLM = {
+    "iARPA": "whose numbers are not yet interpolated; convert it with `compile-lm --text=yes`",
+    "qARPA": "whose numbers are indexes into a code book; use the model that it was quantised from",
+}
 # Some toolkits round a probability of one to a little more.
 _ROUNDING = 1e-3
 # Sums of back-offs must stay finite in float32.
@@ -89,6 +93,8 @@ class _Reader:
     def _read_line(self, fields: list[str], line: int) -> None:
         text = " ".join(fields)
         if not self.started:
+            if fields[0] in _IRSTLM:
+                self._fail(line, f"this is IRSTLM's {fields[0]}, {_IRSTLM[fields[0]]}")
             self.started = text == "\\data\\"
         elif self.ended:
             if text == "\\data\\":
@@ -171,8 +177,12 @@ def _build(path: StrPath, sections: list[_Section], renumber: np.ndarray, width:
         with np.errstate(over="ignore"):  # to -inf, which it stands for
             listed = np.concatenate([np.zeros((0, 2)), *section.values]) * math.log(10)
         table = np.tile([np.nan, 0.0], (len(level), 1))
-        table[nodes[depth] - first] = listed
-        clash = (table[nodes[depth] - first] != listed).any(axis=1)
+        own = nodes[depth] - first
+        if not depth and (ends := np.flatnonzero(own == width - 2)).size:
+            # Hugging Face's guide adds a second </s>. As in KenLM, the first one counts.
+            listed[ends] = listed[ends[0]]
+        table[own] = listed
+        clash = (table[own] != listed).any(axis=1)
         if clash.any():
             raise ValueError(
                 f"{path}, line {np.concatenate(section.lines)[clash.argmax()]}: this "

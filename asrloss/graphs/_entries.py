@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
-from asrloss._text import normalize, split_fields
+from asrloss._text import split_fields
 from asrloss.graphs._spellers import Slot
-from asrloss.graphs._tokens import is_reserved
+from asrloss.graphs._tokens import RESERVED
 
 # (word, pronunciation, probability)
 Entries = list[tuple[str, tuple[str, ...], float]]
@@ -66,14 +66,14 @@ def check_entries(entries: Any) -> Entries:
                     f"entries[{word!r}] must be a list of pronunciations, each a list of token "
                     f"strings, but holds {variant!r}"
                 )
-            if not variant or not all(token and not is_reserved(token) for token in variant):
+            if not variant or not all(token and token not in RESERVED for token in variant):
                 raise ValueError(f"entries[{word!r}]: {variant!r} is not a sequence of real tokens")
             probability = variants[variant] if isinstance(variants, Mapping) else 1.0
             if not isinstance(probability, Real) or not 0 < float(probability) <= 1:
                 raise ValueError(
                     f"entries[{word!r}]: probability {probability!r} is not above 0 and at most 1"
                 )
-            checked.append((normalize(word), tuple(map(normalize, variant)), float(probability)))
+            checked.append((word, tuple(variant), float(probability)))
         if len(checked) == before:
             raise ValueError(f"entries[{word!r}] has no pronunciation")
     if not checked:

@@ -5,7 +5,7 @@ from pathlib import Path
 from asrloss._text import StrPath, iter_lines, split_fields
 from asrloss.fsa._rows import Rows
 from asrloss.graphs._entries import Entries
-from asrloss.graphs._lexicon_file import read_entries, to_entries
+from asrloss.graphs._lexicon_file import read_rows, to_entries
 from asrloss.graphs._tokens import FixedIds, fixed_ids
 
 # In order of preference. The last has no probabilities, but it is all that Kaldi's data/lang has.
@@ -28,17 +28,19 @@ class Lang:
         path = self._find(*_LEXICONS)
         if path is None:
             raise ValueError(f"{self.folder} has none of {', '.join(_LEXICONS)}")
+        table = self.tokens or ()
         if not path.name.startswith("align_"):
             # With a table, a probability where none should be is an unknown token, and so an error.
             probabilities = path.name.startswith("lexiconp") or (False if self.tokens else None)
-            return read_entries(path, probabilities, self.tokens, remove_stress, self.encoding)
+            rows, weights = read_rows(path, table, probabilities, self.encoding)
+            return to_entries(path, table, rows, weights, remove_stress)
         rows = []
         for line, word, fields in Rows("\n".join(iter_lines(path, self.encoding))).split():
             if fields[:1] != (word,):
                 raise ValueError(f"{path}, line {line}: each line must start with its word twice")
             if word != "<eps>":  # optional silence
                 rows.append((line, word, fields[1:]))
-        return to_entries(path, rows, False, self.tokens, remove_stress)
+        return to_entries(path, table, rows, {}, remove_stress)
 
     def silence(self) -> str | None:
         return self._symbol("phones/optional_silence.txt", "optional_silence.txt")

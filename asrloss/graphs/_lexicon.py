@@ -5,26 +5,20 @@ from __future__ import annotations
 import dataclasses
 import os
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 from asrloss._arguments import check_format, real
+from asrloss._spellings import Spellings, split_letters
 from asrloss._text import StrPath, normalize, split_fields
 from asrloss.graphs._entries import Entries, check_entries, to_slots, without_collection
 from asrloss.graphs._lang import Lang
-from asrloss.graphs._lexicon_file import read_entries
+from asrloss.graphs._lexicon_file import read_rows, to_entries
 from asrloss.graphs._spellers import Characters, Dictionary, Pieces, Slot, load_sentencepiece
-from asrloss.graphs._tokens import (
-    FixedIds,
-    Tokens,
-    by_normal_form,
-    fixed_ids,
-    is_reserved,
-    number_tokens,
-)
+from asrloss.graphs._tokens import FixedIds, Tokens, find_ids, fixed_ids, is_reserved, number_tokens
 
 _STATE_VERSION = 1
 _TELLING_TRANSCRIPT, _TELLING_WORDS = 3, 10
@@ -92,7 +86,9 @@ class Lexicon:
         """
         fixed = fixed_ids(tokens, encoding)
         with without_collection():
-            entries = read_entries(path, probabilities, fixed, remove_stress, encoding)
+            rows, weights = read_rows(path, fixed or (), probabilities, encoding)
+            entries = to_entries(path, fixed or (), rows, weights, remove_stress)
+            del rows
             return cls.__new__(cls)._from_entries(entries, fixed, silence, silence_prob, oov)
 
     @classmethod
@@ -139,18 +135,19 @@ class Lexicon:
         silence, oov = _name("silence", silence), _name("oov", oov)
         extra = [token for token in (separator, silence, oov) if token is not None]
         alphabet: set[str] = set()
-        for item in normalize(characters) if isinstance(characters, str) else characters:
+        items = _letters(characters, fixed or ()) if isinstance(characters, str) else characters
+        for item in items:
             if not isinstance(item, str):
                 raise TypeError(f"characters must hold strings, not {item!r}")
-            if len(item) == 1 or len(normalize(item)) == 1:
-                alphabet.update(*split_fields(normalize(item)))
+            if len(item) == 1 or len(split_letters(item)) == 1:
+                alphabet.update(split_fields(item))
             # A model's whole vocabulary may be passed, with its "<pad>" and the like.
             elif item not in extra and item not in (fixed or ()) and not is_reserved(item):
                 raise ValueError(f"characters must hold single characters, not {item!r}")
         if not alphabet:
             raise ValueError("characters is empty")
-        ids = number_tokens([*alphabet, *extra], fixed)
-        lookup = by_normal_form(ids)
+        ids = number_tokens({*alphabet, *map(Spellings(alphabet), extra)}, fixed)
+        lookup = find_ids(ids, [*alphabet, *extra])
         speller = Characters(
             {c: _id(lookup, c, "the character") for c in sorted(alphabet)},
             None if separator is None else _id(lookup, separator, "word_separator"),
@@ -188,21 +185,21 @@ class Lexicon:
         except RuntimeError:
             raise ValueError(f"{source} is not a SentencePiece model") from None
         pieces = [processor.id_to_piece(i) for i in range(len(processor))]
-        ids = fixed_ids(pieces if tokens is None else tokens, encoding) or FixedIds()
-        lookup = by_normal_form(ids)
+        ids = number_tokens(set(pieces), fixed_ids(pieces if tokens is None else tokens, encoding))
+        silence, oov = _name("silence", silence), _name("oov", oov)
+        lookup = find_ids(ids, [*pieces, oov or ""])
         special = (processor.is_unknown, processor.is_control, processor.is_unused)
         usable = [i for i in range(len(pieces)) if not any(test(i) for test in special)]
         mapped = {i: lookup[pieces[i]] for i in usable if pieces[i] in lookup}
         if 2 * len(mapped) < len(usable):
             raise ValueError(f"tokens has only {len(mapped)} of the model's {len(usable)} pieces")
-        silence, oov = _name("silence", silence), _name("oov", oov)
         speller = Pieces(model, mapped, None if oov is None else _id(lookup, oov, "oov"))
         return cls.__new__(cls)._assemble(speller, ids, silence, silence_prob, oov)
 
     def _from_entries(
         self,
         entries: Entries,
-        fixed: dict[str, int] | None,
+        fixed: FixedIds | None,
         silence: str | None,
         silence_prob: float,
         oov: str | None,
@@ -210,13 +207,13 @@ class Lexicon:
         silence, oov = _name("silence", silence), _name("oov", oov)
         used = set(chain.from_iterable(tokens for _, tokens, _ in entries))
         if silence is not None:
-            _refuse_other_case("silence", silence, fixed or used)
-            used.add(silence)
-        if oov is not None and all(word != oov for word, _, _ in entries):
-            _refuse_other_case("oov", oov, {*(word for word, _, _ in entries), *(fixed or used)})
-            used.add(oov)
+            used.add(_known_name("silence", silence, fixed or used))
+        if oov is not None:
+            listed = {word for word, _, _ in entries}
+            if (oov := _known_name("oov", oov, {*listed, *(fixed or used)})) not in listed:
+                used.add(oov)
         ids = number_tokens(used, fixed)
-        lookup = by_normal_form(ids)
+        lookup = find_ids(ids, used)
         words = to_slots(entries, lookup)
         stand_in = None if oov is None else words.get(oov) or (((_id(lookup, oov, "oov"),), 0.0),)
         return self._assemble(Dictionary(words, stand_in), ids, silence, silence_prob, oov)
@@ -239,7 +236,7 @@ class Lexicon:
         used = speller.used_ids()
         self._silence_id = None
         if silence is not None:
-            self._silence_id = _id(by_normal_form(ids), silence, "silence")
+            self._silence_id = _id(find_ids(ids, [silence]), silence, "silence")
             used.add(self._silence_id)
         self._used_ids = frozenset(used)
         self._silence_prob, self._oov = float(silence_prob), oov
@@ -247,7 +244,7 @@ class Lexicon:
 
     @property
     def tokens(self) -> Mapping[str, int]:
-        """Each token's id, in order of the ids, without `<eps>`, `<blk>`, `<blank>` or `#0`..."""
+        """Each token's id, in order of the ids, without `<eps>`, the blank or unused `#0`..."""
         return MappingProxyType(self._ids)
 
     @property
@@ -359,7 +356,7 @@ def _name(argument: str, value: str | None) -> str | None:
         raise TypeError(f"{argument} must be a string or None, not {value!r}")
     if not value or is_reserved(value):
         raise ValueError(f"{argument} must be a real token, not {value!r}")
-    return normalize(value)
+    return value
 
 
 def _id(lookup: Mapping[str, int], token: str, role: str) -> int:
@@ -368,9 +365,17 @@ def _id(lookup: Mapping[str, int], token: str, role: str) -> int:
     return lookup[token]
 
 
-def _refuse_other_case(argument: str, name: str, known: Collection[str]) -> None:
+def _known_name(argument: str, name: str, known: Collection[str]) -> str:
     """A new name becomes a new token, which a slip such as "<unk>" for "<UNK>" must not."""
-    if name not in known:
+    if (name := Spellings(known)(name)) not in known:
         near = sorted(other for other in known if other.casefold() == name.casefold())
         if near:
             raise ValueError(f"{argument} is {name!r}, but the lexicon writes it {near[0]!r}")
+    return name
+
+
+def _letters(text: str, table: Collection[str]) -> Iterator[str]:
+    """Its code points, but a letter and its accent are one if NFC joins them."""
+    for letter in split_letters(text):
+        is_joined = len(normalize(letter)) < len(letter) and not set(letter).issubset(table)
+        yield from normalize(letter) if is_joined else letter

@@ -1,173 +1,139 @@
 """Pronunciation dictionaries as Kaldi, CMU, Sphinx, MFA and wav2letter write them."""
 
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Collection
 
 from asrloss._arguments import quote
-from asrloss._text import StrPath
+from asrloss._spellings import Spellings
+from asrloss._text import StrPath, iter_blocks
+from asrloss.fsa._rows import Rows
+from asrloss.graphs import _lexicon_layout as layout
 from asrloss.graphs._entries import Entries
-from asrloss.graphs._lexicon_layout import DECIMAL, WHOLE, Row, read_rows, tokens_of
-from asrloss.graphs._tokens import DISAMBIGUATION, by_normal_form, is_reserved
+from asrloss.graphs._lexicon_layout import Row, refuse, tokens_of
+from asrloss.graphs._tokens import DISAMBIGUATION, RESERVED
 
-Fields = tuple[str, ...]
-
+# X-SAMPA has digits as tokens, so only a fraction or an exponent marks a number for certain.
+_DECIMAL = re.compile(r"[-+]?(\d*[.,]\d+(e[-+]?\d+)?|\d+\.|\d+e[-+]\d+)|-\d+", re.ASCII | re.I)
 _VARIANT = re.compile(r"(.+)\([0-9]+\)")
+_CSV = re.compile(r'"[^"]+"|\S+[,;]|\S+ [0-9.]+[,;][^0-9]')
+_SECOND_TAB = re.compile(r"^\t|[ \t].*\t")
 # The digit after a vowel of ARPAbet, and the marks of IPA.
-_STRESS = re.compile(
-    r"^(A[AEHOWXY]|AXR|E[HRY]|I[HXY]|O[WY]|U[HWX])[012](?=$|_)|[\u02c8\u02cc]", re.I
-)
+_STRESS = re.compile(r"(?i)^(A[AEHOWXY]|AXR|E[HRY]|I[HXY]|O[WY]|U[HWX])[012](?=$|_)|[\u02c8\u02cc]")
 
 
-def read_entries(
-    path: StrPath,
-    probabilities: bool | None,
-    ids: Mapping[str, int] | None,
-    remove_stress: bool,
-    encoding: str | None,
-) -> Entries:
-    """Read a lexicon. `ids` holds the tokens that the caller has named, if any."""
-    rows = read_rows(path, by_normal_form(ids or {}), encoding)
-    return to_entries(path, rows, probabilities, ids, remove_stress)
+def read_rows(
+    path: StrPath, table: Collection[str], probabilities: bool | None, encoding: str | None
+) -> tuple[list[Row], dict[int, float]]:
+    """The entries, and the probability on each line. `table` is the caller's tokens, if any."""
+    rows: list[Row] = []
+    tabbed: dict[int, tuple[str, int]] = {}
+    for first, block in iter_blocks(path, encoding):
+        rows += Rows(block, first).split()
+        lines = enumerate(block.split("\n") if "\t" in block else (), first)
+        tabbed.update((line, (text, 1)) for line, text in lines if _SECOND_TAB.search(text))
+    rows = layout.without_comments(path, rows, table)
+    if len(rows) > 1 and all(_CSV.match(" ".join([row[1], *row[2][:1]])) for row in rows):
+        refuse(path, rows[0], "looks like CSV; separate the fields by spaces or tabs alone")
+    distinct = set(tokens_of(rows))
+    decimals = set(filter(_DECIMAL.fullmatch, distinct)) if probabilities is not False else set()
+    numbers = decimals | {field for field in distinct if field.isascii() and field.isdigit()}
+    if probabilities is None:
+        probabilities = bool(numbers) and _is_weighted(path, rows, decimals, numbers)
+    broken = {f: "which needs plain spaces or tabs" for f in distinct if len(f.split()) > 1}
+    broken |= dict.fromkeys(distinct.intersection(RESERVED), "which is not a real token")
+    broken |= dict.fromkeys(decimals, "not in the 0, 1 or 4 numbers; see probabilities=False")
+    weights = {}
+    for place, row in enumerate(rows):
+        line, word, fields = row
+        if probabilities and fields and fields[0] in numbers:
+            count = _count_numbers(path, row, decimals, numbers)
+            weights[line], fields = float(fields[0]), fields[count:]
+            rows[place] = line, word, fields
+            if line in tabbed:
+                tabbed[line] = tabbed[line][0], 1 + count
+        if not fields:
+            refuse(path, row, "has no pronunciation")
+        if broken and not broken.keys().isdisjoint(fields):
+            refuse(path, row, next(f"has {quote(f)}, {broken[f]}" for f in fields if f in broken))
+        if not word.isascii() and word.split()[1:] and _DECIMAL.fullmatch(word.split()[-1]):
+            refuse(path, row, "is joined to a number by a no-break or other unusual space")
+        if fields[0][0] == "[" and fields[1:] and fields[0] in ("[]", f"[{word}]"):
+            refuse(path, row, f"has an HTK output symbol, {fields[0]:.40}; remove that column")
+        if word in distinct and tabbed.get(line, ("",))[0].startswith("\t"):
+            refuse(path, row, "is a token, and there is no word before the tab; add the word")
+    if marks := set(filter(DISAMBIGUATION.fullmatch, distinct)):
+        rows = _unmarked(path, rows, marks, table)
+    if not table:
+        layout.check_columns(path, rows, tabbed)
+        layout.check_tokens(path, rows)
+    return rows, weights
 
 
 def to_entries(
-    path: StrPath,
-    rows: list[Row],
-    probabilities: bool | None,
-    ids: Mapping[str, int] | None,
-    remove_stress: bool,
+    path: StrPath, table: Collection[str], rows: list[Row], weights: dict[int, float], plain: bool
 ) -> Entries:
-    # Classifying each distinct field once keeps the loop over lines cheap.
-    distinct = set(tokens_of(rows))
-    decimals = set(filter(DECIMAL.fullmatch, distinct)) if probabilities is not False else set()
-    numbers = decimals | set(filter(WHOLE.fullmatch, distinct))
-    special = decimals | {f for f in distinct if is_reserved(f) or _holds_space(f)}
-    if probabilities is None:
-        probabilities = bool(numbers) and _has_probabilities(path, rows, decimals, numbers)
-    plain = {f: _STRESS.sub(r"\1", f) for f in distinct} if remove_stress else None
-    fit = None
-    if ids is not None:
-        table = set(by_normal_form(ids))
-        tokens = distinct - special - (numbers - table if probabilities else set())
-        spelled = {plain[token] for token in tokens} if plain else tokens
-        fit = _fitter(table, add_places=not table.issuperset(spelled))
-
-    entries: Entries = []
-    for number, word, fields in rows:
-        try:
-            if not word.isascii() and _holds_space(word) and DECIMAL.fullmatch(word.split()[-1]):
-                raise ValueError("is joined to a number by a no-break or other unusual space")
-            probability = 1.0
-            if probabilities and fields and fields[0] in numbers:
-                probability, fields = _take_numbers(fields, decimals, numbers)
-            if not special.isdisjoint(fields):
-                fields = _real_tokens(fields, decimals)
-            if plain:
-                fields = tuple(filter(None, map(plain.__getitem__, fields)))
-            if not fields:
-                raise ValueError("has no pronunciation")
-            if fields[0][0] == "[" and len(fields) > 1 and fields[0] in ("[]", f"[{word}]"):
-                raise ValueError(f"has an HTK output symbol, {fields[0]:.40}; remove that column")
-            if fit:
-                fields = fit(fields)
-        except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {quote(word)} {error}") from None
+    """The entries in the table's own tokens. `plain` ones have no stress."""
+    if not rows:
+        raise ValueError(f"{path}: the lexicon has no words")
+    spelling, distinct = Spellings(table), set(tokens_of(rows) if table or plain else ())
+    names = {t: spelling(_STRESS.sub(r"\1", t) if plain else t) for t in distinct}
+    known, entries = set(table), []
+    # Kaldi's phones.txt has AH_B, AH_I, AH_E and AH_S for the lexicon's AH, and SIL beside SIL_S.
+    add_places = bool(table) and not known.issuperset(filter(None, names.values()))
+    for row in rows:
+        line, word, tokens = row
+        if not (tokens := tuple(filter(None, map(names.get, tokens))) if names else tokens):
+            refuse(path, row, "has no pronunciation")
+        if add_places:
+            places = "S" if len(tokens) == 1 else f"B{'I' * (len(tokens) - 2)}E"
+            placed = tuple(spelling(f"{t}_{p}") for t, p in zip(tokens, places, strict=True))
+            tokens = placed if known.issuperset(placed) else tokens
+            if lacking := [token for token in tokens if token not in known]:
+                token = next((t for t in lacking if f"{t}_I" not in known), lacking[0])
+                refuse(path, row, f"has the token {quote(token)}, which is not in tokens")
         if word[-1] == ")" and (variant := _VARIANT.fullmatch(word)):
             word = variant[1]
-        entries.append((word, fields, probability))
-    if not entries:
-        raise ValueError(f"{path}: the lexicon has no words")
+        entries.append((word, tokens, weights.get(line, 1.0)))
     return entries
 
 
-def _fitter(table: set[str], add_places: bool) -> Callable[[Fields], Fields]:
-    """Checks tokens against a table, and can mark their place in the word where the table does.
-
-    Kaldi's phones.txt has AH_B, AH_I, AH_E and AH_S for the lexicon's AH, and SIL beside SIL_S.
-    """
-    marked = {token: token for token in table if token.endswith(("_B", "_I", "_E", "_S"))}
-
-    def fit(fields: Fields) -> Fields:
-        if add_places and marked:
-            places = "S" if len(fields) == 1 else f"B{'I' * (len(fields) - 2)}E"
-            placed = [f"{field}_{place}" for field, place in zip(fields, places, strict=True)]
-            if all(map(marked.__contains__, placed)):
-                return tuple(map(marked.__getitem__, placed))
-        if not table.issuperset(fields):
-            lacking = [field for field in fields if field not in table]
-            token = next((field for field in lacking if f"{field}_I" not in table), lacking[0])
-            raise ValueError(f"has the token {quote(token)}, which is not in tokens")
-        return fields
-
-    return fit
-
-
-def _holds_space(field: str) -> bool:
-    """Whether a no-break or other unusual space stands between the parts of a field."""
-    return len(field.split()) > 1
-
-
-def _has_probabilities(
-    path: StrPath, rows: list[Row], decimals: set[str], numbers: set[str]
-) -> bool:
+def _is_weighted(path: StrPath, rows: list[Row], decimals: set[str], numbers: set[str]) -> bool:
     """Whether a number after a word is its probability, as opposed to its first token."""
     led = [row for row in rows if row[2] and row[2][0] in numbers]
+    led = [row for row in led if row[2][1:] or row[2][0] not in decimals]
     whole = [row for row in led if decimals.isdisjoint(row[2][:2])]
-    if not whole:
+    ones = [row for row in whole if row[2][0] == "1" and row[2][1:]]
+    elsewhere = any(not numbers.isdisjoint(fields[1:]) for _, _, fields in rows)
+    everywhere = len(led) == sum(bool(fields) for _, _, fields in rows)
+    if not whole or (everywhere and (whole != led or (ones == led and not elsewhere))):
         return True
-    every_line = len(led) == sum(bool(fields) for _, _, fields in rows)
-    numeric_tokens = any(not numbers.isdisjoint(fields[1:]) for _, _, fields in rows)
-    ones = [row for row in whole if row[2][0] == "1" and len(row[2]) > 1]
-    if len(whole) < len(led):
-        if every_line:
-            return True
-    elif every_line and not numeric_tokens and len(ones) == len(whole):
-        return True
-    elif all(len(fields) == 1 for _, _, fields in whole):
-        return False
-    elif every_line:
-        # A lexicon over numbered units; a column of counts has no numbers after it.
-        if numeric_tokens and len(ones) < len(whole):
-            return False
-    elif numeric_tokens or not ones:
-        return False
-    number, word, fields = (ones or whole)[0]
-    raise ValueError(
-        f"{path}, line {number}: {quote(fields[0])} can be the probability of {quote(word)} or "
-        "its first token; pass probabilities=True or probabilities=False"
-    )
+    as_tokens = elsewhere or not (everywhere or ones) or not any(row[2][1:] for row in whole)
+    if whole != led or not as_tokens or 2 * len(ones) > len(rows):
+        row, remedy = (ones or whole)[0], "pass probabilities=True or probabilities=False"
+        refuse(path, row, f"has {quote(row[2][0])}, its probability or its first token; {remedy}")
+    return False
 
 
-def _take_numbers(fields: Fields, decimals: set[str], numbers: set[str]) -> tuple[float, Fields]:
-    """Split off a probability, and the three silence columns that may follow it."""
-    if "," in fields[0] or not 0 < float(fields[0]) <= 1:
-        raise ValueError(
-            f"has probability {fields[0]:.40}; it must be above 0, at most 1 and written like 0.5"
-        )
-    silence = fields[1:4]
-    if len(silence) == 3 and numbers.issuperset(silence):
-        if not decimals.isdisjoint(silence):
-            return float(fields[0]), fields[4:]
-        if silence[0] in ("0", "1") and len(fields) > 4 and numbers.isdisjoint(fields[4:]):
-            raise ValueError(
-                f"has {quote(' '.join(silence))}, which can be tokens or silence columns; "
-                "write such columns with a decimal point"
-            )
-    return float(fields[0]), fields[1:]
+def _count_numbers(path: StrPath, row: Row, decimals: set[str], numbers: set[str]) -> int:
+    """1 for a probability alone, and 4 if three silence columns follow it."""
+    first, silence, rest = row[2][0], row[2][1:4], row[2][4:]
+    if "," in first or not 0 < float(first) <= 1:
+        refuse(path, row, f"has probability {first:.40}; write one above 0 and up to 1, like 0.5")
+    are_three, are_whole = sum(f in numbers for f in silence) == 3, decimals.isdisjoint(silence)
+    if are_three and are_whole and silence[0] in ("0", "1") and rest and numbers.isdisjoint(rest):
+        refuse(path, row, "has numbers that can be tokens or silence columns; write those as 1.0")
+    return 4 if are_three and not are_whole else 1
 
 
-def _real_tokens(fields: Fields, decimals: set[str]) -> Fields:
-    tokens = tuple(field for field in fields if not DISAMBIGUATION.fullmatch(field))
-    for token in tokens:
-        if token in decimals:
-            raise ValueError(
-                f"has the number {token:.40} among its tokens; a line has 0, 1 or 4 numbers after "
-                "the word (pass probabilities=False if it is a token)"
-            )
-        if _holds_space(token):
-            raise ValueError(
-                f"has the token {quote(token)}; separate tokens by plain spaces or tabs"
-            )
-        if is_reserved(token):
-            raise ValueError(f"is spelled with {token}, which is not a real token")
-    return tokens
+def _unmarked(path: StrPath, rows: list[Row], marks: set[str], table: Collection[str]) -> list[Row]:
+    """Without Kaldi's `#1`, `#2`, ..., which only end lines, where they tell homophones apart."""
+    is_listed = marks.issubset(table) and "#0" not in table
+    if is_listed or "#0" in marks or any(not marks.isdisjoint(row[2][:-1]) for row in rows):
+        return rows
+    marked = {row[2]: row for row in reversed(rows) if row[2][-1] in marks}
+    has_homophones = len({tokens[:-1] for tokens in marked}) < len(marked)
+    if not (has_homophones or "#0" in table or "disambig" in os.path.basename(path)):
+        remedy = "delete it or name the file lexicon_disambig.txt; or list it in tokens="
+        refuse(path, min(marked.values()), f"ends in a disambiguation symbol or a token; {remedy}")
+    return [(*row[:2], row[2][:-1]) if row[2] in marked else row for row in rows]

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from asrloss._arguments import Integers, describe
-from asrloss._text import normalize, split_fields
+from asrloss._spellings import Spellings
+from asrloss._text import split_fields
 from asrloss.engine._runtime import native
 from asrloss.graphs._lattices import as_lattices, native_lattices
 from asrloss.graphs._lexicon import Lexicon
 from asrloss.graphs._targets import PreparedTargets, Targets, prepare
-from asrloss.graphs._tokens import by_normal_form
 from asrloss.graphs._topology import Topology, check_tokens, lexicon_tokens
 
 
@@ -36,10 +36,13 @@ class PieceSet:
         if word_prefix is not None and lexicon is not None:
             raise ValueError("word_prefix has no use with a lexicon, which spells the words itself")
         self._lexicon, self._word_prefix = lexicon, word_prefix
-        self._ids = {} if lexicon is None else by_normal_form(lexicon.tokens)
+        self._ids = {} if lexicon is None else dict(lexicon.tokens)
+        self._spelling = Spellings(self._ids)
         self.names = tuple(self._name(i, piece) for i, piece in enumerate(pieces))
         if not self.names:
             raise ValueError("pieces is empty")
+        if lexicon is None:
+            self._spelling = Spellings(set(itertools.chain(*self.names)))
         unit = ord if lexicon is None else self._ids.__getitem__
         self._units = [tuple(map(unit, name)) for name in self.names]
         places: dict[tuple[int, ...], int] = {}
@@ -51,21 +54,23 @@ class PieceSet:
         self._targets = Topology("asg", ids)
 
     def _name(self, index: int, piece: Any) -> Sequence[str]:
-        if isinstance(piece, str):
-            piece = normalize(piece)
-            piece = (piece,) if piece in self._ids else piece
-        elif self._lexicon is None or not isinstance(piece, Sequence):
+        if not isinstance(piece, str if self._lexicon is None else Sequence):
             raise TypeError(f"pieces: piece {index} must be a string, not {describe(piece)}")
         if not piece:
             raise ValueError(f"pieces: piece {index} is empty")
         if self._lexicon is None:
             return piece
-        for token in piece:
-            if not isinstance(token, str) or token not in self._ids:
+        tokens = piece
+        if isinstance(piece, str):
+            tokens = (
+                [piece] if self._spelling(piece) in self._ids else self._spelling.letters(piece)
+            )
+        for token in tokens:
+            if not isinstance(token, str) or self._spelling(token) not in self._ids:
                 raise ValueError(
                     f"pieces: {token!r} of piece {index}, {piece!r}, is no token of the lexicon"
                 )
-        return tuple(piece)
+        return tuple(map(self._spelling, tokens))
 
     def units(self, ids: Sequence[int]) -> list[int]:
         """What a sequence of pieces spells."""
@@ -95,7 +100,7 @@ class PieceSet:
         for n, text in enumerate(texts):
             if not isinstance(text, str):
                 raise TypeError(f"targets: utterance {n} must be a string, not {describe(text)}")
-            words = split_fields(normalize(text))
+            words = ["".join(self._spelling.letters(word)) for word in split_fields(text)]
             text = " ".join(words) if prefix is None else "".join(prefix + word for word in words)
             spelled.append(list(map(ord, text)))
         return as_lattices(prepare(spelled, None, None))

@@ -4,14 +4,14 @@ Each `spell` returns one slot for each word, and the unknown words. The slots ar
 if there are no unknown words or the speller has an `oov` to put in their place.
 """
 
-import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from typing import Any
 
 from asrloss._spellings import Spellings
-from asrloss._text import normalize
+
+SPACE = "\u2581"  # as SentencePiece writes it
 
 # The alternatives for one word: (token ids, log probability).
 Slot = tuple[tuple[tuple[int, ...], float], ...]
@@ -54,32 +54,29 @@ class Characters:
         unknown = []
         lookup = self.characters.__getitem__
         separator = () if self.separator is None else (self.separator,)
-        for word in map(normalize, words):
+        for word in words:
             try:
                 ids = tuple(map(lookup, word))
             except KeyError:
-                parts = [self._decomposed(character) for character in word]
-                if not all(parts):
+                letters = self.spelling.letters(word)
+                if not all(map(self.characters.__contains__, letters)):
                     unknown.append(word)
-                stand_in = [] if self.oov is None else [self.oov]
-                ids = tuple(i for part in parts for i in part or stand_in)
+                found = (self.characters.get(letter, self.oov) for letter in letters)
+                ids = tuple(i for i in found if i is not None)
             # The separator joins the next word, so that silence has one place between two words.
             slots.append(((separator + ids if slots else ids, 0.0),))
         return slots, unknown
+
+    @cached_property
+    def spelling(self) -> Spellings:
+        return Spellings(self.characters)
 
     def used_ids(self) -> set[int]:
         return {i for i in (*self.characters.values(), self.separator, self.oov) if i is not None}
 
     def explain(self, word: str) -> str:
-        character = next(c for c in word if not self._decomposed(c))
+        character = next(c for c in self.spelling.letters(word) if c not in self.characters)
         return f"has the character {character!r}, which is not in the lexicon"
-
-    def _decomposed(self, character: str) -> list[int]:
-        """Words arrive composed, but an alphabet may list accents or Hangul jamo separately."""
-        for form in (character, unicodedata.normalize("NFD", character)):
-            if all(part in self.characters for part in form):
-                return [self.characters[part] for part in form]
-        return []
 
 
 @dataclass
@@ -89,20 +86,37 @@ class Pieces:
     oov: int | None
 
     def spell(self, words: list[str]) -> tuple[list[Slot], list[str]]:
-        # Encoded one by one, words would differ from the model's own result for the sentence
-        # wherever the model adds no leading space or has pieces that span words.
-        pieces = self._processor.encode(" ".join(words))
-        groups: list[list[int]] = []
-        for piece in pieces:
-            if not groups or piece in self._word_starts:
-                groups.append([])
-            if (i := self.ids.get(piece, self.oov)) is not None:
-                groups[-1].append(i)
-        unknown = []
-        if not self._knows(pieces):
-            unknown = [w for w in words if not self._knows(self._processor.encode(w))]
+        groups, unknown = self.split(words), []
+        if not all(map(self._knows, groups)):
+            unknown = [w for w in words if not all(map(self._knows, self.split([w])))]
             unknown = unknown or [" ".join(words)]
-        return [((tuple(group), 0.0),) for group in groups], unknown
+        spelled = ([self.ids.get(piece, self.oov) for piece, _ in group] for group in groups)
+        return [((tuple(i for i in ids if i is not None), 0.0),) for ids in spelled], unknown
+
+    def split(self, words: list[str]) -> list[list[tuple[int, bytes]]]:
+        """The model's pieces and what each writes, in a group for each word.
+
+        Words that share a piece share a group. Encoded one by one, words would differ from the
+        model's own result wherever it adds no space to a sentence or has such pieces.
+        """
+        pieces = self._encode(" ".join(words))
+        if not self._knows(pieces):  # A model need not normalise its text.
+            pieces = self._encode(" ".join(map(self.respell, words)))
+        groups: list[list[tuple[int, bytes]]] = []
+        is_suffix, last, has_word = self.is_suffix, b"", False
+        for piece, text in pieces:
+            is_apart = last.endswith(b" ") and (is_suffix or last.strip())
+            is_apart = is_apart or (text.startswith(b" ") and (not is_suffix or text.strip()))
+            if not groups or (has_word and is_apart):
+                groups.append([])
+                has_word = False
+            groups[-1].append((piece, text))
+            last, has_word = text, has_word or bool(text.strip())
+        return groups
+
+    def respell(self, word: str) -> str:
+        """The word, or if the model cannot spell that, its equivalent in the model's letters."""
+        return word if self._knows(self._encode(word)) else "".join(self._spelling.letters(word))
 
     def used_ids(self) -> set[int]:
         return {i for i in (*self.ids.values(), self.oov) if i is not None}
@@ -110,17 +124,48 @@ class Pieces:
     def explain(self, word: str) -> str:
         return "cannot be spelled with the pieces of the lexicon"
 
-    def _knows(self, pieces: list[int]) -> bool:
-        return all(map(self.ids.__contains__, pieces))
+    def _encode(self, text: str) -> list[tuple[int, bytes]]:
+        """Each piece and what it writes; for an unknown one, the text that it stands for."""
+        names, texts = self.processor.encode(text, out_type=str), self.texts
+        return [
+            (i, texts[i] if i in self.ids else name.replace(SPACE, " ").encode())
+            for i, name in zip(self.processor.piece_to_id(names), names, strict=True)
+        ]
+
+    def _knows(self, pieces: list[tuple[int, bytes]]) -> bool:
+        return all(piece in self.ids for piece, _ in pieces)
 
     @cached_property
-    def _processor(self) -> Any:
+    def processor(self) -> Any:
         return load_sentencepiece(self.model)
 
     @cached_property
-    def _word_starts(self) -> set[int]:
-        name = self._processor.id_to_piece
-        return {i for i in range(len(self._processor)) if name(i).startswith("\u2581")}
+    def texts(self) -> list[bytes]:
+        """What each of the model's pieces writes. It is bytes, since it may be part of a letter."""
+        processor, texts = self.processor, []
+        for i in range(len(processor)):
+            name = processor.id_to_piece(i)
+            if processor.is_byte(i):
+                texts.append(bytes([int(name[1:-1], 16)]))
+            elif processor.is_unknown(i) or processor.is_control(i):
+                texts.append(processor.decode([i]).encode())
+            else:
+                texts.append(name.replace(SPACE, " ").encode())
+        return texts
+
+    @cached_property
+    def is_suffix(self) -> bool:
+        """Whether a space belongs to the word before it."""
+        ends = sum(self.texts[i].endswith(b" ") - self.texts[i].startswith(b" ") for i in self.ids)
+        return ends > 0 or self.written("a").endswith(b" ")
+
+    def written(self, text: str) -> bytes:
+        """The text as the model normalises it."""
+        return b"".join(part for _, part in self._encode(text))
+
+    @cached_property
+    def _spelling(self) -> Spellings:
+        return Spellings(set("".join(map(self.processor.id_to_piece, self.ids))))
 
 
 def load_sentencepiece(model: bytes) -> Any:

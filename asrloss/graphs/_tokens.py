@@ -1,11 +1,13 @@
 """Which id each token has."""
 
+import itertools
 import operator
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from asrloss._arguments import LARGEST_ID
+from asrloss._spellings import Spellings
 from asrloss._text import StrPath, normalize
 from asrloss.fsa._symbols import read_symbols, read_table_lines
 
@@ -13,33 +15,36 @@ Tokens = Mapping[str, int] | Sequence[str] | StrPath
 
 DISAMBIGUATION = re.compile(r"#[0-9]+")
 _BLANKS = ("<blk>", "<blank>")
+RESERVED = ("<eps>", *_BLANKS)  # which spell nothing
 
 
 def is_reserved(symbol: str) -> bool:
-    """Whether a symbol stands for epsilon, the blank or disambiguation, and so spells nothing."""
-    return symbol in ("<eps>", *_BLANKS) or bool(DISAMBIGUATION.fullmatch(symbol))
-
-
-def number_tokens(used: Iterable[str], fixed: dict[str, int] | None) -> dict[str, int]:
-    """The fixed ids if there are any; otherwise the used tokens from 1 in sorted order."""
-    if fixed is not None:
-        return fixed
-    return {token: i for i, token in enumerate(sorted(set(used)), 1)}
-
-
-def by_normal_form(ids: Mapping[str, int]) -> dict[str, int]:
-    """`ids`, in which a token can be looked up by its normalised spelling too."""
-    return {**{normalize(token): i for token, i in ids.items()}, **ids}
+    return symbol in RESERVED or bool(DISAMBIGUATION.fullmatch(symbol))
 
 
 class FixedIds(dict[str, int]):
-    """Real tokens' ids, and that of the blank if the table names one."""
+    """Tokens' ids, and that of the blank if the table names one."""
 
     blank: int | None = None
 
 
+def number_tokens(used: Collection[str], fixed: FixedIds | None) -> FixedIds:
+    """The fixed ids, less unused `#0`, `#1`, ...; or else the used tokens, sorted, from 1."""
+    if fixed is None:
+        return FixedIds(zip(sorted(sorted(used), key=normalize), itertools.count(1)))
+    for token in [t for t in fixed if is_reserved(t) and t not in used]:
+        del fixed[token]
+    return fixed
+
+
+def find_ids(ids: Mapping[str, int], tokens: Iterable[str]) -> dict[str, int]:
+    """The id of each of `tokens` that `ids` has, in that spelling or an equivalent one."""
+    spelling = Spellings(ids)
+    return {token: ids[spelling(token)] for token in tokens if spelling(token) in ids}
+
+
 def fixed_ids(tokens: Tokens | None, encoding: str | None = None) -> FixedIds | None:
-    """The real tokens of a `tokens` argument, in order of their ids."""
+    """The tokens of a `tokens` argument, in order of their ids."""
     if tokens is None:
         return None
     rows: list[tuple[str, str, int]]
@@ -62,7 +67,7 @@ def fixed_ids(tokens: Tokens | None, encoding: str | None = None) -> FixedIds | 
         i = operator.index(value)
         if not 0 <= i <= LARGEST_ID:
             raise ValueError(f"{where}: the id of {token!r} is {i}, outside 0 to {LARGEST_ID}")
-        if is_reserved(token):
+        if token in RESERVED:
             continue
         if ids.setdefault(token, i) != i:
             raise ValueError(f"{where}: {token!r} has two ids, {ids[token]} and {i}")

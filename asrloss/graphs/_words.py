@@ -7,12 +7,16 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from asrloss._text import normalize, split_fields
+from asrloss._text import split_fields
 from asrloss.graphs._lexicon import Lexicon
-from asrloss.graphs._spellers import Characters, Dictionary, Slot
+from asrloss.graphs._spellers import Characters, Dictionary, Pieces, Slot
+from asrloss.graphs._tokens import find_ids
 
 # What it costs a transcript to leave out a word, which outweighs any choice of pronunciations.
 _OMITTED: Slot = (((), -1e9),)
+# A model's padding and sentence marks. All its other tokens write their names.
+_SILENT = ("<pad>", "[PAD]", "<s>", "</s>", "<sos/eos>")
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
 
 
 class Word(NamedTuple):
@@ -21,11 +25,25 @@ class Word(NamedTuple):
     last: int  # one past its last
 
 
+def find_words(texts: Sequence[bytes]) -> list[Word]:
+    """The words of tokens that write `texts`. A token can be part of several."""
+    owners = [place for place, text in enumerate(texts) for _ in text]
+    return [
+        Word(
+            _STRAY_BYTE.sub("\ufffd", found[0].decode(errors="surrogateescape")),
+            owners[found.start()],
+            owners[found.end() - 1] + 1,
+        )
+        for found in re.finditer(rb"[^ \t\r\n]+", b"".join(texts))
+    ]
+
+
 class TokenTexts:
     """What each token writes, where tokens are characters or pieces of words."""
 
-    def __init__(self, texts: Mapping[int, bytes]) -> None:
-        self._texts = texts  # bytes, since a piece may be part of a character
+    def __init__(self, texts: Mapping[int, bytes], model: Pieces | None = None) -> None:
+        self.texts = texts  # bytes, since a piece may be part of a character
+        self._model = model
 
     @classmethod
     def of_pieces(cls, pieces: Mapping[int, str], separator: str) -> TokenTexts:
@@ -37,30 +55,27 @@ class TokenTexts:
         """The tokens of a dictionary write nothing, and silence writes a space."""
         if lexicon is None or isinstance(lexicon._speller, Dictionary):
             return cls({})
-        speller = lexicon._speller
-        texts = {i: lexicon._names[i].encode() for i in speller.used_ids()}
+        speller, used = lexicon._speller, lexicon._used_ids
+        texts = {i: t.encode() for t, i in lexicon.tokens.items() if i in used or t not in _SILENT}
         spaces = [lexicon._silence_id]
         if isinstance(speller, Characters):
             spaces.append(speller.separator)
         else:
-            for piece, i in speller.ids.items():
-                is_byte = speller._processor.is_byte(piece)
-                text = texts[i].replace("\u2581".encode(), b" ")
-                texts[i] = bytes([int(text[1:-1], 16)]) if is_byte else text
-        return cls(texts | {i: b" " for i in spaces if i is not None})
+            names = speller.processor.id_to_piece(list(range(len(speller.texts))))
+            ids = find_ids(lexicon.tokens, names)
+            texts |= {ids[n]: t for n, t in zip(names, speller.texts, strict=True) if n in ids}
+            texts |= {i: speller.texts[piece] for piece, i in speller.ids.items()}
+        texts |= {i: b" " for i in spaces if i is not None}
+        return cls(texts, speller if isinstance(speller, Pieces) else None)
 
     def words(self, tokens: Sequence[int]) -> list[Word]:
         """The words that `tokens` write."""
-        texts = [self._texts.get(token, b"") for token in tokens]
-        owners = [place for place, text in enumerate(texts) for _ in text]
-        return [
-            Word(
-                normalize(found[0].decode(errors="replace")),
-                owners[found.start()],
-                owners[found.end() - 1] + 1,
-            )
-            for found in re.finditer(rb"\S+", b"".join(texts))
-        ]
+        words = find_words([self.texts.get(token, b"") for token in tokens])
+        if self._model is None:
+            return words
+        # A model can have rules that rewrite what it decodes. With a space, no word is a piece.
+        decode = self._model.processor.decode
+        return [w._replace(text=t) for w in words for t in split_fields(decode([f"{w.text} "]))]
 
 
 class Reading(NamedTuple):
@@ -77,9 +92,9 @@ def read_transcript(lexicon: Lexicon, text: str, tokens: Sequence[int], merged: 
     With `merged`, equal neighbours have become one. A word that the path bypassed is left out.
     """
     slots, names = lexicon._spell(text)[0], split_fields(text)
-    if len(slots) != len(names):  # SentencePiece can rewrite one word as none or as several
-        texts = TokenTexts.of_lexicon(lexicon)
-        names = ["".join(word.text for word in texts.words(slot[0][0])) for slot in slots]
+    inner = [[Word(name, 0, 0)] for name in names]
+    if isinstance(lexicon._speller, Pieces):
+        inner = _words_of_slots(lexicon._speller, names)
     pause: Slot = (((), 0.0),)
     if lexicon._silence_id is not None:
         p = lexicon.silence_prob
@@ -99,8 +114,20 @@ def read_transcript(lexicon: Lexicon, text: str, tokens: Sequence[int], merged: 
         first = len(spelled) + (stage > 1 and ids[:1] == (separator,))
         spelled += ids
         if stage % 2 and first < len(spelled):
-            words.append(Word(names[stage // 2], first, len(spelled)))
+            its = inner[stage // 2]
+            for n, word in enumerate(its):
+                last = first + word.last if n + 1 < len(its) else len(spelled)
+                words.append(Word(word.text, first + word.first if n else first, last))
     return Reading(spelled, places_in_path(spelled, merged), words)
+
+
+def _words_of_slots(speller: Pieces, names: list[str]) -> list[list[Word]]:
+    """Words can share a piece. They keep their `names`, unless the model divides them otherwise."""
+    found = [find_words([text for _, text in group]) for group in speller.split(names)]
+    if sum(map(len, found)) != len(names):
+        return found
+    given = iter(names)
+    return [[word._replace(text=next(given)) for word in words] for words in found]
 
 
 def places_in_path(tokens: Sequence[int], merged: bool) -> list[int]:

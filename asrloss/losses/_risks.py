@@ -40,7 +40,7 @@ class Risks:
 
     def words(self, target: Sequence[int] | str) -> tuple[str, ...]:
         if isinstance(target, str):
-            return tuple(split_fields(normalize(target)))
+            return tuple(split_fields(target))
         if self._texts is None:
             raise ValueError(
                 "unit='word' needs words, and these token ids spell none: pass strings as targets, "
@@ -91,7 +91,7 @@ class Risks:
             numbers: dict[str, int] = {}
 
             def number(words: Sequence[str]) -> tuple[int, ...]:
-                return tuple(numbers.setdefault(word, len(numbers)) for word in words)
+                return tuple(numbers.setdefault(normalize(word), len(numbers)) for word in words)
 
             targets = prepare([number(words) for words in vars(targets)["_words"]], None, None)
             heard = [[number(words) for words in its] for its in heard]
