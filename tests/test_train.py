@@ -125,6 +125,24 @@ def test_without_a_lexicon_the_units_are_characters(criterion):
     assert "type: characters" in Path("run/config.yaml").read_text()
 
 
+def test_with_no_word_lm_lfmmi_decodes_as_its_criterion_does():
+    (CORPUS / "lexicon.txt").unlink()
+    options = "criterion=lfmmi", "units.silence=null", "decode.lm_order=0", "decode.max_active=2000"
+    train(*options)
+    recogniser = Recogniser.load(Path("run/checkpoint.pt"))
+    config, names = recogniser.config, {i: t for t, i in recogniser.lexicon.tokens.items()}
+    [batch] = batches(prepare_data(config, read_splits(config)).test, config)
+    decoded = recogniser.objective.criterion.decode(*recogniser(batch))
+    expected = [
+        [key, *"".join(names[i] for i in ids).split()]
+        for key, ids in zip(batch["supervisions"]["id"], decoded, strict=True)
+    ]
+    assert any(decoded)
+    assert CliRunner().invoke(main, ["decode", "run", "--out=out"]).exit_code == 0
+    lines = Path("out/hypotheses.txt").read_text().splitlines()
+    assert [line.split() for line in lines] == sorted(expected)
+
+
 def test_dropped_and_skipped_utterances_are_named():
     add_words("1-1-0000", "MACHINE " * 40)
     (CORPUS / "train/2/1/2-1-0000.flac").unlink()

@@ -10,14 +10,14 @@ from torch import nn
 
 from asrloss import Fsa, Lexicon, NGram, Segments, Stats
 from asrloss.training._config import Config
-from asrloss.training.criteria._base import Context
+from asrloss.training.criteria._base import Context, Part
 
 
 def estimate_lm(config: Config, lexicon: Lexicon, texts: Iterable[str]) -> Fsa | NGram | None:
     """The token n-gram of a run with LF-MMI in it, from the training transcripts."""
     if "lfmmi" not in config.names_in_use():
         return None
-    return config.lfmmi.estimate_lm(lexicon, texts, config.seed)
+    return config.lfmmi.estimate_lm(lexicon, texts, config.seed, config.encoding)
 
 
 @dataclass(frozen=True)
@@ -88,11 +88,22 @@ class Objective(nn.Module):
         each = targets.targets if isinstance(targets, Prepared) else [targets] * len(self._parts)
         losses, stats = [], []
         for part, its_targets in zip(self._parts, each, strict=True):
-            weight = part.weight(progress)
-            # At weight 0 a criterion with parameters still runs: DDP waits for their gradients.
-            if weight or part is self._parts[0] or list(part.criterion.parameters()):
+            if self._runs(part, progress):
+                weight = part.weight(progress)
                 part.settings.schedule(part.criterion, progress)
                 loss, its_stats = part.criterion(scores, its_targets, segments, return_stats=True)
                 losses.append(loss * (scale * weight * its_stats._kept_frames))
                 stats.append(its_stats)
         return sum(losses[1:], losses[0]), stats[0]
+
+    def keep_up(self, scores: torch.Tensor, progress: float) -> None:
+        """Stand in for a call that other ranks make, in which criteria pool their statistics."""
+        for part in self._parts:
+            state = getattr(part.criterion, "_running_state", lambda: None)()
+            if state is not None and self._runs(part, progress):
+                part.criterion(scores[:0], [], [])
+
+    def _runs(self, part: Part, progress: float) -> bool:
+        # At weight 0 a criterion with parameters still runs: DDP waits for their gradients.
+        has_parameters = bool(list(part.criterion.parameters()))
+        return bool(part.weight(progress)) or part is self._parts[0] or has_parameters

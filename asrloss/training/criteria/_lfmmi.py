@@ -59,14 +59,16 @@ class LFMMIConfig(CriterionConfig):
             parts.append(Part("ctc", ctc.build(context), ctc, (schedule,)))
         return parts
 
-    def estimate_lm(self, lexicon: Lexicon, texts: Iterable[str], seed: int) -> Fsa | NGram | None:
+    def estimate_lm(
+        self, lexicon: Lexicon, texts: Iterable[str], seed: int, encoding: str | None
+    ) -> Fsa | NGram | None:
         """The ready-made denominator or the token n-gram, if either is asked for.
 
         The checkpoint keeps it. It is a graph, but for a bigram that `LFMMILoss` can score by its
         back-off structure, without an arc for each pair of tokens.
         """
         if self.denominator is not None:
-            return Fsa.from_openfst(self.denominator, acceptor=False)
+            return Fsa.from_openfst(self.denominator, acceptor=False, encoding=encoding)
         if self.lm != "ngram":
             return None
         rng = random.Random(seed)

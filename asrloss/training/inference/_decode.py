@@ -92,7 +92,7 @@ def _search(
     if saved and saved.lm and saved.names_lm_of(settings) and "data.train" not in overridden:
         lm: NGram | None = saved.lm
     elif has_corpus or settings.lm is not None or settings.lm_order == 0:
-        lm = word_lm(settings, lexicon, split_texts(config, config.data.train))
+        lm = word_lm(config, lexicon, split_texts(config, config.data.train))
     else:
         report(f"Decoding with no LM, since {config.corpus} is gone; corpus=DIR says where it is")
         lm = None

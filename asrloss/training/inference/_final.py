@@ -22,7 +22,7 @@ class FinalTest:
         if is_searchable(recogniser):
             system = System([recogniser])
             lexicon = word_lexicon(system)
-            lm = word_lm(system.config.decode, lexicon, training_texts)
+            lm = word_lm(system.config, lexicon, training_texts)
             self._search = Search(system, lexicon, lm)
 
     def __call__(

@@ -1,24 +1,25 @@
 """The word search of a run: its lexicon, its LM, and the weights chosen for them on dev."""
 
+import functools
 import itertools
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from asrloss import BeamDecoder, Lexicon, NGram
-from asrloss._text import split_fields
+from asrloss._spellings import Spellings
+from asrloss._text import normalize, split_fields
 from asrloss.decoding._error_rate import Errors, count_errors
 from asrloss.decoding._result import Result
 from asrloss.graphs._arpa import BEGIN, END
 from asrloss.graphs._spellers import Dictionary
 from asrloss.training._batches import Batch
-from asrloss.training._config import DecodeConfig
+from asrloss.training._config import Config, DecodeConfig
+from asrloss.training._run_folder import SEARCH
 from asrloss.training._stored import load_stored, plain_state, restore, save_stored
 from asrloss.training.inference._system import System
 
-SEARCH = "search.pt"
 SEARCH_VERSION = 1
 
 Weights = tuple[float, float]  # The LM's weight and the word penalty.
@@ -101,7 +102,9 @@ class SavedSearch:
         path = run / SEARCH
         if not path.is_file():
             return None
-        state = load_stored(path, "word search", SEARCH_VERSION)
+        state = load_stored(
+            path, "word search", SEARCH_VERSION, ("settings", "weights", "dev_wer", "lm")
+        )
         lm = state["lm"] and restore(NGram, state["lm"])
         return cls(DecodeConfig(**state["settings"]), state["weights"], state["dev_wer"], lm)
 
@@ -122,18 +125,25 @@ def word_lexicon(system: System) -> Lexicon:
         silence_prob=ours.silence_prob,
         oov=ours.oov if ours.oov in ours.tokens else None,
         remove_stress=system.config.units.remove_stress,
+        encoding=system.config.encoding,
     )
 
 
-def word_lm(settings: DecodeConfig, lexicon: Lexicon, texts: Iterable[str]) -> NGram | None:
+def word_lm(config: Config, lexicon: Lexicon, texts: Iterable[str]) -> NGram | None:
     """The ARPA file, or else an n-gram of `texts` that allows all the lexicon's words."""
+    settings = config.decode
     if settings.lm is not None:
-        return NGram.from_arpa(settings.lm)
+        return NGram.from_arpa(settings.lm, encoding=config.encoding)
     if settings.lm_order == 0:
         return None
-    # One string for each different word, since all the text is in memory at once.
-    sentences = [list(map(sys.intern, reference_words(text))) for text in texts]
-    vocabulary = {word for sentence in sentences for word in sentence}
-    if isinstance(lexicon._speller, Dictionary):
-        vocabulary.update(lexicon._speller.words)
+    listed = lexicon._speller.words if isinstance(lexicon._speller, Dictionary) else {}
+    spelling = Spellings(listed)
+
+    @functools.cache  # One string for each different word, since all the text is in memory at once.
+    def word_of(written: str) -> str:
+        """Equivalent spellings share their counts, unless the lexicon tells them apart."""
+        return word if (word := spelling(written)) in listed else normalize(written)
+
+    sentences = [list(map(word_of, reference_words(text))) for text in texts]
+    vocabulary = {*listed, *itertools.chain.from_iterable(sentences)}
     return NGram.estimate(sentences, settings.lm_order, vocabulary=vocabulary)
