@@ -102,13 +102,14 @@ class Trainer:
         self, step: range, batches: Iterator[Batch], epoch: int, progress: float
     ) -> None:
         mine = step[rank() :: world_size()]
+        is_short = len(mine) < len(step[:: world_size()])
         for number in mine:
             batch = next(batches)
             reseed(self._seed(epoch, number, DROPOUT))
-            stats = self.updater.add(batch, progress, last=number == mine[-1])
+            stats = self.updater.add(batch, progress, last=number == mine[-1], is_short=is_short)
             self._unread.append(({"supervisions": {"id": batch["supervisions"]["id"]}}, stats))
         if not mine:
-            self.updater.add_nothing(next(batches))
+            self.updater.add_nothing(next(batches), progress)
         self.updater.apply(progress)
         self.recogniser.step += 1
         self._so_far.batches = step.stop

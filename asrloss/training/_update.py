@@ -98,20 +98,27 @@ class Updater:
                 find_unused_parameters=config.model.is_imported,
             )
 
-    def add(self, batch: Batch, progress: float, *, last: bool) -> Stats:
-        """Add a batch's gradient. `last` says that this rank has no more before `apply`."""
+    def add(self, batch: Batch, progress: float, *, last: bool, is_short: bool = False) -> Stats:
+        """Add a batch's gradient.
+
+        `last` says that this rank has no more before `apply`, and `is_short` that it has one fewer
+        than the first rank.
+        """
         with self._scoring(batch, last) as (scores, segments), self.loss_time.lap():
             loss, stats = self._recogniser.objective(
                 scores, batch["targets"], segments, progress, 1 / self._usual_frames
             )
             self.scaler.scale(loss).backward()
+            if last and is_short:
+                self._recogniser.objective.keep_up(scores, progress)
         self._frames = self._frames + stats._kept_frames
         return stats
 
-    def add_nothing(self, batch: Batch) -> None:
+    def add_nothing(self, batch: Batch, progress: float) -> None:
         """Stand in for `add` on a rank that has no batch, since DDP waits for its backward."""
         with self._scoring(batch, last=True) as (scores, _):
             self.scaler.scale(0 * scores.sum()).backward()
+            self._recogniser.objective.keep_up(scores, progress)
 
     @contextlib.contextmanager
     def _scoring(self, batch: Batch, last: bool) -> Iterator[tuple[torch.Tensor, Any]]:
