@@ -42,6 +42,11 @@ class Net(torch.nn.Module):
 """
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 @pytest.mark.parametrize("kind", ["tdnn", "tdnn-lstm"])
 @pytest.mark.parametrize("subsampling", [1, 3, 4])
 def test_scores_do_not_depend_on_padding(kind, subsampling):

@@ -1,7 +1,6 @@
 """Ranks and accumulated batches make the update of one joined batch."""
 
 import shutil
-import socket
 from pathlib import Path
 
 import numpy as np
@@ -140,10 +139,8 @@ def test_mixed_precision_gives_nearly_the_same_gradient(precision):
 
 
 def torchrun(*arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    # Port 0, since one that is free now may be another test's a moment later.
+    launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     launch += ["--local-addr=127.0.0.1", "--start-method=fork", "--run-path"]
     script = Path("script.py")
     # click ends with sys.exit, which a forked rank of torchrun must not.

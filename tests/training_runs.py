@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,7 @@ def pristine(tmp_path_factory):
 def fresh_corpus(pristine, tmp_path, monkeypatch):
     """The folder `corpus`, in a new current folder."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])  # Importing a user's model adds its folder.
     shutil.copytree(pristine, "corpus")
 
 
