@@ -166,6 +166,14 @@ def test_runs_of_the_first_release_rank_by_token_errors():
     assert "mix.weights" not in Page().texts
 
 
+def test_a_run_of_version_2_has_the_figures_that_it_stored():
+    row = compare(STORED / "logs-2")[1]["logs-2"]
+    stored = json.loads((STORED / "logs-2/results.json").read_text())["decoding"]
+    for rate in ("wer", "ter"):
+        found = [float(row[rate + end]) for end in ("", "_low", "_high")]
+        assert found == pytest.approx([stored[rate], *stored[f"{rate}_interval"]])
+
+
 def test_no_verdict_across_test_sets_or_units():
     write_run("a", [0] * 9)
     write_run("other-words", [5] * 9, words="C D")
