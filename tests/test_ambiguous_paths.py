@@ -74,6 +74,12 @@ def test_two_ways_to_read_a_split(split, names):
         audio_of(split)
 
 
+def test_a_kaldi_directory_may_link_to_a_corpus_in_another_layout():
+    write_kaldi("audio/3/1/3-1-0000.flac")
+    Path("corpus/kaldi/audio").symlink_to("../dev")
+    assert [path.resolve() for path in audio_of("kaldi")] == [AUDIO.resolve()]
+
+
 def test_a_file_with_the_name_of_a_shipped_config():
     Path("demo").write_text("corpus: mine")
     assert "config 'demo' could be demo or " in refusal()

@@ -9,7 +9,7 @@ from asrloss.training._config_file import dump_config, load_config, shipped_conf
 
 def load(tmp_path, text, *overrides):
     path = tmp_path / "mine.yaml"
-    path.write_text(text)
+    path.write_text(text, "utf-8")
     return load_config(str(path), overrides)
 
 
@@ -41,6 +41,17 @@ def test_overrides_keep_the_rest_of_a_section(tmp_path):
     config = load(tmp_path, text, *overrides)
     assert (config.model.layers, config.model.channels) == (3, 8)
     assert (config.data.train, config.data.dev, config.data.test) == (["a", "b"], [], ["test"])
+
+
+def test_a_section_with_no_keys_has_its_defaults(tmp_path):
+    config = load(tmp_path, "corpus: c\nmodel:\n  # layers: 2\nepochs: 1\n")
+    assert (config.model.layers, config.epochs) == (6, 1)
+
+
+def test_a_config_that_is_not_utf8(tmp_path):
+    (tmp_path / "mine.yaml").write_text("corpus: да", "cp1251")
+    with pytest.raises(ValueError, match=r"mine\.yaml: .*save it as plain UTF-8"):
+        load_config(tmp_path / "mine.yaml")
 
 
 def test_saved_config_reads_back(tmp_path):

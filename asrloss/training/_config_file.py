@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from asrloss.training._config import Config, nearest_key
+from asrloss.training._config import Config, all_keys, nearest_key
 from asrloss.training._files import only_file
 
 _NULL = re.compile(r"^(?:~|null|Null|NULL|)$")
@@ -79,6 +79,9 @@ def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
         raise ValueError(f"{path} holds no settings; for the defaults alone, write version: 1")
     if not isinstance(settings, dict):
         raise ValueError(f"{path}: a config is a mapping of keys to values")
+    # A section whose keys are all commented out reads as null.
+    sections = {key.partition(".")[0] for key in all_keys() if "." in key}
+    settings |= {name: {} for name in sections if settings.get(name) is None and name in settings}
     settings.setdefault("name", path.stem)
     return make_config(settings, overrides)
 
@@ -113,6 +116,8 @@ def _parse(text: str | bytes, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ValueError(f"{source}{line}: {error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise ValueError(f"{source}: {error.reason}; save it as plain UTF-8 text") from None
     except yaml.YAMLError as error:
         raise ValueError(f"{source}: {str(error).splitlines()[0]}") from None
     except RecursionError:

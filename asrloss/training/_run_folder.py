@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -149,8 +149,10 @@ def claim_folder(config: Config) -> Iterator[Config]:
 
 def _is_as_dumped(text: bytes) -> bool:
     """False for a config that the user wrote, or gave comments or another layout."""
-    settings = yaml.safe_load(text)
-    return "resume" in settings and dump_settings(settings).encode() == text
+    with suppress(ValueError, yaml.YAMLError):
+        settings = yaml.safe_load(text)
+        return "resume" in settings and dump_settings(settings).encode() == text
+    return False
 
 
 def append_metrics(folder: Path, metrics: dict[str, Any]) -> None:

@@ -20,6 +20,7 @@ from asrloss.training._files import only_file
 from asrloss.training.corpora._split import Found, Source, Table, Utterance, given_twice, pair
 
 _KEY_AND_REST = re.compile(r"[ \t]*([^ \t]+)[ \t]*(.*)", re.DOTALL)
+_OTHER_SPACE = re.compile(r"\s")
 
 
 def read_kaldi(folder: Path, encoding: str | None) -> Iterator[Found]:
@@ -40,7 +41,10 @@ def read_transcripts(path: Path, encoding: str | None) -> Iterator[Utterance]:
 def _lines(path: Path, encoding: str | None) -> Iterator[tuple[str, str, str]]:
     for number, line in enumerate(iter_lines(path, encoding), 1):
         if match := _KEY_AND_REST.match(line):
-            yield f"{path}, line {number}", normalize(match[1]), match[2].rstrip(" \t")
+            place = f"{path}, line {number}"
+            if space := _OTHER_SPACE.search(match[1]):  # A message would show it as a plain one.
+                place += f" (whose id runs on past U+{ord(space[0]):04X}, not a space or a tab)"
+            yield place, normalize(match[1]), match[2].rstrip(" \t")
 
 
 def _recordings(folder: Path, encoding: str | None) -> Iterator[Source]:

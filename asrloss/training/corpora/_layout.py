@@ -34,11 +34,13 @@ def _read(corpus: Path, name: str, encoding: str | None) -> Iterator[Found]:
     # Each way to read the split, by a file that tells of it.
     ways = _manifests(*beside)
     if path.is_dir():
-        ways |= _manifests(*inside)
+        own = _manifests(*inside)
         if (path / "wav.scp").exists():
-            ways[path / "wav.scp"] = lambda: read_kaldi(path, encoding)
-        if transcripts := first_transcripts(path):
-            ways[transcripts] = lambda: read_librispeech(path, encoding)
+            own[path / "wav.scp"] = lambda: read_kaldi(path, encoding)
+        # A Kaldi directory or a manifest may link to the corpus that holds its audio.
+        if transcripts := first_transcripts(path, follow_links=not own):
+            own[transcripts] = lambda: read_librispeech(path, encoding)
+        ways |= own
     remedy = "move one away, or name a file of cuts as the split"
     if chosen := only_file(ways, f"the split '{name}'", remedy):
         return ways[chosen]()

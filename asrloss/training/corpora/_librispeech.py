@@ -13,8 +13,9 @@ from asrloss.training.corpora._split import Found, Source
 AUDIO_SUFFIXES = (".flac", ".wav")
 
 
-def first_transcripts(root: Path) -> Path | None:
-    return next((path for files in _files_by_folder(root) for path in _transcripts(files)), None)
+def first_transcripts(root: Path, follow_links: bool) -> Path | None:
+    folders = _files_by_folder(root, follow_links)
+    return next((path for files in folders for path in _transcripts(files)), None)
 
 
 def read_librispeech(root: Path, encoding: str | None) -> Iterator[Found]:
@@ -40,11 +41,11 @@ def _transcripts(files: list[Path]) -> list[Path]:
     return [path for path in files if path.name.endswith(".trans.txt")]
 
 
-def _files_by_folder(root: Path) -> Iterator[list[Path]]:
+def _files_by_folder(root: Path, follow_links: bool = True) -> Iterator[list[Path]]:
     def fail(error: OSError) -> None:
         raise error
 
     # Subsets of a corpus are often folders of links. Hidden files are an archiver's or an editor's.
-    for folder, subfolders, names in os.walk(root, onerror=fail, followlinks=True):
+    for folder, subfolders, names in os.walk(root, onerror=fail, followlinks=follow_links):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         yield [Path(folder, name) for name in sorted(names) if not name.startswith(".")]
