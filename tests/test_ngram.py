@@ -245,6 +245,20 @@ def test_arpa_worked_out_on_paper(read):
     assert lm.score("b a") == close(math.log(10) * (0.125 - 0.75 - 0.125 - 0.75 - 0.25 - 1))
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "end"),
+    [
+        ("-99 <s> 0.125\n", "0 <s> 0.125\n0 </s> 0.125\n", 0),
+        ("-1 </s>\n", "-1 </s>\n-2 </s>\n", -1),
+    ],
+)
+def test_the_first_of_two_sentence_ends_counts_as_in_kenlm(read, old, new, end):
+    """Hugging Face's guide copies the line of <s>, with </s> in its place."""
+    lm = read(ARPA.replace("1=     4", "1=5").replace(old, new))
+    assert lm.score("b") == close(math.log(10) * (0.125 - 0.75 + end))
+    assert lm.score("a b") == read(ARPA).score("a b")
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_random_arpa_with_missing_entries(read, seed):
     rng = random.Random(seed)
@@ -294,6 +308,8 @@ def test_real_arpa_files(path):
         ("b a -0.75", "b -0.75", "line 16.*is a word missing"),
         ("b a -0.75", "<s> a", "line 15.*listed again"),
         ("</s>", "</S>", "no </s>"),
+        ("made by hand, \\data\\ follows", "iARPA", "line 1: this is IRSTLM's iARPA.*compile-lm"),
+        ("made by hand, \\data\\ follows", "\nqARPA 3 256 256", "line 2: this is IRSTLM's qARPA"),
     ],
 )
 def test_bad_arpa(read, old, new, message):

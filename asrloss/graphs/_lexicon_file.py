@@ -43,7 +43,7 @@ def read_rows(
     broken = {f: "which needs plain spaces or tabs" for f in distinct if len(f.split()) > 1}
     broken |= dict.fromkeys(distinct.intersection(RESERVED), "which is not a real token")
     broken |= dict.fromkeys(decimals, "not in the 0, 1 or 4 numbers; see probabilities=False")
-    weights = {}
+    weights, unusual = {}, set(broken)
     for place, row in enumerate(rows):
         line, word, fields = row
         if probabilities and fields and fields[0] in numbers:
@@ -54,7 +54,7 @@ def read_rows(
                 tabbed[line] = tabbed[line][0], 1 + count
         if not fields:
             refuse(path, row, "has no pronunciation")
-        if broken and not broken.keys().isdisjoint(fields):
+        if unusual and not unusual.isdisjoint(fields):
             refuse(path, row, next(f"has {quote(f)}, {broken[f]}" for f in fields if f in broken))
         if not word.isascii() and word.split()[1:] and _DECIMAL.fullmatch(word.split()[-1]):
             refuse(path, row, "is joined to a number by a no-break or other unusual space")
@@ -81,9 +81,10 @@ def to_entries(
     known, entries = set(table), []
     # Kaldi's phones.txt has AH_B, AH_I, AH_E and AH_S for the lexicon's AH, and SIL beside SIL_S.
     add_places = bool(table) and not known.issuperset(filter(None, names.values()))
+    is_renamed = any(token != name for token, name in names.items())
     for row in rows:
         line, word, tokens = row
-        if not (tokens := tuple(filter(None, map(names.get, tokens))) if names else tokens):
+        if not (tokens := tuple(filter(None, map(names.get, tokens))) if is_renamed else tokens):
             refuse(path, row, "has no pronunciation")
         if add_places:
             places = "S" if len(tokens) == 1 else f"B{'I' * (len(tokens) - 2)}E"
@@ -120,7 +121,7 @@ def _count_numbers(path: StrPath, row: Row, decimals: set[str], numbers: set[str
     first, silence, rest = row[2][0], row[2][1:4], row[2][4:]
     if "," in first or not 0 < float(first) <= 1:
         refuse(path, row, f"has probability {first:.40}; write one above 0 and up to 1, like 0.5")
-    are_three, are_whole = sum(f in numbers for f in silence) == 3, decimals.isdisjoint(silence)
+    are_three, are_whole = silence[2:] and numbers.issuperset(silence), decimals.isdisjoint(silence)
     if are_three and are_whole and silence[0] in ("0", "1") and rest and numbers.isdisjoint(rest):
         refuse(path, row, "has numbers that can be tokens or silence columns; write those as 1.0")
     return 4 if are_three and not are_whole else 1

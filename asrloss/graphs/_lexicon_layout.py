@@ -77,10 +77,11 @@ def without_comments(path: StrPath, rows: list[Row], table: Collection[str]) -> 
 def check_columns(path: StrPath, rows: list[Row], tabbed: dict[int, tuple[str, int]]) -> None:
     """`tabbed` holds the text of the lines with tabs, and how many fields lead their tokens."""
     tabs = []
-    for row in (row for row in rows if row[0] in tabbed):
-        text, lead = tabbed[row[0]]
-        ends = set(accumulate(len(split_fields(cell)) for cell in text.split("\t")))
-        tabs += [(row, row[2][end - lead]) for end in ends if lead < end < lead + len(row[2])]
+    for row in rows if tabbed else ():
+        text, lead = tabbed.get(row[0], ("", 0))
+        if text and not text.endswith("\t" + " ".join(row[2])):
+            ends = set(accumulate(len(split_fields(cell)) for cell in text.split("\t")))
+            tabs += [(row, row[2][end - lead]) for end in ends if lead < end < lead + len(row[2])]
     # Where tabs are what separates tokens, a line that mixes them with spaces must add no token.
     if tabs and 2 * len(tabs) > sum(len(row[2]) - 1 for row in rows):
         counts, widths = Counter(tokens_of(rows)), Counter(row for row, _ in tabs)
