@@ -89,7 +89,6 @@ def judge(reader, data, path):
     path.write_bytes(data)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        warnings.filterwarnings("ignore", ".* The line is read as a word and its tokens")
         try:
             READERS[reader][1](path)
         except ValueError as error:

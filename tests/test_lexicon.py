@@ -211,6 +211,7 @@ def test_files(write, text, expected):
         ('"at"\t"AE T"\n"to"\t"T UW"\n', "line 1.*CSV"),
         ("a A\nat AE\u00a0T\n", "line 2.*plain spaces"),
         ("a 1.0 A\nat\u00a00.5 AE T\n", "line 2.*no-break"),
+        ("a A\nat\u00a0AE\u00a0T\n", "line 2.*no-break"),
         (";;; nothing\n", "no words"),
     ],
 )

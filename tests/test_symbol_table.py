@@ -73,7 +73,14 @@ def test_an_empty_symbol_file_is_refused(tmp_path):
 
 def test_a_table_without_ids():
     assert SymbolTable.from_str("<blank>\n7\na\n\n").to_str() == "<blank> 0\n7 1\na 2\n"
-    for text in ("a,1\nb,2", "symbol;id\na;1", "a\u00a01\nb\u00a02", "words.txt"):
+    for text in (
+        "a,1\nb,2",
+        "a,1\nAH0,2",
+        "a;1\n#0;2",
+        "symbol;id\na;1",
+        "a\u00a01\nb\u00a02",
+        "words.txt",
+    ):
         with pytest.raises(ValueError, match="line 1: expected a symbol and its id"):
             SymbolTable.from_str(text)
 

@@ -20,7 +20,7 @@ Symbol = TypeVar("Symbol", bound=Hashable)
 _STATE_VERSION = 1
 _ID = re.compile(r"[0-9]{1,20}")
 # Whatever the separator, so that "a,1" is refused and does not become a symbol.
-_WITH_ID = re.compile(r'(\S*[^\s0-9])?[,;\s] *"?[0-9]+"?\s*')
+_WITH_ID = re.compile(r'\S*[,;\s] *"?[0-9]+"?\s*')
 
 
 class SymbolTable(Generic[Symbol]):

@@ -52,12 +52,12 @@ def read_rows(
             rows[place] = line, word, fields
             if line in tabbed:
                 tabbed[line] = tabbed[line][0], 1 + count
+        if word.split()[1:] and (not fields or _DECIMAL.fullmatch(word.split()[-1])):
+            refuse(path, row, "is joined by a no-break or other unusual space; use a plain one")
         if not fields:
             refuse(path, row, "has no pronunciation")
         if unusual and not unusual.isdisjoint(fields):
             refuse(path, row, next(f"has {quote(f)}, {broken[f]}" for f in fields if f in broken))
-        if not word.isascii() and word.split()[1:] and _DECIMAL.fullmatch(word.split()[-1]):
-            refuse(path, row, "is joined to a number by a no-break or other unusual space")
         if fields[0][0] == "[" and fields[1:] and fields[0] in ("[]", f"[{word}]"):
             refuse(path, row, f"has an HTK output symbol, {fields[0]:.40}; remove that column")
         if word in distinct and tabbed.get(line, ("",))[0].startswith("\t"):
