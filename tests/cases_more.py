@@ -98,7 +98,6 @@ class MinimumRisk(Mmi):
     """The risk is added to the loss of `Mmi`."""
 
     temperature = 2.0
-    calls_torch = True
 
     @property
     def hypotheses(self):
@@ -148,7 +147,6 @@ class Flawed(Ctc):
     """`definition` is what decodes. The numerator is another, made for each transcript."""
 
     reads_every_column = True
-    calls_torch = True
 
     def terms(self, term, scores, weights, wanted):
         numerator = _numerator(self, tuple(wanted.items()), len(scores))

@@ -24,8 +24,9 @@ class CtcOptions(Ctc):
     prior_scale: float = 0.0
     from_logits: bool = False
 
-    never_negative = False
-    calls_torch = True
+    @property
+    def never_negative(self):
+        return not (self.delay or self.prior_scale or self.topology == "modified")
 
     @property
     def den_scale(self):
@@ -69,10 +70,6 @@ class MmiOptions(Mmi):
     xent: float = 0.0
     xent_head: bool = False
     l2: float = 0.0
-
-    @property
-    def calls_torch(self):
-        return bool(self.boost or self.penalized)
 
     @property
     def never_negative(self):

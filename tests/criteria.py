@@ -17,6 +17,7 @@ import torch
 from oracle import END
 
 import asrloss
+from asrloss.graphs._topology import _free_loop
 
 
 def exact_randn(size, seed):
@@ -61,7 +62,6 @@ class Case:
     learned = False
     never_negative = True  # At den_scale=1.
     penalized = False  # Whether a term grows with a mask that no path has to cross.
-    calls_torch = False  # Whether torch's own operators go over all the scores.
     second_column = 2  # What the second of the tokens [0, 1, 2] reads when it starts.
     reads_every_column = False  # Even with no denominator.
     size_argument = "num_tokens"
@@ -252,6 +252,19 @@ class Asg(Case):
         return asrloss.ASGLoss(num_replabels=self.replabels, garbage=self.garbage, **options)
 
 
+class AsgByMatrix(asrloss.ASGLoss):
+    """Takes the kernel of large vocabularies for a small one."""
+
+    def _search_space(self, topology):
+        return super()._search_space(topology)._replace(graphs=_free_loop(topology, True))
+
+
+@dataclass(frozen=True)
+class AsgMatrix(Asg):
+    def construct(self, **options):
+        return AsgByMatrix(num_replabels=self.replabels, garbage=self.garbage, **options)
+
+
 class BigramGraphs(torch.nn.Module):
     """The graphs of LF-MMI with a learned bigram, written with the toolkit."""
 
@@ -282,6 +295,7 @@ class BigramGraphs(torch.nn.Module):
 class Graphs(Case):
     """`GraphLoss`, given graphs that make it `Mmi`."""
 
+    never_negative = False
     den_scale = 1.0
     learned = True
 
@@ -316,6 +330,7 @@ CASES = {
     "asg": Asg(),
     "asg-replabels": Asg(replabels=2),
     "asg-garbage": Asg(replabels=1, garbage=True),
+    "asg-matrix": AsgMatrix(replabels=1),
     "graphs": Graphs(),
 }
 CORE = list(CASES.values())

@@ -87,6 +87,7 @@ def test_the_prior_moves_as_it_does_outside():
 def test_nan_and_bad_labels_are_not_hidden():
     compiled = whole(asrloss.CTCLoss(reduction="none", lexicon=LEXICON))
     logits, targets, *lengths = batch(11, 3, 4)
+    logits = logits.detach()[:, :, :5].requires_grad_()
     logits.detach()[2, 0] = math.nan
     loss = compiled(logits, targets, *lengths)
     assert [loss[0].isnan(), loss[1].isposinf(), loss[2].isfinite()] == [True] * 3

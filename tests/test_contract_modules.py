@@ -5,6 +5,7 @@ import io
 import multiprocessing
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from harness import (
     both_dtypes,
     cases,
     expect,
+    randn,
     run,
     using_threads,
 )
@@ -134,25 +136,24 @@ def test_calls_from_several_threads(subject):
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @using_threads(2)
 def test_a_forked_child_does_not_hang(case):
-    """The parent has used its thread pool, which the child lacks but believes that it has."""
-    criterion = case.build(reduction="none")
-    # Small enough that torch's own operators stay serial; they would hang in the child too.
-    scores = torch.randn(200, 4, case.num_outputs, generator=torch.Generator().manual_seed(0))
-    targets = [list(case.tokens) * 20] * 4
-    wanted = criterion(scores, targets).tolist()
+    """The parent has used its threads, and the calls are large enough for torch to want them."""
+
+    def results(case, frames, copies):
+        scores = randn(frames, copies, case.num_outputs)
+        outcome = run(case.build(reduction="none"), scores, [list(case.tokens[:3]) * 2] * copies)
+        return outcome.loss.tolist(), float(outcome.grad.abs().max())
+
+    many_tokens = case if case.num_outputs > 8 or hasattr(case, "order") else replace(case, size=50)
+    calls = (case, 300, 32), (many_tokens, 30, 2)
+    wanted = [results(*call) for call in calls]
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
 
-    def in_child():
-        if case.calls_torch:
-            torch.set_num_threads(1)  # As a DataLoader's worker does.
-        sender.send(criterion(scores, targets).tolist())
-
-    child = context.Process(target=in_child)
+    child = context.Process(target=lambda: sender.send([results(*call) for call in calls]))
     child.start()
     sender.close()
     try:
-        assert receiver.poll(20), "the child hangs"
+        assert receiver.poll(120), "the child hangs"
         assert receiver.recv() == wanted
     finally:
         child.kill()

@@ -8,7 +8,7 @@ import oracle
 import pytest
 import recursion
 import torch
-from criteria import Asg, Ctc, Mmi, MmiFsa, MmiNGram
+from criteria import Asg, Ctc, Graphs, Mmi, MmiFsa, MmiNGram
 from harness import Batch, cases
 
 SEEDS = range(6)
@@ -47,6 +47,8 @@ def _check(subject, rng, batch):
         scores = batch.scores.to(dtype)
         outcome = subject.check(batch._replace(scores=scores), upstream, term=oracle.term)
         if subject.case.den_scale == 1 and subject.case.never_negative:
+            assert (outcome.loss >= 0).all()
+        elif isinstance(subject.case, Graphs):  # Only their maker knows that they are normalised.
             rounding = 8 * torch.finfo(dtype).eps * outcome.stats.denominator.cpu().abs()
             assert (outcome.loss >= -rounding.nan_to_num(0, 0) - 1e-6).all()
     return outcome

@@ -2,6 +2,7 @@
 
 import math
 import random
+import warnings
 from itertools import product
 
 import numpy as np
@@ -247,3 +248,24 @@ def test_a_long_utterance_takes_the_best_path_of_the_composed_graph(modified):
     assert found.acoustic_score == pytest.approx(float(scores[range(400), found.labels].sum()))
     assert found.lm_score == pytest.approx(lm.score(found.words))
     assert found.tokens == lexicon.encode(found.text)
+
+
+@pytest.mark.parametrize("kind", ["learned", "back-off", "missing-token", "risk", "ready-made"])
+def test_with_no_other_lm_the_search_is_that_of_decode(kind):
+    rng, size = random.Random(0), 400 if kind == "back-off" else 4
+    text = [rng.choices(range(1, size + 1 - (kind == "missing-token")), k=5) for _ in range(9)]
+    lm = asrloss.NGram.estimate(text, 2, vocabulary=range(1, max(map(max, text)) + 1))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "lm never allows")
+        criterion = trained = asrloss.LFMMILoss(None if kind == "learned" else lm, num_tokens=size)
+    if kind == "learned":
+        criterion.lm.scores.data = 3 * exact_randn((5, 5), 0)
+    elif kind == "risk":
+        criterion = asrloss.MinimumRiskLoss(trained)
+    elif kind == "ready-made":
+        graph = k2.connect(k2.compose(k2.ctc_topo(size), k2.arc_sort(lm.to_fsa())))
+        criterion = asrloss.LFMMILoss(denominator=graph, num_tokens=size)
+    scores = exact_randn((12, 5, size + 1), 1)
+    wanted = trained.decode(scores)
+    assert criterion.decode(scores) == wanted != asrloss.CTCLoss().decode(scores)
+    assert [each[0].tokens for each in asrloss.BeamDecoder(criterion)(scores)] == wanted

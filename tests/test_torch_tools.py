@@ -85,3 +85,26 @@ def test_targets_from_a_loader_worker_meet_the_present_weights(method):
         assert loss == criterion(scores, batch)
         loss.backward()
         optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda scores: asrloss.ctc_loss(scores, [[1, 2], [3]], reduction="none"),
+        lambda scores: asrloss.CTCLoss(reduction="none", from_logits=True)(scores, [[1], [2]]),
+        lambda scores: asrloss.LFMMILoss(num_tokens=3, reduction="none")(scores, [[1], [2]]),
+        lambda scores: asrloss.graph_score(asrloss.fsa.ctc_topo(3), scores),
+    ],
+    ids=["ctc", "logits", "lfmmi", "graph"],
+)
+def test_transforms_are_refused_by_name(call):
+    scores = torch.zeros(6, 2, 4)
+    for transformed in (
+        lambda: torch.func.grad(lambda x: call(x).sum())(scores),
+        lambda: torch.func.vmap(call)(scores[None]),
+        lambda: torch.func.jacrev(call)(scores),
+        lambda: torch.func.jvp(call, (scores,), (scores,)),
+        lambda: torch.autograd.functional.jacobian(call, scores, vectorize=True),
+    ):
+        with pytest.raises(RuntimeError, match=r"asrloss does not work under torch\.func"):
+            transformed()

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from criteria import AsgByMatrix
 from harness import assert_identical, cases, run, using_threads
 
 import asrloss
@@ -32,6 +33,7 @@ def problem(name, frames, batch, dtype=torch.float32):
     criterion = {
         "ctc": lambda: asrloss.CTCLoss(reduction="none"),
         "asg": lambda: asrloss.ASGLoss(12, num_replabels=0, reduction="none"),
+        "asg-matrix": lambda: AsgByMatrix(12, num_replabels=0, reduction="none"),
         "lfmmi": lambda: asrloss.LFMMILoss(num_tokens=11, reduction="none"),
     }[name]()
     for parameter in criterion.parameters():
@@ -54,7 +56,7 @@ def budgets_down_to_the_least(call, steps=5):
 @pytest.mark.backends("cpu")
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["float32", "float64"])
-@pytest.mark.parametrize("name", ["ctc", "asg", "lfmmi"])
+@pytest.mark.parametrize("name", ["ctc", "asg", "asg-matrix", "lfmmi"])
 def test_every_budget_that_can_be_met_is_met_with_the_same_bits(backend, name, dtype, threads):
     call = problem(name, 150, 19 if dtype == torch.float32 else 3, dtype)
     with using_threads(threads):
@@ -69,7 +71,7 @@ def test_every_budget_that_can_be_met_is_met_with_the_same_bits(backend, name, d
 
 @over_budget
 @pytest.mark.backends("cpu")
-@pytest.mark.parametrize("name", ["ctc", "lfmmi"])
+@pytest.mark.parametrize("name", ["ctc", "asg-matrix", "lfmmi"])
 def test_lengths_on_each_side_of_a_checkpoint(backend, name):
     for frames in [*range(1, 36), 63, 64, 65, 255, 256, 257, 1025]:
         call = problem(name, frames, 2)

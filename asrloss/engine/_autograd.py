@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from asrloss.engine._eager import eager
+from asrloss.engine._eager import eager, refuse_transforms
 from asrloss.engine._jobs import Job, as_tensor, describe_array
 
 
@@ -26,13 +26,13 @@ class TermTotals(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, finished: Finished, *inputs: torch.Tensor | None) -> torch.Tensor:
-        ctx.job, ctx.batch_first = finished.job, finished.batch_first
-        ctx.save_for_backward(finished.results, *inputs)
+        _save(ctx, finished, inputs)
         return finished.totals
 
     @staticmethod
     @eager
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        refuse_transforms(upstream)
         # A plain copy: autograd may pass an expanded, negated or symbolically zero tensor.
         weights = torch.empty(upstream.shape, dtype=torch.float64, device=upstream.device)
         return _gradients(ctx, weights.copy_(upstream.detach()), upstream)
@@ -45,6 +45,7 @@ class Sum(NamedTuple):
     divisors: Sequence[int]  # by utterance
     dtype: torch.dtype
     shape: tuple[int, ...]  # () adds the utterances up, and (utterances,) keeps them apart
+    is_never_negative: bool  # so that only rounding could make it so
 
     def losses(self, totals: Sequence[float]) -> list[float]:
         """Each utterance's, undivided, from the flat (terms, utterances) `totals`."""
@@ -52,7 +53,7 @@ class Sum(NamedTuple):
         losses = [self.factors[0] * total for total in totals[:size]]
         for term, factor in enumerate(self.factors[1:], 1):
             losses = [loss + factor * totals[term * size + n] for n, loss in enumerate(losses)]
-        return losses
+        return [max(loss, 0.0) for loss in losses] if self.is_never_negative else losses
 
     def of(self, totals: Sequence[float]) -> torch.Tensor:
         losses = [x / by for x, by in zip(self.losses(totals), self.divisors, strict=True)]
@@ -66,18 +67,24 @@ class SummedTotals(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Finished, Sum], *inputs: torch.Tensor | None) -> torch.Tensor:
-        (ctx.job, totals, results, ctx.batch_first), ctx.sum = call
-        ctx.save_for_backward(results, *inputs)
-        return ctx.sum.of(totals)
+        finished, ctx.sum = call
+        _save(ctx, finished, inputs)
+        return ctx.sum.of(finished.totals)
 
     @staticmethod
     @eager
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        factors, divisors, _, shape = ctx.sum
+        factors, divisors, _, shape, _ = ctx.sum
         each = read_numbers(upstream) * (1 if shape else len(divisors))
         shares = [value / divisor for value, divisor in zip(each, divisors, strict=True)]
         weights = array.array("d", [factor * share for factor in factors for share in shares])
         return _gradients(ctx, weights, upstream)
+
+
+def _save(ctx: Any, finished: Finished, inputs: Sequence[torch.Tensor | None]) -> None:
+    ctx.job, ctx.batch_first = finished.job, finished.batch_first
+    ctx.identities = list(map(id, inputs[1:]))
+    ctx.save_for_backward(finished.results, *inputs)
 
 
 def _gradients(
@@ -86,26 +93,32 @@ def _gradients(
     """`weights` is the (terms, utterances) float64 gradient of the totals."""
     results, *inputs = ctx.saved_tensors
     address = weights.buffer_info()[0] if isinstance(weights, array.array) else weights.data_ptr()
-    gradients: list[torch.Tensor | None] = [None] * (1 + len(inputs))
-    for index, tensor in enumerate(inputs):
-        if not ctx.needs_input_grad[1 + index]:
+    scores, *parameters = inputs
+    gradients: list[Any] = [None] * len(inputs)
+    if ctx.needs_input_grad[1]:
+        gradients[0] = empty_gradient(scores)
+        layout = describe_array(gradients[0], ctx.batch_first)
+        ctx.job.write_score_gradient(results, address, layout)
+    for term, values in enumerate(parameters):
+        if not ctx.needs_input_grad[2 + term]:
             continue
-        if index == 0:
-            gradient = empty_gradient(tensor)
-            ctx.job.write_score_gradient(
-                results, address, describe_array(gradient, ctx.batch_first)
-            )
-        else:
-            gradient = torch.empty_like(tensor)
-            ctx.job.write_parameter_gradient(results, address, index - 1, gradient)
-        if torch.is_grad_enabled():
-            gradient = FirstDerivative.apply(gradient, upstream, *inputs)
-        gradients[1 + index] = gradient
-    return tuple(gradients)
+        # Terms with the same parameters have one gradient, which may be as large as a matrix.
+        first = 1 + ctx.identities.index(ctx.identities[term])
+        if gradients[first] is None:
+            gradients[first] = torch.zeros_like(values)
+        addresses = values.data_ptr(), gradients[first].data_ptr()
+        ctx.job.add_parameter_gradient(results, address, term, *addresses)
+    if torch.is_grad_enabled():
+        gradients = [
+            None if each is None else FirstDerivative.apply(each, upstream, *inputs)
+            for each in gradients
+        ]
+    return None, *gradients
 
 
 def read_numbers(upstream: torch.Tensor) -> list[float]:
     """Autograd may pass a lazily negated or symbolically zero tensor, which `tolist` misreads."""
+    refuse_transforms(upstream)
     return upstream.clone().tolist() if upstream.ndim else [upstream.item()]
 
 

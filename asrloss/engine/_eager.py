@@ -1,4 +1,4 @@
-"""Keeps `torch.compile` out of code that hands raw addresses to the engine."""
+"""Keeps `torch.compile` and `torch.func` out of code that hands raw addresses to the engine."""
 
 from __future__ import annotations
 
@@ -19,6 +19,18 @@ def eager(function: Callable[_P, _R]) -> Callable[_P, _R]:
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(function)(*args, **kwargs)
+        refuse_transforms()
         return function(*args, **kwargs)
 
     return call
+
+
+def refuse_transforms(upstream: torch.Tensor | None = None) -> None:
+    """Under a transform, tensors have no memory to read, and nor has a batched `upstream`."""
+    is_batched = upstream is not None and torch._C._functorch.is_legacy_batchedtensor(upstream)
+    if is_batched or torch._C._are_functorch_transforms_active():
+        raise RuntimeError(
+            "asrloss does not work under torch.func transforms such as grad, vmap and jacrev, nor "
+            'with batched gradients; call torch.autograd.grad, after reduction="none" if you '
+            "need a loss for each utterance"
+        )

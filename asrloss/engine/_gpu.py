@@ -85,6 +85,7 @@ class GpuJob:
     """A `Job` whose every step is queued. Autograd runs a backward on the stream of its forward."""
 
     all_well = False  # the host does not know
+    offsets: torch.Tensor | None = None
 
     def __init__(
         self,
@@ -108,10 +109,11 @@ class GpuJob:
     def run(self) -> tuple[torch.Tensor, torch.Tensor]:
         gpu, job = self._gpu, self._job
         totals = gpu.empty(*self._shape, dtype=torch.float64)
+        self.offsets = totals.new_empty(self._shape[1])
         # The allocator hands freed scratch only to later work on the same stream.
         results, scratch = gpu.empty(job.result_bytes()), gpu.empty(job.scratch_bytes())
         with gpu.queue() as queue:
-            outputs = totals.data_ptr(), self.codes.data_ptr()
+            outputs = totals.data_ptr(), self.offsets.data_ptr(), self.codes.data_ptr()
             job.run(results.data_ptr(), scratch.data_ptr(), *outputs, queue)
         return totals, results
 
@@ -123,10 +125,8 @@ class GpuJob:
         with self._gpu.queue() as queue:
             self._job.write_score_gradient(results.data_ptr(), upstream, gradient, queue)
 
-    def write_parameter_gradient(
-        self, results: torch.Tensor, upstream: int, term: int, gradient: torch.Tensor
+    def add_parameter_gradient(
+        self, results: torch.Tensor, upstream: int, term: int, parameters: int, gradient: int
     ) -> None:
         with self._gpu.queue() as queue:
-            self._job.write_parameter_gradient(
-                results.data_ptr(), upstream, term, gradient.data_ptr(), queue
-            )
+            self._job.add_parameter_gradient(results.data_ptr(), upstream, term, gradient, queue)

@@ -36,7 +36,8 @@ def as_tensor(values: array.array[Any], dtype: torch.dtype, shape: Sequence[int]
 class Job(Protocol):
     """Owns what a call needs, but for its posteriors and arc counts: autograd keeps those."""
 
-    all_well: bool  # this and `codes` are as in `Scored`, once the job has run
+    all_well: bool  # this, `offsets` and `codes` are as in `Scored`, once the job has run
+    offsets: torch.Tensor | None
 
     @property
     def codes(self) -> torch.Tensor: ...
@@ -52,13 +53,15 @@ class Job(Protocol):
     def write_score_gradient(self, results: torch.Tensor, upstream: int, gradient: Array) -> None:
         """`upstream` is the address of (terms, utterances) float64s, beside the results."""
 
-    def write_parameter_gradient(
-        self, results: torch.Tensor, upstream: int, term: int, gradient: torch.Tensor
-    ) -> None: ...
+    def add_parameter_gradient(
+        self, results: torch.Tensor, upstream: int, term: int, parameters: int, gradient: int
+    ) -> None:
+        """The last two are the addresses of as many float64s."""
 
 
 class CpuJob:
     all_well = False
+    offsets: torch.Tensor | None = None
 
     def __init__(self, job: native.Job, shape: tuple[int, int]) -> None:
         self._job, self._shape = job, shape
@@ -79,8 +82,11 @@ class CpuJob:
         """As `run`, with the totals flat and not yet a tensor, which takes time to make."""
         results = torch.empty(self._job.result_bytes(), dtype=torch.uint8, device="cpu")
         totals = array.array("d", bytes(8 * self._shape[0] * self._shape[1]))
-        outputs = totals.buffer_info()[0], self._codes.buffer_info()[0]
+        offsets = array.array("d", bytes(8 * self._shape[1]))
+        outputs = totals.buffer_info()[0], offsets.buffer_info()[0], self._codes.buffer_info()[0]
         self.all_well = self._job.run(results.data_ptr(), *outputs)
+        if any(offsets):
+            self.offsets = as_tensor(offsets, torch.float64, self._shape[1:])
         return totals, results
 
     def tokens(self, results: torch.Tensor) -> list[list[int]]:
@@ -89,16 +95,17 @@ class CpuJob:
     def write_score_gradient(self, results: torch.Tensor, upstream: int, gradient: Array) -> None:
         self._job.write_score_gradient(results.data_ptr(), upstream, gradient)
 
-    def write_parameter_gradient(
-        self, results: torch.Tensor, upstream: int, term: int, gradient: torch.Tensor
+    def add_parameter_gradient(
+        self, results: torch.Tensor, upstream: int, term: int, parameters: int, gradient: int
     ) -> None:
-        self._job.write_parameter_gradient(results.data_ptr(), upstream, term, gradient.data_ptr())
+        self._job.add_parameter_gradient(results.data_ptr(), upstream, term, parameters, gradient)
 
 
 class DryJob:
     """Stands in for a job that is only being sized. Its totals and gradients mean nothing."""
 
     all_well = True
+    offsets: torch.Tensor | None = None
 
     def __init__(self, job: Job, shape: tuple[int, int], device: torch.device) -> None:
         self.sizes, self._shape = job.sizes, shape
@@ -113,7 +120,7 @@ class DryJob:
     def write_score_gradient(self, results: torch.Tensor, upstream: int, gradient: Array) -> None:
         pass
 
-    def write_parameter_gradient(
-        self, results: torch.Tensor, upstream: int, term: int, gradient: torch.Tensor
+    def add_parameter_gradient(
+        self, results: torch.Tensor, upstream: int, term: int, parameters: int, gradient: int
     ) -> None:
         pass

@@ -36,7 +36,6 @@ def plain_ctc(
         and scores.layout is torch.strided
         and scores.ndim == 3
         and not scores.is_nested
-        and (num_tokens is None or scores.shape[2] == num_tokens + 1)
         and not scores.is_neg()
         and (target_lengths is not None or type(targets) is not torch.Tensor)
         and gpus[CPU] is None

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import torch  # noqa: F401  # before the engine, which then shares torch's OpenMP runtime
+import torch  # before the engine, which then shares torch's OpenMP runtime
 
 from asrloss._arguments import choice
 
@@ -19,6 +20,22 @@ except ModuleNotFoundError as error:
         f"the engine is not built in {os.path.dirname(__file__)}. In a checkout, run "
         "`pip install -e .`; to use an installed asrloss, start Python outside the checkout"
     ) from error
+
+
+def _survive_forks() -> None:
+    """A forked child lacks OpenMP's threads, and torch's operators would wait for them for ever.
+
+    So the parent gives them up before it forks, and each process starts its own when it next needs
+    them. The OpenMP of older torches cannot do that, and their children keep to one thread.
+    """
+    pause = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
+    if pause is None:
+        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+    else:
+        os.register_at_fork(before=lambda: pause(1))  # omp_pause_soft
+
+
+_survive_forks()
 
 
 @dataclasses.dataclass

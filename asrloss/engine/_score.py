@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 
 from asrloss.engine._autograd import Finished, Sum, SummedTotals, TermTotals, empty_gradient
 from asrloss.engine._devices import upload
+from asrloss.engine._eager import refuse_transforms
 from asrloss.engine._frames import Frames
 from asrloss.engine._gpu import GpuJob
 from asrloss.engine._jobs import CpuJob, DryJob, Job, as_tensor, describe_array
@@ -47,9 +48,11 @@ class Term(NamedTuple):
 class Scored(NamedTuple):
     """The tensors are beside the scores, and only `read` waits for them."""
 
-    totals: torch.Tensor  # (terms, utterances), float64
+    totals: torch.Tensor  # (terms, utterances), float64; each less its utterance's offset
     codes: torch.Tensor  # (2, utterances), int8: the status, and 1 after a fallback
     all_well: bool = False  # whether the codes are known to be all zero
+    # (utterances,), or None for zeros: what the terms share, and would drown their differences in.
+    offsets: torch.Tensor | None = None
 
     @property
     def ok(self) -> torch.Tensor:
@@ -63,12 +66,12 @@ class Scored(NamedTuple):
         """The same, but that the utterances in the mask `lost` count as having no path."""
         codes = self.codes.clone()
         codes[0].masked_fill_(lost & self.ok, _STATUSES.index(Status.NOT_ALLOWED))
-        return Scored(self.totals, codes)
+        return self._replace(codes=codes, all_well=False)
 
     def merge(self, other: Scored) -> Scored:
         """These totals, with the worse of two calls' verdicts on each utterance."""
         codes = self.codes.maximum(other.codes)
-        return Scored(self.totals, codes, self.all_well and other.all_well)
+        return self._replace(codes=codes, all_well=self.all_well and other.all_well)
 
     def read(self) -> tuple[list[Status], int]:
         """Each utterance's status, and the number that fell back."""
@@ -81,12 +84,19 @@ def widen(parameter: torch.Tensor) -> torch.Tensor:
     return (parameter if parameter.device.type in _WITH_FLOAT64 else parameter.cpu()).double()
 
 
-def score(frames: Frames, terms: Sequence[Term], tropical: bool = False) -> Scored:
+def score(
+    frames: Frames,
+    terms: Sequence[Term],
+    tropical: bool = False,
+    levels: torch.Tensor | None = None,
+) -> Scored:
     """Each term's log total for each utterance, differentiable in the scores and parameters.
 
-    An utterance with no path in one term gets a zero gradient from all of them.
+    An utterance with no path in one term gets a zero gradient from all of them. `levels` are
+    finite constants, shaped as the scores but for one column. They are taken off the frames
+    exactly, and their sums are the offsets. One term has no other offsets.
     """
-    job, inputs = _plan(frames, terms, tropical)
+    job, inputs = _plan(frames, terms, tropical, levels)
     return _scored(Finished(job, *job.run(), frames.batch_first), inputs)
 
 
@@ -103,7 +113,7 @@ def score_sum(frames: Frames, terms: Sequence[Term], loss: Sum) -> Summed | Scor
     if not isinstance(job, CpuJob):
         return _scored(Finished(job, *job.run(), frames.batch_first), inputs)
     values, results = job.run_on_host()
-    if not job.all_well:
+    if not job.all_well or job.offsets is not None:
         totals = as_tensor(values, torch.float64, (len(terms), len(frames.rows)))
         return _scored(Finished(job, totals, results, frames.batch_first), inputs)
     if not _records(inputs):
@@ -113,19 +123,20 @@ def score_sum(frames: Frames, terms: Sequence[Term], loss: Sum) -> Summed | Scor
 
 
 def _plan(
-    frames: Frames, terms: Sequence[Term], tropical: bool
+    frames: Frames, terms: Sequence[Term], tropical: bool, levels: torch.Tensor | None = None
 ) -> tuple[Job, list[torch.Tensor | None]]:
     """The job, and the scores and parameters, which must outlive its run."""
     parameters = _place(frames, terms)
     recording = torch.is_grad_enabled()
     counted = [recording and each is not None and each.requires_grad for each in parameters]
     inputs = [frames.scores, *parameters]
-    return _make_job(frames, terms, parameters, counted, tropical, _records(inputs)), inputs
+    job = _make_job(frames, terms, parameters, counted, tropical, _records(inputs), levels=levels)
+    return job, inputs
 
 
 def _scored(finished: Finished, inputs: Sequence[torch.Tensor | None]) -> Scored:
     totals = TermTotals.apply(finished, *inputs) if _records(inputs) else finished.totals
-    return Scored(totals, finished.job.codes, finished.job.all_well)
+    return Scored(totals, finished.job.codes, finished.job.all_well, finished.job.offsets)
 
 
 def _records(inputs: Sequence[torch.Tensor | None]) -> bool:
@@ -133,10 +144,14 @@ def _records(inputs: Sequence[torch.Tensor | None]) -> bool:
 
 
 @torch.no_grad()
-def posteriors(frames: Frames, term: Term, tropical: bool = False) -> torch.Tensor:
+def posteriors(
+    frames: Frames, term: Term, tropical: bool = False, levels: torch.Tensor | None = None
+) -> torch.Tensor:
     """The gradient of the sum of the totals, in `frames.dtype`, outside autograd."""
     parameters = _place(frames, [term])
-    job = _make_job(frames, [term], parameters, [False], tropical, wants_gradient=True)
+    job = _make_job(
+        frames, [term], parameters, [False], tropical, wants_gradient=True, levels=levels
+    )
     totals, results = job.run()
     gradient = empty_gradient(frames.scores, frames.dtype)
     ones = torch.ones_like(totals)
@@ -179,6 +194,7 @@ def _make_job(
     tropical: bool,
     wants_gradient: bool = False,
     wants_tokens: bool = False,
+    levels: torch.Tensor | None = None,
 ) -> Job:
     rows = [
         (graphs, 0, 0, False)
@@ -196,6 +212,7 @@ def _make_job(
         wants_gradient,
         wants_tokens,
         kernels.budget,
+        None if levels is None else describe_array(levels, frames.batch_first),
     )
     shape = len(terms), len(frames.rows)
     job: Job
@@ -217,6 +234,7 @@ def _make_job(
 
 def check_readable(name: str, tensor: torch.Tensor) -> None:
     """The engine reads memory behind torch's back, which some of torch's modes would not notice."""
+    refuse_transforms()
     if tensor.numel() and not tensor.data_ptr():
         raise TypeError(
             f"{name} must be an ordinary tensor, but this {type(tensor).__name__} has no memory "

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from asrloss._arguments import describe
+from asrloss.engine._eager import refuse_transforms
 
 
 def host(values: Any) -> np.ndarray:
@@ -59,11 +60,13 @@ def select_rows(splits: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.nd
 
 def take(values: torch.Tensor, index: np.ndarray, filler: float = 0) -> torch.Tensor:
     """`values[index]`, with `filler` where the index is -1."""
+    refuse_transforms()
     return _Take.apply(values, index, filler)
 
 
 def add_up(values: torch.Tensor, rows: np.ndarray, count: int) -> torch.Tensor:
     """`count` sums, with `values[i]` added to sum `rows[i]`, or to none if that is -1."""
+    refuse_transforms()
     return _AddUp.apply(values, rows, count)
 
 

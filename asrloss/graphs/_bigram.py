@@ -45,9 +45,7 @@ class LearnedBigram(StoredModule):
 
     def _arc_scores(self) -> torch.Tensor:
         """The log-probabilities of the arcs of `bigram_graph`, in float64."""
-        scores = widen(self.scores)
-        # Not log_softmax: it starts threads for any size, which hangs in a forked child.
-        return (scores - scores.logsumexp(dim=1, keepdim=True)).flatten()
+        return widen(self.scores).log_softmax(dim=1).flatten()
 
     def extra_repr(self) -> str:
         return f"num_tokens={self.num_tokens}, discriminative={self.discriminative}"

@@ -18,6 +18,8 @@ from asrloss.graphs._targets import PreparedTargets
 
 TOPOLOGIES = ("standard", "modified", "selfless", "minimal", "chain")
 _MOST_BIPHONE_TOKENS = 2**11
+# From here on, ASG is scored from its matrix. A graph is faster for fewer, but takes 30 times that.
+_MATRIX_OUTPUTS = 512
 
 TokenGraph = Fsa | BackOffBigram
 
@@ -64,7 +66,9 @@ class Topology(NamedTuple):
 
     def denominator(self, lm: TokenGraph | None = None) -> native.GraphBatch:
         """The alignments of all that `lm` accepts, or of every sequence."""
-        return _free_loop(self) if lm is None else self._compose(lm)[1]
+        if lm is not None:
+            return self._compose(lm)[1]
+        return _free_loop(self, self.name == "asg" and self.num_outputs >= _MATRIX_OUTPUTS)
 
     def _compose(self, lm: TokenGraph) -> tuple[native.Grammar, native.GraphBatch]:
         cache = lm._cache
@@ -105,8 +109,8 @@ def check_tokens(targets: PreparedTargets, topology: Topology | None) -> None:
 
 
 @functools.lru_cache(maxsize=4)
-def _free_loop(topology: Topology) -> native.GraphBatch:
-    return _native(topology).denominator(None)
+def _free_loop(topology: Topology, as_matrix: bool) -> native.GraphBatch:
+    return _native(topology).transitions() if as_matrix else _native(topology).denominator(None)
 
 
 def lexicon_tokens(

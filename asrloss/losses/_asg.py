@@ -92,6 +92,9 @@ class ASGLoss(Criterion):
     def _factors(self, targets: PreparedTargets) -> tuple[float, ...]:
         return -1.0, 1.0
 
+    def _is_never_negative(self, targets: PreparedTargets) -> bool:
+        return True
+
     def _to_tokens(self, topology: Topology, labels: list[int]) -> list[int]:
         return unpack_labels(topology, labels)[0]
 

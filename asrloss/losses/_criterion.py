@@ -13,7 +13,7 @@ import torch
 from asrloss._arguments import Integers, choice, describe
 from asrloss._module import StoredModule
 from asrloss.engine._autograd import Sum
-from asrloss.engine._eager import eager
+from asrloss.engine._eager import eager, refuse_transforms
 from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.engine._score import Scored, Summed, Term, best_tokens, score, score_sum
 from asrloss.engine._search import Path, SearchGraph
@@ -23,6 +23,7 @@ from asrloss.graphs._lexicon import Lexicon
 from asrloss.graphs._targets import PreparedTargets, Targets, as_batch, prepare
 from asrloss.graphs._topology import Topology, check_tokens
 from asrloss.losses._alignment import align, occupancies
+from asrloss.losses._running import awaits_backward, step_of
 from asrloss.losses._spans import Timer
 from asrloss.losses._stats import Stats
 
@@ -39,6 +40,7 @@ class BaseCriterion(StoredModule, abc.ABC):
         self, reduction: str, zero_infinity: bool, batch_first: bool, lexicon: Lexicon | None
     ) -> None:
         super().__init__()
+        refuse_transforms()
         if not isinstance(lexicon, Lexicon | None):
             raise TypeError(f"lexicon must be an asrloss.Lexicon, not {describe(lexicon)}")
         self.reduction = choice("reduction", reduction, _REDUCTIONS)
@@ -77,9 +79,18 @@ class BaseCriterion(StoredModule, abc.ABC):
                 f"{type(self).__name__} needs {needed}, its num_outputs"
             )
 
-    def _combine(self, totals: torch.Tensor) -> torch.Tensor:
-        """The losses, from the terms' (terms, N) log totals: a numerator, then any normalizer."""
-        return -totals[0] if len(totals) == 1 else totals[1] - totals[0]
+    def _combine(self, scored: Scored, targets: PreparedTargets) -> torch.Tensor:
+        """The losses, from the log totals of the terms: a numerator, then any denominator."""
+        if len(scored.totals) == 1:
+            return -scored.totals[0]
+        (numerator, denominator), weight = scored.totals, getattr(self, "den_scale", 1.0)
+        if type(weight) is not float or weight != 1:  # a caller may have assigned a tensor
+            losses = weight * denominator - numerator
+            return losses if scored.offsets is None else losses + (weight - 1) * scored.offsets
+        losses = denominator - numerator
+        if self._is_never_negative(targets):  # The two totals are rounded apart.
+            losses = losses - losses.detach().clamp_max(0)
+        return losses
 
     def prepare(self, targets: Targets, target_lengths: Integers | None = None) -> PreparedTargets:
         """Do ahead of the call, in a `DataLoader` worker say, the work that needs no scores."""
@@ -97,10 +108,24 @@ class BaseCriterion(StoredModule, abc.ABC):
         finally:
             del self._derived["held"]
 
-    def _is_training_step(self) -> bool:
-        """Whether this call may move a running prior or a schedule."""
-        is_trial = "held" in self._derived or is_dry_run()
-        return self.training and torch.is_grad_enabled() and not is_trial
+    def _running_state(self) -> torch.Tensor | None:
+        """The buffer that training calls move, such as a prior; None outside training mode."""
+        return None
+
+    def _advance(self, frames: Frames) -> None:
+        """Move `_running_state`, after a call has used it."""
+
+    def _training_losses(
+        self, frames: Frames, targets: PreparedTargets
+    ) -> tuple[torch.Tensor, Scored]:
+        state = self._running_state()
+        if state is None or "held" in self._derived or is_dry_run() or not awaits_backward():
+            return self._losses(frames, targets)
+        with step_of(state, self._derived.get("state address", state.data_ptr())) as is_new:
+            found = self._losses(frames, targets)
+        if is_new:
+            self._advance(frames)
+        return found
 
     def _prepare(self, targets: Targets, target_lengths: Integers | None) -> PreparedTargets:
         return prepare(targets, target_lengths, self.lexicon)
@@ -111,7 +136,7 @@ class BaseCriterion(StoredModule, abc.ABC):
         Nothing here may wait for the device: no value of the scores or parameters is read.
         """
         scored = score(frames, self._terms_for(frames.columns, targets))
-        return self._combine(scored.totals), scored
+        return self._combine(scored, targets), scored
 
     def _is_never_negative(self, targets: PreparedTargets) -> bool:
         """Whether the denominator, if there is one, holds all the weight of the numerator."""
@@ -149,6 +174,10 @@ class BaseCriterion(StoredModule, abc.ABC):
     def _read(self, frames: Frames) -> Frames:
         """The scores, in the same shape, as search, alignment and posteriors should see them."""
         return frames
+
+    def _num_classes(self) -> int | None:
+        """How many of the first columns the graphs read; None for all."""
+        return None
 
     def _gap_columns(self, columns: int) -> tuple[int, ...]:
         """The columns that belong to no token, such as the blank."""
@@ -206,13 +235,16 @@ class BaseCriterion(StoredModule, abc.ABC):
         reduction = choice("reduction", self.reduction, _REDUCTIONS)
         factors = self._factors(targets) if frames.device.type == "cpu" else None
         if factors is None:
-            losses, scored = self._losses(frames, targets)
+            losses, scored = self._training_losses(frames, targets)
         else:
             shape = (len(targets),) if reduction == "none" and frames.batched else ()
-            how = Sum(factors, _divisors(reduction, frames, targets), frames.dtype, shape)
+            is_normalized = factors == (-1.0, 1.0) and self._is_never_negative(targets)
+            how = Sum(
+                factors, _divisors(reduction, frames, targets), frames.dtype, shape, is_normalized
+            )
             found = score_sum(frames, self._terms_for(frames.columns, targets), how)
             if not isinstance(found, Summed):
-                losses, scored = self._combine(found.totals), found
+                losses, scored = self._combine(found, targets), found
             elif return_stats:
                 return found.loss, Stats._of_sum(frames, targets._oov, how, found.totals)
             else:

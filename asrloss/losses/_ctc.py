@@ -39,6 +39,8 @@ class CTCLoss(Criterion):
         delay_penalty: a token that starts at frame t of T adds this times (T // 2 - t).
         prior_scale: each frame loses this times the `log_prior` of the column that it reads.
         prior_momentum: how far each training call moves the prior toward the batch's mean softmax.
+        process_group: the ranks whose batches make one prior; by default all. Each of them must
+            make every training call.
         from_logits: as if the scores went through `log_softmax`, without storing the result.
         num_tokens: the number of tokens, without the blank. By default the lexicon tells, or else
             the width of the scores.
@@ -54,6 +56,7 @@ class CTCLoss(Criterion):
     delay_penalty = prior_scale = 0.0
     prior_momentum = 0.01
     from_logits = False
+    process_group: Any = None
 
     log_prior: torch.Tensor
     _is_ctc = True  # so that the operator and the short cuts can compute it
@@ -68,6 +71,7 @@ class CTCLoss(Criterion):
         delay_penalty: float = 0.0,
         prior_scale: float = 0.0,
         prior_momentum: float = 0.01,
+        process_group: Any = None,
         from_logits: bool = False,
         num_tokens: int | None = None,
         batch_first: bool = False,
@@ -83,6 +87,8 @@ class CTCLoss(Criterion):
         # Checked only if given, since `ctc_loss` comes here on each call.
         if options != (0.0, 0.0, CTCLoss.prior_momentum, False):
             self._take_options(*options)
+        if process_group is not None:
+            self.process_group = process_group
 
     def _take_options(
         self, delay_penalty: float, prior_scale: float, prior_momentum: float, from_logits: bool
@@ -128,7 +134,7 @@ class CTCLoss(Criterion):
         call: Any = scores, targets, input_lengths, target_lengths
         if self._is_ctc and not return_stats:
             if torch.compiler.is_compiling():
-                if _ctc_op.takes(*call):
+                if self.process_group is None and _ctc_op.takes(*call):
                     return self._through_operator(call)
             elif self.lexicon is None and self.topology == "standard" and not self._has_options():
                 options = self.blank, self.reduction, self.num_tokens, self.batch_first
@@ -146,7 +152,7 @@ class CTCLoss(Criterion):
 
     def _through_operator(self, call: Any) -> torch.Tensor:
         prior = getattr(self, "log_prior", None) if self.prior_scale else None
-        learns = prior is not None and self._learns_prior()
+        learns = self._running_state() is not None and "held" not in self._derived
         loss, log_prior = _ctc_op.call(
             call,
             log_prior=prior,
@@ -178,15 +184,17 @@ class CTCLoss(Criterion):
         term, threads = self._hypothesis_graphs(frames, targets), torch.get_num_threads()
         if self.prior_scale:
             term = Term(term.graphs.with_column_parameters(threads), self._column_weights())
-        if self._learns_prior():
-            update_prior(self.log_prior, frames, self.prior_momentum)
         if not self.from_logits:
             scored = score(frames, [term])
         else:
-            logits, normalizers = log_sums(frames.scores.to(frames.dtype))
-            scored = score(frames.with_scores(logits), [term])
-            scored = beside(scored, sum_frames(frames, normalizers))
-        return self._combine(scored.totals), scored
+            logits, peaks, rests = log_sums(frames.scores.to(frames.dtype))
+            scored = score(frames.with_scores(logits), [term], levels=peaks)
+            scored = beside(scored, sum_frames(frames, rests))
+        return self._combine(scored, targets), scored
+
+    def _is_never_negative(self, targets: PreparedTargets) -> bool:
+        # "modified" counts a frame sequence once for each way to divide its runs.
+        return self.topology != "modified" and not (self.delay_penalty or self.prior_scale)
 
     def _hypothesis_graphs(self, frames: Frames, targets: PreparedTargets) -> Term:
         term, threads = super()._hypothesis_graphs(frames, targets), torch.get_num_threads()
@@ -204,19 +212,22 @@ class CTCLoss(Criterion):
             )
         return -self.prior_scale * widen(self.log_prior)
 
-    def _learns_prior(self) -> bool:
-        return self.prior_scale > 0 and self.prior_momentum > 0 and self._is_training_step()
+    def _running_state(self) -> torch.Tensor | None:
+        learns = self.training and self.prior_scale > 0 and self.prior_momentum > 0
+        return self._buffers.get("log_prior") if learns else None
+
+    def _advance(self, frames: Frames) -> None:
+        update_prior(self.log_prior, frames, self.prior_momentum, self.process_group)
 
     def _read(self, frames: Frames) -> Frames:
         if not (self.from_logits or self.prior_scale):
             return frames
         scores = frames.scores.to(frames.dtype)
         if self.from_logits:
-            normalizers = log_sums(scores)[1].to(frames.dtype)
-            scores = scores - normalizers.masked_fill(normalizers.isneginf(), 0)
+            _, peaks, rests = log_sums(scores)
+            scores = scores - peaks - rests.masked_fill(rests.isneginf(), 0).to(frames.dtype)
         if self.prior_scale:
-            weights = self._column_weights().to(scores)
-            scores = scores + torch.nn.functional.pad(weights, (0, frames.columns - len(weights)))
+            scores = scores + self._column_weights().to(scores)
         return frames.with_scores(scores)
 
     def _best_tokens(self, frames: Frames) -> list[list[int]]:
@@ -277,7 +288,8 @@ def _from_operator(
 ) -> CTCLoss:
     criterion = CTCLoss(num_tokens=num_tokens if token_ids is None else None, **options)
     if log_prior is not None:
-        criterion.log_prior = log_prior
+        criterion.register_buffer("log_prior", log_prior.clone())
+        criterion._derived["state address"] = log_prior.data_ptr()
     criterion.prior_scale, criterion.prior_momentum = prior_scale, prior_momentum
     if token_ids is not None:  # all that tensor targets need of a lexicon
         blank = None if criterion.topology == "chain" else criterion.blank

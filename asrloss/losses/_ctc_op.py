@@ -11,13 +11,16 @@ from typing import Any
 
 import torch
 
-# The names after `wants_gradient` are those of `CTCLoss`. `token_ids` are a lexicon's.
+from asrloss.losses._running import awaits_backward
+
+# From `blank` to `from_logits` the names are those of `CTCLoss`. `token_ids` are a lexicon's.
 _SCHEMA = (
     "ctc_loss(Tensor scores, Tensor targets, Tensor? input_lengths, Tensor? target_lengths, "
     "Tensor? log_prior, bool wants_gradient, *, int blank=0, str reduction='mean', "
     "bool zero_infinity=False, str topology='standard', int? num_tokens=None, "
     "int[]? token_ids=None, bool batch_first=False, float delay_penalty=0., float prior_scale=0., "
-    "float prior_momentum=0., bool from_logits=False) -> (Tensor, Tensor, Tensor)"
+    "float prior_momentum=0., bool from_logits=False, bool grad_enabled=True) "
+    "-> (Tensor, Tensor, Tensor)"
 )
 
 # Not torch.library.custom_op, which imports the compiler on its first call.
@@ -46,6 +49,7 @@ def call(
     scores, targets, input_lengths, target_lengths = arguments
     wants_gradient = torch.is_grad_enabled() and scores.requires_grad
     lengths = _as_tensor(input_lengths), _as_tensor(target_lengths)
+    options["grad_enabled"] = torch.is_grad_enabled()
     loss, _, log_prior = torch.ops.asrloss.ctc_loss(
         scores, targets.detach(), *lengths, log_prior, wants_gradient, **options
     )
@@ -61,7 +65,7 @@ def _as_tensor(lengths: torch.Tensor | Sequence[Any] | None) -> torch.Tensor | N
 
 
 def implement(build: Callable[..., torch.nn.Module]) -> None:
-    """`build(log_prior, **options)` makes the criterion."""
+    """`build(log_prior, **options)` makes the criterion, with a copy of the prior."""
 
     def kernel(
         scores: torch.Tensor,
@@ -72,6 +76,8 @@ def implement(build: Callable[..., torch.nn.Module]) -> None:
         wants_gradient: bool,
         **options: Any,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        if not (options.pop("grad_enabled", True) or awaits_backward()):
+            options["prior_momentum"] = 0.0
         # Leaving inference mode turns autograd on again, which torch turns off inside a kernel.
         # The hooks keep this small graph from a surrounding activation checkpoint.
         with (
@@ -81,12 +87,12 @@ def implement(build: Callable[..., torch.nn.Module]) -> None:
         ):
             # In half precision the gradient would underflow before a GradScaler's factor comes.
             leaf = scores.detach().to(_precision(scores)).requires_grad_(wants_gradient)
-            prior = None if log_prior is None else log_prior.clone()
-            loss = build(prior, **options)(leaf, targets, input_lengths, target_lengths)
+            criterion = build(log_prior, **options)
+            loss = criterion(leaf, targets, input_lengths, target_lengths)
             gradient = (
                 torch.autograd.grad(loss.sum(), leaf)[0] if wants_gradient else leaf.new_empty(0)
             )
-        prior = scores.new_empty(0) if prior is None else prior
+        prior = scores.new_empty(0) if log_prior is None else criterion.get_buffer("log_prior")
         return loss.detach().clone(), gradient.contiguous(), prior
 
     _library.impl("ctc_loss", kernel, "CompositeExplicitAutograd")

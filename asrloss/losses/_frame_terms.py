@@ -23,17 +23,18 @@ def sum_frames(frames: Frames, values: torch.Tensor) -> Scored:
 
 
 def beside(first: Scored, second: Scored) -> Scored:
-    """The terms of two calls, as if from one."""
+    """The terms of two calls, as if from one. The second must be at the offsets of the first."""
     return first.merge(second)._replace(totals=torch.cat([first.totals, second.totals]))
 
 
 def cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """Of each frame, in float64."""
     targets = targets.double()
+    _, peaks, rests = log_sums(logits)
     # A frame of -inf must not make NaN of a zero target.
-    normalizers = log_sums(logits)[1].clamp_min(torch.finfo(torch.float64).min / 2)
-    wanted = targets * logits.masked_fill(targets == 0, 0)
-    return normalizers * targets.sum(2, keepdim=True) - wanted.sum(2, keepdim=True)
+    rests = rests.clamp_min(torch.finfo(torch.float64).min / 2)
+    wanted = targets * (logits - peaks.double()).masked_fill(targets == 0, 0)
+    return rests * targets.sum(2, keepdim=True) - wanted.sum(2, keepdim=True)
 
 
 def half_squares(scores: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ import torch
 from asrloss._arguments import Integers, describe, integer, scale
 from asrloss.engine._devices import upload
 from asrloss.engine._frames import Frames, Lengths, Scores
-from asrloss.engine._score import Term, widen
+from asrloss.engine._score import Scored, Term, widen
 from asrloss.engine._search import SearchGraph
 from asrloss.fsa._checks import check_columns
 from asrloss.fsa._dense_search import NO_LIMIT, Beams, Search, build_lattice
@@ -24,16 +24,18 @@ from asrloss.graphs._marked import marked_graphs
 from asrloss.graphs._targets import PreparedTargets, Targets, prepare
 from asrloss.graphs._topology import Topology, check_tokens, lexicon_tokens
 from asrloss.losses._criterion import BaseCriterion
+from asrloss.losses._graph_scores import OwnsGraphScores
 
 _BEST_PATHS = Search(Beams(math.inf, 0, NO_LIMIT, 0.0))
 
 
-class GraphLoss(BaseCriterion):
+class GraphLoss(OwnsGraphScores, BaseCriterion):
     """den_scale * log Z(denominator) - log Z(numerator(target)), or the second term alone.
 
     In both graphs every arc but the final ones takes a frame, and label l reads column l. They are
     made anew on each call, so their scores may be learned: the parameters of a module, or of a
-    module's method, given as either argument become the criterion's.
+    module's method, given as either argument become the criterion's, and so do a denominator's
+    scores that are an `nn.Parameter`.
 
     Args:
         numerator: gives a target's graph. The target is a list of token ids; but a string for which
@@ -47,6 +49,8 @@ class GraphLoss(BaseCriterion):
         den_scale: the weight of the denominator.
         reduction, zero_infinity, batch_first, lexicon: as for `CTCLoss`.
     """
+
+    _GRAPHS = ("denominator",)
 
     numerator: Callable[[Any], Fsa]
     denominator: Fsa | Callable[[], Fsa] | None
@@ -123,7 +127,7 @@ class GraphLoss(BaseCriterion):
         check_tokens(targets, None if tokens is None else Topology("minimal", tokens))
 
     def _denominator(self) -> Fsa | None:
-        graph = self.denominator
+        graph = self._current("denominator")
         if graph is None:
             return None
         return _one_graph("denominator", graph if isinstance(graph, Fsa) else graph())
@@ -166,8 +170,8 @@ class GraphLoss(BaseCriterion):
         terms = (g for g in (joined, denominator) if g is not None)
         return [Term(lay_out(g, len(targets)), g.scores) for g in terms]
 
-    def _combine(self, totals: torch.Tensor) -> torch.Tensor:
-        losses = -totals[0] if len(totals) == 1 else self.den_scale * totals[1] - totals[0]
+    def _combine(self, scored: Scored, targets: PreparedTargets) -> torch.Tensor:
+        losses = super()._combine(scored, targets)
         # A parameter that no graph of this batch uses still gets a gradient, or DDP would hang.
         return losses + sum(p.flatten()[:0].sum().to(losses.device) for p in self.parameters())
 

@@ -11,6 +11,7 @@ import torch
 
 from asrloss._arguments import Integers, choice, describe, integer, scale
 from asrloss.engine._frames import Frames
+from asrloss.engine._runtime import native
 from asrloss.engine._score import Scored, Term, posteriors, score, widen
 from asrloss.engine._search import SearchGraph
 from asrloss.fsa import Fsa
@@ -25,11 +26,12 @@ from asrloss.graphs._topology import TOPOLOGIES, TokenGraph, Topology, ctc_topol
 from asrloss.losses import _token_model
 from asrloss.losses._criterion import Criterion
 from asrloss.losses._frame_terms import beside, cross_entropy, half_squares, sum_frames
+from asrloss.losses._graph_scores import OwnsGraphScores
 from asrloss.losses._spans import Timer
 from asrloss.losses._token_model import TokenModel
 
 
-class LFMMILoss(Criterion):
+class LFMMILoss(OwnsGraphScores, Criterion):
     """den_scale * log Z(topology o lm) - log Z(topology o lm o transcript).
 
     The lm's weights are in both terms and the lexicon's in the numerator only, so the loss is
@@ -56,7 +58,12 @@ class LFMMILoss(Criterion):
         xent_head: double `num_outputs`, and take that softmax of the second half of the columns.
         l2_regularize: the weight of half the sum of the squared scores.
         blank, topology, reduction, zero_infinity, batch_first, lexicon: as for `CTCLoss`.
+
+    Attributes:
+        lm_scores, denominator_scores: the scores of that `Fsa`, if they are an `nn.Parameter`.
     """
+
+    _GRAPHS = ("lm", "denominator")
 
     lm: TokenModel | None
     num_tokens: int | None
@@ -164,7 +171,7 @@ class LFMMILoss(Criterion):
 
     def _language_model(self) -> tuple[TokenGraph | None, torch.Tensor | None]:
         """The lm's graph, and the present scores of its arcs."""
-        lm = self.lm
+        lm = self._current("lm")
         if lm is None or isinstance(lm, Fsa):
             return lm, None if lm is None else widen(lm.scores)
         topology = self._topology
@@ -208,22 +215,24 @@ class LFMMILoss(Criterion):
         if self.denominator is not None:
             with _naming("denominator"):
                 graphs = lay_out(self.denominator, 0, self.label_offset)
-            return self._with_leak(Term(graphs, self.denominator.scores), learned=False)
+            return self._with_leak(Term(graphs, self._current("denominator").scores), "denominator")
         if isinstance(graph, BackOffBigram):
             scores = graph.surplus
         elif isinstance(self.lm, LearnedBigram) and not self.lm.discriminative:
             scores = self._detached("lm", scores)
         term = Term(self._topology.denominator(graph), scores)
-        return self._with_leak(term, isinstance(self.lm, LearnedBigram))
+        return self._with_leak(term, "lm")
 
-    def _with_leak(self, term: Term, learned: bool) -> Term:
+    def _with_leak(self, term: Term, name: str) -> Term:
         if not (self.leaky_hmm or self.open_ends) or term.parameters is None:
             return term
         key = term.graphs, self.leaky_hmm, self.open_ends
         known, graphs = self._derived.get("leaky", (None, None))
         if known != key:
-            weights = term.parameters.detach()
-            if learned:  # as it was at first, so that every copy of the module has the same leak
+            # What is learned counts as it was at first, so that all copies have the same leak.
+            first = self._first_scores(name)
+            weights = term.parameters.detach() if first is None else first
+            if isinstance(getattr(self, name), LearnedBigram):
                 weights = torch.full(
                     weights.shape, -math.log(len(weights)) / 2, dtype=torch.float64, device="cpu"
                 )
@@ -255,13 +264,15 @@ class LFMMILoss(Criterion):
         frames, classes = frames.padded(), self._num_classes()
         outputs = frames.with_scores(frames.scores[:, :, :classes])
         if self.boost or self.xent_regularize:
-            wanted = self._detached("posteriors", posteriors(outputs, numerator))
+            best = outputs.scores.detach().amax(2, keepdim=True).nan_to_num(0, 0, 0)
+            wanted = self._detached("posteriors", posteriors(outputs, numerator, levels=best))
         if self.boost:
-            boosted = _score_boosted(outputs, denominator, self.boost * wanted)
-            scored = beside(score(outputs, [numerator]), boosted)
+            # Each frame's best comes out first, or a large offset would round the boost away.
+            boosted = outputs.with_scores(outputs.scores - best - self.boost * wanted)
+            scored = beside(score(outputs, [numerator], levels=best), score(boosted, [denominator]))
         else:
             scored = score(outputs, [numerator, denominator])
-        losses, penalties = self._combine(scored.totals), []
+        losses, penalties = self._combine(scored, targets), []
         if self.xent_regularize:
             head = frames.scores[:, :, classes : 2 * classes] if self.xent_head else outputs.scores
             penalties.append(self.xent_regularize * cross_entropy(head, wanted))
@@ -273,12 +284,22 @@ class LFMMILoss(Criterion):
         # A penalty on a mask can be too large for the type of the loss, with every status OK.
         return losses - gains.totals[0], scored.merge(gains)._replace(all_well=False)
 
-    def _combine(self, totals: torch.Tensor) -> torch.Tensor:
-        return self.den_scale * totals[1] - totals[0]
+    def _is_never_negative(self, targets: PreparedTargets) -> bool:
+        is_ready_made = self.denominator is not None or targets._graphs is not None
+        return not (is_ready_made or self.boost or self.open_ends)
 
     def _search_space(self, topology: Topology) -> Term:
         graph, scores = self._language_model()
-        return Term(topology.denominator(graph), scores)
+        if graph is not None or self.denominator is None:
+            return Term(topology.denominator(graph), scores)
+        # The denominator stands for the lm, and the topology tells the tokens of its paths.
+        ready = self._current("denominator")
+        key = "search", topology, self.label_offset
+        if (graphs := (cache := self.denominator._cache).get(key)) is None:
+            arcs, num_states = ready._arcs.numpy(), int(ready._num_states[0])
+            grammar = native.Grammar(arcs, num_states, self.label_offset > 0, self.label_offset)
+            graphs = cache[key] = native.within_frame_grammar(topology.denominator(), grammar)
+        return Term(graphs, ready.scores)
 
     def _search_graph(self, columns: int) -> SearchGraph:
         if self.biphones:  # a token after itself has another node, which "apart" would not notice
@@ -300,13 +321,6 @@ class LFMMILoss(Criterion):
         if held is None or not torch.is_grad_enabled():
             return value.detach()
         return held.setdefault(name, value.detach().clone())
-
-
-def _score_boosted(frames: Frames, denominator: Term, boosts: torch.Tensor) -> Scored:
-    # Each frame's best comes out first, or a large offset would round the boost away.
-    best = frames.scores.detach().amax(2, keepdim=True).nan_to_num(0, 0, 0)
-    scored = score(frames.with_scores(frames.scores - best - boosts), [denominator])
-    return scored._replace(totals=scored.totals + sum_frames(frames, best.double()).totals)
 
 
 @contextmanager

@@ -145,27 +145,32 @@ class MinimumRiskLoss(BaseCriterion):
         return self._derived[self.unit]
 
     def _losses(self, frames: Frames, targets: PreparedTargets) -> tuple[torch.Tensor, Scored]:
-        padded, used = frames.padded(), slice(self.num_outputs)
-        peaks = padded.scores[:, :, used].detach().amax(2, keepdim=True)
+        padded = frames.padded()
+        peaks = padded.scores.detach().amax(2, keepdim=True)
         # Any column may be in a hypothesis, so NaN in any must spoil the utterance.
         scores = padded.scores + torch.where(peaks < math.inf, 0, math.nan)
         # All hypotheses share a frame's offset, and a huge one would drown their differences.
-        offsets = peaks.where(peaks.isfinite() & (peaks.abs() > _FAR), 0)
-        level = padded.with_scores(scores[:, :, used] - offsets)
-        read = self._read(level)  # before the base's call moves its running prior
+        peaks = scores[:, :, : self.criterion._num_classes()].detach().amax(2, keepdim=True)
+        level = padded.with_scores(scores - peaks.where(peaks.isfinite() & (peaks.abs() > _FAR), 0))
         own, scored = self.criterion._losses(padded.with_scores(scores), targets)
 
         kept = [n for n, status in enumerate(scored.read()[0]) if status is Status.OK]
         found = self._hypotheses(level, targets, kept)
         candidates = [self._risks.distinct(found.get(n, []), n) for n in range(len(targets))]
-        totals, codes = self._score(read, candidates)
+        totals, codes = self._score(self._read(level), candidates)
         none_has_a_path = totals.isneginf().all(1)
         shares = (totals.masked_fill(none_has_a_path[:, None], 0) / self.temperature).softmax(1)
         errors = frames.upload(
             self._risks.table(targets, candidates, totals.shape[1]), torch.float64
         )
-        scored = Scored(scored.totals, scored.codes.maximum(codes)).without(none_has_a_path)
+        scored = scored._replace(codes=scored.codes.maximum(codes)).without(none_has_a_path)
         return (shares * errors).sum(1) + self.criterion_weight * own, scored
+
+    def _running_state(self) -> torch.Tensor | None:
+        return self.criterion._running_state()
+
+    def _advance(self, frames: Frames) -> None:
+        self.criterion._advance(frames)
 
     def _hypotheses(
         self, frames: Frames, targets: PreparedTargets, kept: list[int]

@@ -109,7 +109,7 @@ class StarCriterion(Criterion):
         steps = torch.stack([first, second], 2).flatten(1, 2)
         doubled = Frames(steps, [2 * length for length in frames.lengths], batch_first=True)
         scored = score(doubled, [self._numerators(targets, padded.columns, two_steps=True)])
-        return self._combine(scored.totals), scored
+        return self._combine(scored, targets), scored
 
     def _transcript_graphs(
         self, frames: Frames, targets: PreparedTargets

@@ -64,7 +64,8 @@ class _InTensors(NamedTuple):
 
     def tensors(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The losses, and the totals of the terms."""
-        return self.losses, self.scored.totals
+        totals, offsets = self.scored.totals, self.scored.offsets
+        return self.losses, totals if offsets is None else totals + offsets
 
     def read(self) -> tuple[float, list[Status], int]:
         """The sum of the losses, the statuses and the fallbacks."""

@@ -8,7 +8,7 @@ import torch
 from asrloss._arguments import scale
 from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
-from asrloss.engine._score import Scored, Term, widen
+from asrloss.engine._score import Term, widen
 from asrloss.graphs._lattices import native_lattices
 from asrloss.graphs._lexicon import Lexicon
 from asrloss.graphs._targets import PreparedTargets
@@ -86,11 +86,12 @@ class STCLoss(StarCriterion):
         graphs = native.stc_graphs(lattices, self.blank, star, two_steps, threads)
         return Term(graphs, self._log_prob())
 
-    def _losses(self, frames: Frames, targets: PreparedTargets) -> tuple[torch.Tensor, Scored]:
-        losses = super()._losses(frames, targets)
-        if self.steps is not None and self._is_training_step():
+    def _running_state(self) -> torch.Tensor | None:
+        return self.steps if self.training else None
+
+    def _advance(self, frames: Frames) -> None:
+        if self.steps is not None:
             self.steps.add_(1)
-        return losses
 
 
 def _check_probability(name: str, value: float | None) -> None:

@@ -108,4 +108,16 @@ Footprint logs_footprint(const AnyGraph& graph, int32_t frames, bool backward) {
   return footprint;
 }
 
+Footprint matrix_footprint(int64_t size, int64_t column_bytes, int32_t frames, int width,
+                           bool backward) {
+  const int64_t fixed = (size + kRun) * (64 * width + 8);  // with two rows for a repeat
+  Footprint footprint = fastest(fixed, (size + 1) * column_bytes, frames, kAmpleRowBytes);
+  if (!backward) footprint.levels = kForwardOnly;
+  return footprint;
+}
+
+Footprint matrix_path_footprint(int64_t size, int32_t frames) {
+  return {(4 * int64_t{frames} + 32) * size + kSmallArrays, 0, frames, kForwardOnly};
+}
+
 }  // namespace asrloss::cpu

@@ -130,10 +130,35 @@ void Job::sum_counts(const Real* results, const double* upstream, int64_t term,
   }
 }
 
-void Job::write_parameter_gradient(const void* results, const double* upstream, int64_t term,
-                                   double* gradient) const {
-  std::fill_n(gradient, request_.terms[term].num_parameters, 0);
-  if (request_.scores.is_double()) {
+template <class Real>
+void Job::add_matrix_gradient(const void* results, const double* upstream, const double* parameters,
+                              double* gradient) const {
+  const int64_t term = num_terms() - 1;
+  if (std::find(statuses_.begin(), statuses_.end(), Status::kNan) != statuses_.end()) {
+    std::fill_n(gradient, request_.terms[term].num_parameters, kNan);
+  } else if (matrix_) {
+    std::vector<Utterance<Real>> utterances;
+    std::vector<double> weights;
+    for (const int64_t n : order_) {
+      if (statuses_[n] == Status::kOk) {
+        utterances.push_back(utterance<Real>(term, n, const_cast<void*>(results)));
+      } else {
+        utterances.emplace_back();
+      }
+      weights.push_back(upstream[term * size() + n]);
+    }
+    matrix_->add_gradient(parameters, utterances, weights, gradient);
+  }
+}
+
+void Job::add_parameter_gradient(const void* results, const double* upstream, int64_t term,
+                                 const double* parameters, double* gradient) const {
+  const bool is_matrix = matrix_ && term == num_terms() - 1;
+  if (is_matrix && request_.scores.is_double()) {
+    add_matrix_gradient<double>(results, upstream, parameters, gradient);
+  } else if (is_matrix) {
+    add_matrix_gradient<float>(results, upstream, parameters, gradient);
+  } else if (request_.scores.is_double()) {
     sum_counts(static_cast<const double*>(results), upstream, term, gradient);
   } else {
     sum_counts(static_cast<const float*>(results), upstream, term, gradient);

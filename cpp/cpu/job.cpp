@@ -67,9 +67,7 @@ bool Job::gains_from_wide_lanes() const {
   int64_t other_arcs = 0;
   for (const Term& term : request_.terms) {
     for (int64_t n = 0; n < term.graphs->size(); ++n) {
-      const auto* graph = std::get_if<Graph>(&(*term.graphs)[n]);
-      (term.graphs->is_shared() ? shared_arcs : other_arcs) +=
-          graph != nullptr ? graph->num_arcs() : 0;
+      (term.graphs->is_shared() ? shared_arcs : other_arcs) += term.graphs->num_arcs(n);
     }
   }
   return shared_arcs * (threads_ - 1) <= other_arcs;
@@ -77,6 +75,10 @@ bool Job::gains_from_wide_lanes() const {
 
 Kernel Job::first_kernel(int64_t term, int64_t n) const {
   const GraphBatch& graphs = *request_.terms[term].graphs;
+  if (graphs.is_matrix() && term == num_terms() - 1 && request_.method == Method::kFastest &&
+      !(request_.semiring == Semiring::kTropical && request_.wants_gradient)) {
+    return Kernel::kMatrix;
+  }
   if (!request_.starts_in_float32()) return Kernel::kLogs;
   if (request_.method != Method::kFastest) return Kernel::kExtended;
   if (graphs.is_shared()) return Kernel::kScaled;
@@ -103,6 +105,8 @@ Task Job::make_task(Kernel kernel, int64_t term, int64_t rank) const {
       task.footprint =
           logs_footprint(graph, frames, request_.wants_gradient || request_.wants_tokens);
       break;
+    case Kernel::kMatrix:  // It plans its own tasks.
+      break;
   }
   return task;
 }
@@ -116,6 +120,14 @@ void Job::plan() {
   lay_out_results();
   std::vector<Task> tasks;
   for (int64_t term = 0; term < num_terms(); ++term) {
+    if (size() > 0 && first_kernel(term, 0) == Kernel::kMatrix) {
+      std::vector<int32_t> frames(size());
+      std::transform(order_.begin(), order_.end(), frames.begin(),
+                     [&](int64_t n) { return request_.segments[n].length; });
+      matrix_.emplace(request_, request_.terms[term].graphs->columns(0).size(), frames,
+                      *lane_kernels_, threads_, allowed_scratch());
+      continue;
+    }
     for (int64_t rank = 0; rank < size();) {
       tasks.push_back(make_task(first_kernel(term, order_[rank]), term, rank));
       rank += tasks.back().kernel == Kernel::kScaled ? lane_kernels_->width : 1;
@@ -140,10 +152,16 @@ void Job::lay_out_results() {
     for (int64_t i = 0; i < size(); ++i) {
       const int64_t n = order_[i];
       Place& place = places_[term * size() + n];
-      place.posteriors =
-          reserve(request_.segments[n].length * static_cast<int64_t>(graphs.columns(n).size()));
+      const int64_t frames = request_.segments[n].length;
+      const auto columns = static_cast<int64_t>(graphs.columns(n).size());
+      place.posteriors = reserve(frames * columns);
+      if (!request_.terms[term].wants_counts) continue;
+      if (first_kernel(term, n) == Kernel::kMatrix) {
+        place.counts = reserve(frames * Transitions::counts_per_frame(columns));
+        continue;
+      }
       const auto* graph = std::get_if<Graph>(&graphs[n]);
-      if (!request_.terms[term].wants_counts || graph == nullptr) continue;
+      if (graph == nullptr) continue;
       const int64_t lanes = first_kernel(term, n) == Kernel::kScaled ? lane_kernels_->width : 1;
       if (i % lanes == 0) counts = reserve((graph->num_arcs() + 1) * lanes);
       place.counts = counts + i % lanes;
@@ -170,6 +188,9 @@ Utterance<Real> Job::utterance(int64_t term, int64_t n, void* memory) const {
           where.count_stride};
 }
 
+template Utterance<float> Job::utterance(int64_t, int64_t, void*) const;
+template Utterance<double> Job::utterance(int64_t, int64_t, void*) const;
+
 Total Job::score_alone(const Task& task, void* results) {
   const int64_t term = task.term;
   const int64_t n = order_[task.rank];
@@ -183,7 +204,7 @@ Total Job::score_alone(const Task& task, void* results) {
   const Graph& graph = chain != nullptr ? expanded : std::get<Graph>(any);
   Scratch scratch;
   const double* weights = resolve_weights(graph, request_.terms[term].parameters, scratch);
-  if (weights == nullptr) return kNan;
+  if (weights == nullptr) return LogTotal{kNan};
   if (task.kernel == Kernel::kExtended) {
     return kernels_->score_extended(graph, weights, utterance<float>(term, n, results), levels);
   }
@@ -211,7 +232,7 @@ void Job::score_together(const Task& task, void* results, Total* totals) const {
                                 {lanes.data(), lanes.data() + count}, task.footprint.levels,
                                 totals);
   } else {
-    std::fill_n(totals, count, kNan);
+    std::fill_n(totals, count, LogTotal{kNan});
   }
 }
 
@@ -231,11 +252,31 @@ void Job::run_task(const Task& task, void* results, Total* found) {
   }
 }
 
-bool Job::run(void* results, double* totals, int8_t* codes) {
+template <class Real>
+void Job::score_matrix(void* results, LogTotal* totals) {
+  if (!matrix_) return;
+  const int64_t term = num_terms() - 1;
+  std::vector<Utterance<Real>> utterances;
+  utterances.reserve(size());
+  for (const int64_t n : order_) utterances.push_back(utterance<Real>(term, n, results));
+  std::vector<std::vector<int32_t>> paths;
+  matrix_->run(request_.terms[term].parameters, utterances, totals + term * size(), paths);
+  for (int64_t rank = 0; request_.wants_tokens && term == 0 && rank < size(); ++rank) {
+    tokens_[order_[rank]] = std::move(paths[rank]);
+  }
+}
+
+bool Job::run(void* results, double* totals, double* offsets, int8_t* codes) {
   prefer_huge_pages(results, result_bytes_);
   std::vector<Total> found(num_terms() * size());
+  std::vector<LogTotal> vouched(found.size());
   int8_t* fell_back = codes + size();
   std::fill_n(fell_back, size(), 0);
+  if (request_.scores.is_double()) {
+    score_matrix<double>(results, vouched.data());
+  } else {
+    score_matrix<float>(results, vouched.data());
+  }
   for (Schedule schedule = schedule_; !schedule.tasks.empty();) {
     parallel_for(static_cast<int64_t>(schedule.tasks.size()), threads_, schedule.workers,
                  [&](int64_t i) { run_task(schedule.tasks[i], results, found.data()); });
@@ -245,7 +286,7 @@ bool Job::run(void* results, double* totals, int8_t* codes) {
       const int64_t end = std::min(task.rank + (together ? lane_kernels_->width : 1), size());
       for (int64_t rank = task.rank; rank < end; ++rank) {
         if (const Total& total = found[task.term * size() + rank]) {
-          totals[task.term * size() + order_[rank]] = *total;
+          vouched[task.term * size() + rank] = *total;
         } else {
           fell_back[order_[rank]] = 1;
           again.push_back(make_task(together ? Kernel::kExtended : Kernel::kLogs, task.term, rank));
@@ -254,31 +295,13 @@ bool Job::run(void* results, double* totals, int8_t* codes) {
     }
     schedule = Schedule(std::move(again), threads_, allowed_scratch());
   }
-  judge(totals);
+  judge(vouched, totals, offsets);
   bool all_well = true;
   for (int64_t n = 0; n < size(); ++n) {
     codes[n] = static_cast<int8_t>(statuses_[n]);
     all_well &= fell_back[n] == 0 && statuses_[n] == Status::kOk;
   }
   return all_well;
-}
-
-void Job::judge(double* totals) {
-  for (int64_t n = 0; n < size(); ++n) {
-    Status& status = statuses_[n];
-    for (int64_t term = 0; term < num_terms(); ++term) {
-      const double total = totals[term * size() + n];
-      if (std::isnan(total)) {
-        status = Status::kNan;
-      } else if (total == -kInfinity && status == Status::kOk) {
-        const int32_t needed = fewest_frames((*request_.terms[term].graphs)[n]);
-        const bool too_short = needed != kUnreachable && request_.segments[n].length < needed;
-        status = too_short ? Status::kTooShort : Status::kNotAllowed;
-      }
-    }
-    if (status != Status::kNan) continue;
-    for (int64_t term = 0; term < num_terms(); ++term) totals[term * size() + n] = kNan;
-  }
 }
 
 }  // namespace asrloss::cpu

@@ -4,13 +4,16 @@
 // The gradient calls weigh them by the upstream gradient, and so write each dense gradient once.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "cpu/kernels.h"
 #include "cpu/log_domain.h"
 #include "cpu/request.h"
 #include "cpu/schedule.h"
+#include "cpu/transitions.h"
 
 namespace asrloss::cpu {
 
@@ -21,13 +24,15 @@ class Job {
 
   int64_t result_bytes() const { return result_bytes_; }
   // At most, unless an utterance falls back. The kernels take it themselves.
-  int64_t scratch_bytes() const { return schedule_.bytes; }
+  int64_t scratch_bytes() const {
+    return std::max(schedule_.bytes, matrix_ ? matrix_->scratch_bytes() : 0);
+  }
 
-  // Writes the (terms, utterances) log totals. `results` is aligned to 64 bytes. An utterance
-  // that is NaN in one term is NaN in all; one with no path in one term has no gradient in any.
-  // `codes` is (2, utterances): the status, and 1 if it was redone in a wider arithmetic. Returns
-  // whether they are all zero.
-  bool run(void* results, double* totals, int8_t* codes);
+  // Writes the (terms, utterances) log totals, each less its utterance's offset (fsa/totals.h),
+  // and those offsets. `results` is aligned to 64 bytes. An utterance that is NaN in one term is
+  // NaN in all; one with no path in one term has no gradient in any. `codes` is (2, utterances):
+  // the status, and 1 if it was redone in a wider arithmetic. Returns whether they are all zero.
+  bool run(void* results, double* totals, double* offsets, int8_t* codes);
 
   const std::vector<std::vector<int32_t>>& tokens() const { return tokens_; }
 
@@ -35,8 +40,9 @@ class Job {
   // contiguous with either sequences or frames outermost. Every element is written.
   void write_score_gradient(const void* results, const double* upstream,
                             const ScoreArray& gradient) const;
-  void write_parameter_gradient(const void* results, const double* upstream, int64_t term,
-                                double* gradient) const;
+  // `parameters` are the term's, as the forward call had them.
+  void add_parameter_gradient(const void* results, const double* upstream, int64_t term,
+                              const double* parameters, double* gradient) const;
 
  private:
   // Where one term and utterance keep their results, in elements of the results.
@@ -57,11 +63,13 @@ class Job {
   void lay_out_results();
 
   template <class Real>
-  Utterance<Real> utterance(int64_t term, int64_t n, void* results) const;
+  Utterance<Real> utterance(int64_t term, int64_t n, void* memory) const;
   Total score_alone(const Task& task, void* results);
   void score_together(const Task& task, void* results, Total* totals) const;
   void run_task(const Task& task, void* results, Total* found);
-  void judge(double* totals);
+  template <class Real>
+  void score_matrix(void* results, LogTotal* totals);
+  void judge(const std::vector<LogTotal>& found, double* totals, double* offsets);
 
   template <class Real>
   void add_segment_gradient(const Real* results, const double* upstream, int64_t n,
@@ -71,6 +79,10 @@ class Job {
   void sum_counts(const Real* results, const double* upstream, int64_t term,
                   double* gradient) const;
 
+  template <class Real>
+  void add_matrix_gradient(const void* results, const double* upstream, const double* parameters,
+                           double* gradient) const;
+
   Request request_;
   const Kernels* kernels_;
   const Kernels* lane_kernels_;
@@ -78,7 +90,8 @@ class Job {
   std::vector<int64_t> order_;  // longest first
   std::vector<Place> places_;
   int64_t result_bytes_ = 0;
-  Schedule schedule_;  // of the first try
+  Schedule schedule_;                  // of the first try
+  std::optional<Transitions> matrix_;  // scores the last term, if that is for Kernel::kMatrix
   std::vector<Status> statuses_;
   std::vector<std::vector<int32_t>> tokens_;
 };

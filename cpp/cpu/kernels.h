@@ -9,11 +9,29 @@
 #include "cpu/tiles.h"
 #include "fsa/graph.h"
 #include "fsa/topology.h"
+#include "fsa/totals.h"
 
 namespace asrloss::cpu {
 
 // A log total, or nothing if the kernel cannot vouch for it and a wider one has to take over.
-using Total = std::optional<double>;
+using Total = std::optional<LogTotal>;
+
+// out += factor * left * right, for (rows, depth) times (depth, columns). `rows` is a multiple of
+// kTileRows. The rows of `right` and `out` are contiguous, and have room for whole vectors.
+template <class Real>
+struct Product {
+  int64_t rows;
+  int64_t depth;
+  int64_t columns;
+  const Real* left;
+  int64_t row_stride;
+  int64_t depth_stride;
+  const Real* right;
+  int64_t right_stride;
+  double factor;
+  double* out;
+  int64_t out_stride;
+};
 
 struct Kernels {
   const char* name;
@@ -30,6 +48,8 @@ struct Kernels {
   // array of (arcs + 1) vectors.
   void (*score_scaled)(const Graph& graph, const Tiles& tiles, const double* weights,
                        Range<Utterance<float>> utterances, int32_t levels, Total* totals);
+  void (*add_float_product)(const Product<float>& product);
+  void (*add_double_product)(const Product<double>& product);
 };
 
 namespace baseline {

@@ -6,38 +6,10 @@
 
 #include "cpu/scratch.h"
 #include "cpu/sweep.h"
+#include "cpu/wide.h"
 
 namespace asrloss::cpu {
 namespace {
-
-// exp underflows to zero below this, and takes its slow path to say so.
-constexpr double kLowestExponent = -708;
-
-// Beyond this, a score or weight would round away the differences between the paths that cross it.
-constexpr double kHuge = 1e6;
-
-// An unevaluated sum of two doubles, which holds a mask such as -3e38 and the scores beside it.
-struct Wide {
-  double high = 0;
-  double low = 0;
-};
-
-Wide exact_sum(double a, double b) {  // Knuth's two-sum
-  const double sum = a + b;
-  if (!std::isfinite(sum)) return {sum};
-  const double b_part = sum - a;
-  return {sum, (a - (sum - b_part)) + (b - b_part)};
-}
-
-Wide operator+(Wide a, double b) {
-  const Wide sum = exact_sum(a.high, b);
-  return exact_sum(sum.high, sum.low + a.low);
-}
-
-bool operator>(Wide a, Wide b) { return a.high > b.high || (a.high == b.high && a.low > b.low); }
-double operator-(Wide a, Wide b) { return (a.high - b.high) + (a.low - b.low); }
-double rounded(Wide value) { return value.high; }
-double rounded(double value) { return value; }
 
 // Loads a frame and returns its reference, the best score. Taking it out keeps an offset that all
 // paths share from drowning their differences.
@@ -84,8 +56,7 @@ class LogRecursion {
     for (int32_t node = 1; node < graph_.num_emitting(); ++node) {
       const double score = frame_[graph_.slots[node]];
       if constexpr (std::is_same_v<Number, Wide>) {
-        const Wide emission = exact_sum(score, -reference);
-        row[node] = gather(node, before) + emission.high + emission.low;
+        row[node] = gather(node, before) + exact_sum(score, -reference);
       } else {
         row[node] = gather(node, before) + (score - reference);
       }
@@ -94,10 +65,12 @@ class LogRecursion {
   }
 
   double finish(const Number* row) {
-    const double total = rounded(gather(graph_.num_nodes(), row));
-    if (std::isfinite(total)) divide(graph_.num_nodes(), 1, row, occupancy_);
-    return total;
+    total_ = Wide{} + gather(graph_.num_nodes(), row);
+    if (std::isfinite(total_.high)) divide(graph_.num_nodes(), 1, row, occupancy_);
+    return total_.high;
   }
+
+  Wide total() const { return total_; }
 
   void narrow(int32_t /*t*/) {}
 
@@ -204,37 +177,37 @@ class LogRecursion {
   std::vector<double> occupancy_;
   std::vector<double> earlier_;
   std::vector<double> counts_;
+  Wide total_;
 };
 
 }  // namespace
 
 template <class Real>
-double score_in_logs(const Graph& graph, const double* weights, const Utterance<Real>& utterance,
-                     int32_t levels, Semiring semiring, std::vector<int32_t>* tokens) {
-  const auto is_huge = [](double x) { return std::isfinite(x) && std::abs(x) > kHuge; };
-  bool any_huge = std::any_of(weights, weights + graph.num_arcs(), is_huge);
-  double references = 0;
+LogTotal score_in_logs(const Graph& graph, const double* weights, const Utterance<Real>& utterance,
+                       int32_t levels, Semiring semiring, std::vector<int32_t>* tokens) {
+  const auto is_mask = [](double x) { return is_huge(x) && is_finite(x); };
+  bool any_huge = std::any_of(weights, weights + graph.num_arcs(), is_mask);
+  LogTotal references;
   std::vector<double> scores(graph.columns.size());
   for (int32_t frame = 0; frame < utterance.frames; ++frame) {
-    references += read_frame(graph, utterance, frame, scores);
+    references.add_reference(read_frame(graph, utterance, frame, scores));
     for (const double score : scores) {
-      if (!(score < kInfinity)) return kNan;
-      any_huge |= is_huge(score);
+      if (!(score < kInfinity)) return {kNan};
+      any_huge |= is_mask(score);
     }
   }
   const auto run = [&](auto number) {
     LogRecursion<Real, decltype(number)> recursion(graph, weights, utterance, semiring, tokens);
     Scratch scratch;
-    return sweep(recursion, utterance.frames, levels, scratch);
+    sweep(recursion, utterance.frames, levels, scratch);
+    return recursion.total();
   };
-  const double rest = any_huge ? run(Wide{}) : run(double{});
-  if (rest == -kInfinity) return rest;
-  return references + rest < kInfinity ? references + rest : kNan;
+  return references + (any_huge ? run(Wide{}) : run(double{}));
 }
 
-template double score_in_logs(const Graph&, const double*, const Utterance<float>&, int32_t,
-                              Semiring, std::vector<int32_t>*);
-template double score_in_logs(const Graph&, const double*, const Utterance<double>&, int32_t,
-                              Semiring, std::vector<int32_t>*);
+template LogTotal score_in_logs(const Graph&, const double*, const Utterance<float>&, int32_t,
+                                Semiring, std::vector<int32_t>*);
+template LogTotal score_in_logs(const Graph&, const double*, const Utterance<double>&, int32_t,
+                                Semiring, std::vector<int32_t>*);
 
 }  // namespace asrloss::cpu

@@ -8,13 +8,14 @@
 #include "cpu/problem.h"
 #include "fsa/graph.h"
 #include "fsa/scoring.h"
+#include "fsa/totals.h"
 
 namespace asrloss::cpu {
 
 // `weights` holds the arcs' log weights, and `levels` is as in rows.h. In the tropical semiring,
 // `tokens`, if not null, receives the tokens of the best path.
 template <class Real>
-double score_in_logs(const Graph& graph, const double* weights, const Utterance<Real>& utterance,
-                     int32_t levels, Semiring semiring, std::vector<int32_t>* tokens);
+LogTotal score_in_logs(const Graph& graph, const double* weights, const Utterance<Real>& utterance,
+                       int32_t levels, Semiring semiring, std::vector<int32_t>* tokens);
 
 }  // namespace asrloss::cpu

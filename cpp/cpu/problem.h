@@ -1,6 +1,8 @@
 // What a kernel is given and what it returns.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <limits>
 
@@ -18,9 +20,23 @@ constexpr float kNegligible = 0x1p-64F;
 // The most terms that a plain float32 sum may have. Longer ones go in runs, or keep what they lose.
 constexpr int32_t kRun = 32;
 
-// One utterance, and where its results go. The kernels that take it return the log total, which
-// is -inf with no path and NaN if a named score or an arc weight is NaN or +inf. Posteriors and
-// counts mean something only if the total is finite.
+// exp underflows to zero below this, and takes its slow path to say so.
+constexpr double kLowestExponent = -708;
+
+// Rounding is usually even-handed, but a term below half a unit in the last place is always lost,
+// and a confident model has such terms in every frame. This is the most that a log total can lose
+// when each frame rounds `roundings` times along a path.
+inline double worst_drift(int32_t frames, double roundings) {
+  return (frames + 1.0) * roundings * 0x1p-24;
+}
+
+// Whether a total is so near zero that the drift must be measured and put back.
+inline bool drift_matters(double drift, double total) {
+  return drift > 5e-6 * std::max(1.0, std::abs(total));
+}
+
+// One utterance, and where its results go. The kernels that take it return its LogTotal. Posteriors
+// and counts mean something only if that is finite.
 template <class Real>
 struct Utterance {
   const Real* scores;

@@ -17,6 +17,10 @@ void Request::check() const {
     }
     if (segment.length >= 1 << 30) refuse(n, "it has 2^30 frames or more");
   }
+  if (levels.data != nullptr && (levels.sequences != scores.sequences ||
+                                 levels.frames != scores.frames || levels.columns != 1)) {
+    throw std::invalid_argument("the levels do not have the frames of the scores");
+  }
   for (const Term& term : terms) {
     const cpu::GraphBatch& graphs = *term.graphs;
     if (!graphs.is_shared() && graphs.size() != size()) {
@@ -29,18 +33,12 @@ void Request::check() const {
         refuse(n, "its graph reads column " + std::to_string(columns.back()) +
                       ", but scores has only " + std::to_string(scores.columns) + " columns");
       }
-      const auto* graph = std::get_if<Graph>(&graphs[n]);
-      if (graph != nullptr && graph->num_parameters > term.num_parameters) {
-        refuse(n, "its graph needs " + std::to_string(graph->num_parameters) +
+      if (graphs.num_parameters(n) > term.num_parameters) {
+        refuse(n, "its graph needs " + std::to_string(graphs.num_parameters(n)) +
                       " arc scores, but there are " + std::to_string(term.num_parameters));
       }
     }
   }
-}
-
-int32_t fewest_frames(const AnyGraph& graph) {
-  if (const auto* chain = std::get_if<CtcChain>(&graph)) return chain->fewest_frames();
-  return frames_from_start(std::get<Graph>(graph)).back();
 }
 
 }  // namespace asrloss

@@ -19,7 +19,7 @@ struct Segment {
 
 struct Term {
   std::shared_ptr<const cpu::GraphBatch> graphs;
-  const double* parameters;  // read only by the forward call
+  const double* parameters;  // valid only in the forward call
   int64_t num_parameters;
   bool wants_counts;
 };
@@ -36,6 +36,9 @@ struct Request {
   bool wants_gradient;
   bool wants_tokens;  // of the first term's best paths
   int64_t budget;     // in bytes, for results and scratch together; 0 if none is set
+  // Finite, shaped as the scores but for one column, and taken off them; the utterances' offsets
+  // (fsa/totals.h) are then their sums. Without data, the offsets are what is huge in all terms.
+  ScoreArray levels{};
 
   int64_t size() const { return static_cast<int64_t>(segments.size()); }
   int64_t num_terms() const { return static_cast<int64_t>(terms.size()); }
@@ -47,8 +50,5 @@ struct Request {
   // Throws std::invalid_argument if anything would be read out of bounds.
   void check() const;
 };
-
-// The fewest frames of any path, or kUnreachable.
-int32_t fewest_frames(const AnyGraph& graph);
 
 }  // namespace asrloss

@@ -8,9 +8,9 @@
 
 namespace asrloss::cpu {
 
-enum class Kernel : uint8_t { kScaled, kStencil, kExtended, kLogs };
+enum class Kernel : uint8_t { kScaled, kStencil, kExtended, kLogs, kMatrix };
 
-// One utterance in one term; for the scaled kernel, as many as fill a vector.
+// One utterance in one term; for the scaled and matrix kernels, as many as fill a vector.
 struct Task {
   Kernel kernel;
   int64_t term;

@@ -2,7 +2,7 @@
 //
 //   zero, one, is_zero     plus, times, over     tidy    the same value, fit to be stored
 //   ratio(a, b)            a / b as a plain number, of type Plain
-//   log(a)
+//   log(a)                 as a Wide
 //   weights, weight        a call's arc weights by link, and one of them as a Cell
 //   Emissions              an item's scores by frame and slot, less each frame's reference
 #pragma once
@@ -80,8 +80,8 @@ struct InRange {
     return a.mantissa / b.mantissa * power_of_two<Real>(smaller(a.exponent - b.exponent, 100));
   }
 
-  static ASRLOSS_DEVICE double log(Cell a) {
-    return is_zero(a) ? -kInfinity : ::log(double{a.mantissa}) + a.exponent * kLn2;
+  static ASRLOSS_DEVICE Wide log(Cell a) {
+    return {is_zero(a) ? -kInfinity : ::log(double{a.mantissa}) + a.exponent * kLn2, 0};
   }
 
   static ASRLOSS_DEVICE Span<Cell> weights(const Call& call) {
@@ -155,7 +155,7 @@ struct InLogs {
     return exp(smaller(0.0, (a.high - b.high) + (a.low - b.low)));
   }
 
-  static ASRLOSS_DEVICE double log(Cell a) { return a.high; }
+  static ASRLOSS_DEVICE Wide log(Cell a) { return a; }
 
   static ASRLOSS_DEVICE Span<double> weights(const Call& call) { return call.log_weights; }
   static ASRLOSS_DEVICE Cell weight(double stored) { return {stored, 0}; }

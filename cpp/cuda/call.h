@@ -10,6 +10,7 @@
 #include "cuda/graph.h"
 #include "cuda/span.h"
 #include "fsa/scoring.h"
+#include "fsa/totals.h"
 
 namespace asrloss::cuda {
 
@@ -82,7 +83,7 @@ struct Item {
   bool needs_logs = false;
   bool fell_back = false;
   Extremes extremes;
-  double total = 0;
+  LogTotal total;
 };
 
 // Memory that lasts from the forward call to the backward one.
@@ -93,6 +94,7 @@ struct Results {
 
 struct Call {
   ScoreArray scores{};
+  ScoreArray levels{};  // as in cpu/request.h
   int64_t utterances = 0;
   bool is_tropical = false;
   bool wants_gradient = false;
@@ -103,8 +105,9 @@ struct Call {
   Span<const int32_t> first_segment;
   Span<const int32_t> segments;
 
-  Span<double> totals;  // (terms, utterances)
-  Span<int8_t> codes;   // (2, utterances): the status, and 1 after a fallback
+  Span<double> totals;  // (terms, utterances), each less its utterance's offset
+  Span<double> offsets;
+  Span<int8_t> codes;  // (2, utterances): the status, and 1 after a fallback
   Results results;
 
   // Scratch, which only the forward call has. What no tier of the call reads is empty.
@@ -181,6 +184,7 @@ struct Library {
   // `upstream` is (terms, utterances). Every element of `gradient` is written.
   const char* (*score_gradient)(const Call& call, Span<const double> upstream,
                                 const ScoreArray& gradient, Queue queue);
+  // This one adds to `gradient`.
   const char* (*parameter_gradient)(const Call& call, Span<const double> upstream, int64_t term,
                                     const Uses& uses, Span<double> gradient, Queue queue);
 };

@@ -95,8 +95,9 @@ __global__ void certify(const LanesArguments arguments) {
   }
   leak = sum_across_warp(leak);
   const double shift = shift_of(weights.top_emitting);
-  const double total = Logs::log(plus_across_warp<Logs>(finals)) + item.frames * shift -
-                       sum_across_warp(powers) * kLn2 + sum_references(call, item);
+  const double rest =
+      plus_across_warp<Logs>(finals).high + item.frames * shift - sum_across_warp(powers) * kLn2;
+  const LogTotal total = with_references(call, item, {rest, 0});
   if (lane_in_warp() != 0) return;
 
   // The shifts were rounded to float32, and a silent arc has none.
@@ -104,8 +105,8 @@ __global__ void certify(const LanesArguments arguments) {
                            value_of(weights.top_silent) < 20;
   item.total = total;
   if (has_nan(call, item)) {
-    item.total = kNan;
-  } else if (!(weights_fit && leak * (item.frames + 1.0) < 1e-5 && isfinite(total))) {
+    item.total = {kNan};
+  } else if (!(weights_fit && leak * (item.frames + 1.0) < 1e-5 && isfinite(rest))) {
     item.needs_extended = item.fell_back = true;  // arc counts can add a leak up over the frames
   } else if (drift_matters(item, 4 * graph.num_stages + 2)) {
     item.needs_repeat = true;

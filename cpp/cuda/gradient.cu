@@ -8,23 +8,59 @@ namespace {
 
 constexpr int32_t kFramesEach = 8;  // that share the search for a column
 
-// A thread for each utterance.
+// Takes a level off each frame of utterance n, in all its totals, and returns their sum. The whole
+// warp must call it.
+ASRLOSS_DEVICE double level_frames(const Call& call, int64_t n, int64_t terms) {
+  const auto item = [&](int64_t term) -> Item& { return call.items[term * call.utterances + n]; };
+  const bool is_given = call.levels.data != nullptr;
+  bool omits = false;
+  for (int64_t term = 0; term < terms; ++term) omits = omits || item(term).total.omits_references;
+  double sum = 0;
+  for (int64_t term = 0; (omits || is_given) && term < terms; ++term) {
+    LogTotal own;
+    sum = 0;
+    for (int32_t frame = lane_in_warp(); frame < item(term).frames; frame += kWarp) {
+      const auto reference = [&](int64_t k) { return call.references[item(k).first_time + frame]; };
+      const double level =
+          is_given ? read_score(call.levels, item(term), frame, 0) : shared_by(terms, reference);
+      own.level_frame(reference(term), level);
+      sum += level;
+    }
+    const double modest = sum_across_warp(own.modest);
+    const double huge = sum_across_warp(own.huge);
+    sum = sum_across_warp(sum);
+    if (lane_in_warp() != 0) continue;
+    item(term).total.modest += modest;
+    item(term).total.huge += huge;
+  }
+  return sum;
+}
+
+// A warp for each utterance.
 __global__ void judge_utterances(const Call call) {
-  const int64_t n = thread_in_grid();
+  const int64_t n = thread_in_grid() / kWarp;
   if (n >= call.utterances) return;
+  const int64_t terms = call.items.size / call.utterances;
+  const double levels = level_frames(call, n, terms);
+  if (lane_in_warp() != 0) return;
+  const double shared = shared_by(
+      terms, [&](int64_t term) { return call.items[term * call.utterances + n].total.huge; });
+  call.offsets[n] = levels + shared;
+
   Status status = Status::kOk;
   bool fell_back = false;
   for (int64_t i = n; i < call.items.size; i += call.utterances) {
     const Item& item = call.items[i];
-    if (isnan(item.total)) {
+    const double total = call.totals[i] = item.total.without(shared);
+    if (!(total < kInfinity)) {
       status = Status::kNan;
-    } else if (item.total == -kInfinity && status == Status::kOk) {
+    } else if (total == -kInfinity && status == Status::kOk) {
       status = item.is_short ? Status::kTooShort : Status::kNotAllowed;
     }
     fell_back = fell_back || item.fell_back;
   }
-  for (int64_t i = n; i < call.items.size; i += call.utterances) {
-    call.totals[i] = status == Status::kNan ? kNan : call.items[i].total;
+  for (int64_t i = n; status == Status::kNan && i < call.items.size; i += call.utterances) {
+    call.totals[i] = kNan;
   }
   call.codes[n] = static_cast<int8_t>(status);
   call.codes[call.utterances + n] = fell_back ? 1 : 0;
@@ -126,14 +162,14 @@ __global__ void parameter_gradient(const ParameterArguments arguments) {
       sum += arguments.upstream[i] * read_result(call, call.items[i].first_count + uses.arcs[use]);
     }
   }
-  arguments.gradient[uses.parameters[k]] = sum;
+  arguments.gradient[uses.parameters[k]] += sum;
 }
 
 }  // namespace
 
 void judge(const Call& call, cudaStream_t stream) {
-  launch("judge_utterances", judge_utterances, {divide_up(call.utterances, kThreads)}, stream,
-         call);
+  launch("judge_utterances", judge_utterances, {divide_up(call.utterances * kWarp, kThreads)},
+         stream, call);
 }
 
 void write_score_gradient(const Call& call, Span<const double> upstream, const ScoreArray& gradient,
@@ -144,9 +180,8 @@ void write_score_gradient(const Call& call, Span<const double> upstream, const S
          {call, upstream, gradient, runs});
 }
 
-void write_parameter_gradient(const Call& call, Span<const double> upstream, int64_t term,
-                              const Uses& uses, Span<double> gradient, cudaStream_t stream) {
-  clear(gradient, stream);
+void add_parameter_gradient(const Call& call, Span<const double> upstream, int64_t term,
+                            const Uses& uses, Span<double> gradient, cudaStream_t stream) {
   launch("parameter_gradient", parameter_gradient, {divide_up(uses.parameters.size, kThreads)},
          stream, {call, upstream, term * call.utterances, uses, gradient});
 }

@@ -44,26 +44,31 @@ ASRLOSS_DEVICE bool needs(const Item& item, Tier tier) {
 
 // After a tier's sweep: whether its rows are those that the gradient comes from.
 ASRLOSS_DEVICE bool has_paths_in(const Item& item, Tier tier) {
-  return needs(item, tier) && (tier == Tier::kLogs || !item.needs_logs) && isfinite(item.total);
+  return needs(item, tier) && (tier == Tier::kLogs || !item.needs_logs) &&
+         isfinite(item.total.modest);
 }
 
 ASRLOSS_DEVICE bool has_nan(const Call& call, const Item& item) {
   return item.extremes.has_nan != 0 || call.weights[item.weights].extremes.has_nan != 0;
 }
 
-// The log of all that was divided out of the frames. The whole warp must call it.
-ASRLOSS_DEVICE double sum_references(const Call& call, const Item& item) {
-  double sum = 0;
+// The total of a sweep that found `rest`, with all that was divided out of the frames. The whole
+// warp must call it.
+ASRLOSS_DEVICE LogTotal with_references(const Call& call, const Item& item, Wide rest) {
+  LogTotal own;
   for (int32_t frame = lane_in_warp(); frame < item.frames; frame += kWarp) {
-    sum += call.references[item.first_time + frame];
+    own.add_reference(call.references[item.first_time + frame]);
   }
-  return sum_across_warp(sum);
+  LogTotal total{sum_across_warp(own.modest), 0, sum_across_warp(own.omits_references ? 1 : 0) > 0};
+  total.add(rest.high);
+  total.add(rest.low);
+  return total;
 }
 
 // float32 drops any term below 2^-24 of its sum, and a confident model has such terms in every
 // frame. This tells whether a total is so near zero that the worst such drift would show.
 ASRLOSS_DEVICE bool drift_matters(const Item& item, int32_t roundings) {
-  return (item.frames + 1.0) * roundings * 0x1p-24 > 5e-6 * larger(1.0, fabs(item.total));
+  return (item.frames + 1.0) * roundings * 0x1p-24 > 5e-6 * larger(1.0, fabs(item.total.modest));
 }
 
 }  // namespace asrloss::cuda

@@ -15,7 +15,7 @@ void judge(const Call& call, cudaStream_t stream);
 
 void write_score_gradient(const Call& call, Span<const double> upstream, const ScoreArray& gradient,
                           cudaStream_t stream);
-void write_parameter_gradient(const Call& call, Span<const double> upstream, int64_t term,
-                              const Uses& uses, Span<double> gradient, cudaStream_t stream);
+void add_parameter_gradient(const Call& call, Span<const double> upstream, int64_t term,
+                            const Uses& uses, Span<double> gradient, cudaStream_t stream);
 
 }  // namespace asrloss::cuda

@@ -61,7 +61,7 @@ const char* backward_to_scores(const Call& call, Span<const double> upstream,
 const char* backward_to_parameters(const Call& call, Span<const double> upstream, int64_t term,
                                    const Uses& uses, Span<double> gradient, Queue queue) {
   return on_device(queue.device, [&] {
-    write_parameter_gradient(call, upstream, term, uses, gradient, stream_of(queue));
+    add_parameter_gradient(call, upstream, term, uses, gradient, stream_of(queue));
   });
 }
 

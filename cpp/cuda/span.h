@@ -3,11 +3,7 @@
 
 #include <cstdint>
 
-#ifdef __CUDACC__
-#define ASRLOSS_ANYWHERE __host__ __device__ __forceinline__
-#else
-#define ASRLOSS_ANYWHERE inline
-#endif
+#include "fsa/totals.h"
 
 #ifndef ASRLOSS_CHECK_INDEX
 #define ASRLOSS_CHECK_INDEX(index, size)

@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(Arithmetic::kMostThreads, 1)
   const bool reports = !backward && thread_in_block() == 0;
   if (!needs(item, Arithmetic::kTier)) return;
   if (has_nan(call, item)) {
-    if (reports) item.total = kNan;
+    if (reports) item.total = {kNan};
     return;
   }
   if (kInRange && !Bounds(call, item).exponents_fit()) {
@@ -196,11 +196,11 @@ __global__ void __launch_bounds__(Arithmetic::kMostThreads, 1)
   Sweep<Arithmetic> recursion(arguments, item, backward);
   recursion.run();
   if (backward || warp_in_block() != 0) return;
-  const double rest = Arithmetic::log(recursion.total());
-  const double total = rest + sum_references(call, item);
+  const Wide rest = Arithmetic::log(recursion.total());
+  const LogTotal total = with_references(call, item, rest);
   if (!reports) return;
-  item.total = rest == -kInfinity ? rest : total < kInfinity ? total : kNan;
-  if (kInRange && !Bounds(call, item).masks_are_harmless(rest)) {
+  item.total = total;
+  if (kInRange && !Bounds(call, item).masks_are_harmless(rest.high)) {
     hand_on(item);
   } else if (Arithmetic::kTier == Tier::kExtended && drift_matters(item, item.graph->roundings)) {
     item.needs_repeat = true;

@@ -57,6 +57,7 @@ Job::Job(Request request, std::vector<std::shared_ptr<const PackedGraphs>> graph
   }
   cuda::Call& call = plan_.call;
   call.scores = request_.scores;
+  call.levels = request_.levels;
   call.utterances = request_.size();
   call.is_tropical = request_.semiring == Semiring::kTropical;
   call.wants_gradient = request_.wants_gradient;
@@ -293,10 +294,12 @@ cuda::Call Job::call_with(Address results) const {
   return call;
 }
 
-void Job::run(Address results, Address scratch, Address totals, Address codes, cuda::Queue queue) {
+void Job::run(Address results, Address scratch, Address totals, Address offsets, Address codes,
+              cuda::Queue queue) {
   Arena arena(scratch);
   lay_out_scratch(arena);
   plan_.call.totals = span_at<double>(totals, plan_.call.items.size);
+  plan_.call.offsets = span_at<double>(offsets, request_.size());
   plan_.call.codes = span_at<int8_t>(codes, 2 * request_.size());
   plan_.call = call_with(results);
   plan_.lanes = view(lanes_);
@@ -310,8 +313,8 @@ void Job::write_score_gradient(Address results, Address upstream, const ScoreArr
   succeed(library_->score_gradient(call_with(results), weights, gradient, queue));
 }
 
-void Job::write_parameter_gradient(Address results, Address upstream, int64_t term,
-                                   Address gradient, cuda::Queue queue) const {
+void Job::add_parameter_gradient(Address results, Address upstream, int64_t term, Address gradient,
+                                 cuda::Queue queue) const {
   const auto weights = span_at<const double>(upstream, plan_.call.items.size);
   const auto out = span_at<double>(gradient, request_.terms.at(term).num_parameters);
   succeed(library_->parameter_gradient(call_with(results), weights, term, graphs_[term]->uses(),

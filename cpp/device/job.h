@@ -37,11 +37,12 @@ class Job {
   void write(Address staging, Address device);
 
   // These mirror cpu::Job, but only queue their work. They throw std::runtime_error if they cannot.
-  void run(Address results, Address scratch, Address totals, Address codes, cuda::Queue queue);
+  void run(Address results, Address scratch, Address totals, Address offsets, Address codes,
+           cuda::Queue queue);
   void write_score_gradient(Address results, Address upstream, const ScoreArray& gradient,
                             cuda::Queue queue) const;
-  void write_parameter_gradient(Address results, Address upstream, int64_t term, Address gradient,
-                                cuda::Queue queue) const;
+  void add_parameter_gradient(Address results, Address upstream, int64_t term, Address gradient,
+                              cuda::Queue queue) const;
 
   // From a copy of the results in host memory.
   std::vector<std::vector<int32_t>> tokens(Address results) const;

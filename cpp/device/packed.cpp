@@ -203,7 +203,7 @@ PackedGraphs::PackedGraphs(const cpu::GraphBatch& graphs, bool needs_arcs)
     } else {
       pack(*chain, host, graphs_[i]);
     }
-    graphs_[i].fewest_frames = fewest_frames(graphs[i]);
+    graphs_[i].fewest_frames = graphs.fewest_frames(i);
   }
   arrays_->group_uses();
   uses_.is_shared = graphs.is_shared();

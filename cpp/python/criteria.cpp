@@ -61,6 +61,14 @@ void bind_pieces(py::module_& module) {
   module.def("frame_grammar", [](const Array<int32_t>& rows, int32_t num_states) {
     return Acceptor::from_k2(range(rows), num_states, 1, true, 0);
   });
+  module.def(
+      "within_frame_grammar",
+      [](const GraphBatch& shared, const Acceptor& columns) {
+        if (!shared.is_shared()) throw std::invalid_argument("the graph must be a shared one");
+        return std::make_shared<GraphBatch>(
+            criteria::intersect(std::get<Graph>(shared[0]), columns));
+      },
+      py::call_guard<py::gil_scoped_release>());
   py::class_<Pieces>(module, "Pieces")
       .def(py::init<const Sequences&, Pieces::Blank>())
       .def("stuck",

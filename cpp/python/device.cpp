@@ -51,8 +51,10 @@ void bind_device(py::module_& module) {
       .def("tokens", &Job::tokens)
       .def(
           "run",
-          [](Job& job, Address results, Address scratch, Address totals, Address codes,
-             const QueuePair& queue) { job.run(results, scratch, totals, codes, to_queue(queue)); },
+          [](Job& job, Address results, Address scratch, Address totals, Address offsets,
+             Address codes, const QueuePair& queue) {
+            job.run(results, scratch, totals, offsets, codes, to_queue(queue));
+          },
           WithoutGil())
       .def(
           "write_score_gradient",
@@ -62,10 +64,10 @@ void bind_device(py::module_& module) {
           },
           WithoutGil())
       .def(
-          "write_parameter_gradient",
+          "add_parameter_gradient",
           [](const Job& job, Address results, Address upstream, int64_t term, Address gradient,
              const QueuePair& queue) {
-            job.write_parameter_gradient(results, upstream, term, gradient, to_queue(queue));
+            job.add_parameter_gradient(results, upstream, term, gradient, to_queue(queue));
           },
           WithoutGil());
 }

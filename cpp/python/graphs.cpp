@@ -199,7 +199,13 @@ void bind_graphs(py::module_& module) {
           [](const Topology& topology, const Acceptor* grammar) {
             return std::make_shared<GraphBatch>(topology.denominator(grammar));
           },
-          py::call_guard<py::gil_scoped_release>());
+          py::call_guard<py::gil_scoped_release>())
+      .def("transitions", [](const Topology& topology) {
+        if (topology.kind != Topology::Kind::kAsg || topology.num_columns < 1) {
+          throw std::invalid_argument("only ASG has a matrix of transitions");
+        }
+        return std::make_shared<GraphBatch>(topology);
+      });
   module.def("check_tokens", check_tokens);
   module.def("spell", spell_all);
 }

@@ -19,12 +19,12 @@ namespace {
 
 class CtcArguments {
  public:
-  // Whether the call is plain. Without `num_tokens`, each column but the blank's is a token.
+  // Whether the call is plain. Each column but the blank's is a token.
   bool read(const ScoreArray& scores, py::handle targets, py::handle input_lengths,
             py::handle target_lengths, py::handle blank, py::handle num_tokens) {
     const int64_t size = scores.sequences;
-    const int64_t last =
-        num_tokens.is_none() ? scores.columns - 1 : below(num_tokens, scores.columns);
+    const int64_t last = scores.columns - 1;
+    if (!num_tokens.is_none() && below(num_tokens, scores.columns) != last) return false;
     const int64_t blank_id = below(blank, last + 1);
     if (size == 0 || last < 1 || last > kHighestId || blank_id == kBad || !is_list(targets))
       return false;
@@ -131,7 +131,8 @@ class PlainCtc {
     auto* loss = at<float>(address);
     std::vector<double> totals(divisors_.size());
     std::vector<int8_t> codes(2 * totals.size());
-    job_.run(at(results), totals.data(), codes.data());
+    std::vector<double> offsets(totals.size());  // of which one term has none
+    job_.run(at(results), totals.data(), offsets.data(), codes.data());
     double sum = 0;
     for (size_t n = 0; n < totals.size(); ++n) {
       if (!std::isfinite(static_cast<float>(totals[n]))) return false;

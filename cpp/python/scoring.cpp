@@ -1,4 +1,6 @@
 // Bindings for scoring on the CPU.
+#include <optional>
+
 #include "cpu/job.h"
 #include "cpu/parallel.h"
 #include "python/addresses.h"
@@ -11,9 +13,11 @@ using TermTuple = std::tuple<std::shared_ptr<cpu::GraphBatch>, Address, int64_t,
 
 Request make_request(const ArrayTuple& scores, const std::vector<Triple>& segments,
                      const std::vector<TermTuple>& terms, Method method, bool tropical,
-                     bool wants_gradient, bool wants_tokens, int64_t budget) {
+                     bool wants_gradient, bool wants_tokens, int64_t budget,
+                     const std::optional<ArrayTuple>& levels) {
   const auto semiring = tropical ? Semiring::kTropical : Semiring::kLog;
   Request request{to_array(scores), {}, {}, semiring, method, wants_gradient, wants_tokens, budget};
+  if (levels) request.levels = to_array(*levels);
   request.segments.reserve(segments.size());
   for (const auto& [sequence, start, length] : segments) {
     request.segments.push_back({sequence, start, length});
@@ -43,8 +47,8 @@ void bind_scoring(py::module_& module) {
       .def("tokens", &Job::tokens)
       .def(
           "run",
-          [](Job& job, Address results, Address totals, Address codes) {
-            return job.run(at(results), at<double>(totals), at<int8_t>(codes));
+          [](Job& job, Address results, Address totals, Address offsets, Address codes) {
+            return job.run(at(results), at<double>(totals), at<double>(offsets), at<int8_t>(codes));
           },
           WithoutGil())
       .def(
@@ -54,10 +58,11 @@ void bind_scoring(py::module_& module) {
           },
           WithoutGil())
       .def(
-          "write_parameter_gradient",
-          [](const Job& job, Address results, Address upstream, int64_t term, Address gradient) {
-            job.write_parameter_gradient(at(results), at<double>(upstream), term,
-                                         at<double>(gradient));
+          "add_parameter_gradient",
+          [](const Job& job, Address results, Address upstream, int64_t term, Address parameters,
+             Address gradient) {
+            job.add_parameter_gradient(at(results), at<double>(upstream), term,
+                                       at<double>(parameters), at<double>(gradient));
           },
           WithoutGil());
   module.def("has_openmp", cpu::has_openmp);

@@ -72,7 +72,7 @@ class CtcRecursion {
     if (length_ > 0) {
       occupancy_[low_].token[before_end % kWidth] = static_cast<float>(std::exp(in_token - total));
     }
-    measures_drift_ = drift_matters(worst_drift(frames_, 2), emissions_.references() + total);
+    measures_drift_ = drift_matters(worst_drift(frames_, 2), emissions_.total(total).modest);
     return total;
   }
 
@@ -188,8 +188,8 @@ inline Total score_ctc(const CtcChain& chain, const Utterance<float>& utterance,
   const FlushSubnormals flush;
   Scratch scratch;
   const Emissions emissions(chain.columns, utterance, scratch);
-  if (emissions.has_nan()) return kNan;
-  if (utterance.frames < chain.fewest_frames()) return -kInfinity;
+  if (emissions.has_nan()) return LogTotal{kNan};
+  if (utterance.frames < chain.fewest_frames()) return LogTotal{-kInfinity};
   const double steps = utterance.frames + 1.0;
   if (steps * (emissions.most_bits_lost_per_frame() + 4) > kExponentBudget) return std::nullopt;
   const double total =
@@ -200,7 +200,7 @@ inline Total score_ctc(const CtcChain& chain, const Utterance<float>& utterance,
   if (!masks_are_harmless(emissions.highest_mask(), steps * std::log(3.0), total)) {
     return std::nullopt;
   }
-  return emissions.references() + total;
+  return emissions.total(total);
 }
 
 }  // namespace asrloss::cpu::ASRLOSS_ISA

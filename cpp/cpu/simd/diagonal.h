@@ -85,7 +85,7 @@ class DiagonalRecursion {
     const double total = best + std::log(sum);
     const double drift =
         worst_drift(utterance_.frames, (plan_.most_diagonals + 2.0) * graph_.num_stages());
-    if (drift_matters(drift, emissions_.references() + total)) prepare_exact_weights();
+    if (drift_matters(drift, emissions_.total(total).modest)) prepare_exact_weights();
     return total;
   }
 
@@ -299,9 +299,9 @@ inline Total score_extended(const Graph& graph, const double* weights,
   const FlushSubnormals flush;
   Scratch scratch;
   const Emissions emissions(graph.columns, utterance, scratch);
-  if (emissions.has_nan()) return kNan;
+  if (emissions.has_nan()) return LogTotal{kNan};
   const Diagonals plan(graph, kWidth);
-  if (utterance.frames < plan.fewest_frames) return -kInfinity;
+  if (utterance.frames < plan.fewest_frames) return LogTotal{-kInfinity};
 
   double highest = 0;
   double lowest = 0;
@@ -327,7 +327,7 @@ inline Total score_extended(const Graph& graph, const double* weights,
                             return DiagonalRecursion(graph, plan, weights, emissions, each, memory);
                           });
   if (!masks_are_harmless(highest_mask, growth, total)) return std::nullopt;
-  return emissions.references() + total;
+  return emissions.total(total);
 }
 
 }  // namespace asrloss::cpu::ASRLOSS_ISA

@@ -92,7 +92,12 @@ class Emissions {
   }
 
   bool has_nan() const { return any_above(faults_, 0); }  // or +inf
-  double references() const { return references_; }       // the log of all that was divided out
+  // The total of a sweep that found `rest`, with all that was divided out.
+  LogTotal total(double rest) const {
+    LogTotal sum = references_;
+    sum.modest += rest;
+    return sum;
+  }
   double highest_mask() const { return lane_max(highest_mask_); }
   double most_bits_lost_per_frame() const { return lane_max(-lowest_) / kLn2 + 1; }
 
@@ -113,7 +118,7 @@ class Emissions {
     faults_ = faults ? splat(1.0F) : faults_;
     float reference = lane_max(best);
     if (!(std::abs(reference) < kFloatInfinity)) reference = 0;
-    references_ += reference;
+    references_.add_reference(reference);
     if (any_above(reference - least, kRange)) {
       note_masks(out, reference);
     } else {
@@ -138,7 +143,7 @@ class Emissions {
   Floats faults_{};
   Floats highest_mask_ = splat(-kFloatInfinity);
   Floats lowest_{};
-  double references_ = 0;
+  LogTotal references_;
   ColumnReader reader_;
   int32_t count_;  // vectors per frame
   Extended* table_;

@@ -90,18 +90,6 @@ inline Extended exp_of_weights(const double* weights, int64_t count) {
   return exp_extended(rounded, join(low - widen(rounded, 0), high - widen(rounded, kHalf)));
 }
 
-// Rounding is usually even-handed, but a term below half a unit in the last place is always lost,
-// and a confident model has such terms in every frame. This is the most that a log total can lose
-// when each frame rounds `roundings` times along a path.
-inline double worst_drift(int32_t frames, double roundings) {
-  return (frames + 1.0) * roundings * 0x1p-24;
-}
-
-// Whether a total is so near zero that the drift must be measured and put back.
-inline bool drift_matters(double drift, double total) {
-  return drift > 5e-6 * std::max(1.0, std::abs(total));
-}
-
 // Sweeps a recursion in extended range, which measures its drift on the way back. `make(utterance,
 // scratch)` gives the recursion. Returns the log total, without the emissions' references.
 template <class Make>

@@ -52,6 +52,7 @@ ASRLOSS_PRAGMA(GCC target(ASRLOSS_TARGET))
 #include "cpu/simd/scaled_weights.h"
 #include "cpu/simd/lanes.h"
 #include "cpu/simd/scaled.h"
+#include "cpu/simd/matrix_product.h"
 // clang-format on
 
 #if defined(ASRLOSS_TARGET) && defined(__clang__)
@@ -62,6 +63,12 @@ ASRLOSS_PRAGMA(GCC target(ASRLOSS_TARGET))
 
 namespace asrloss::cpu::ASRLOSS_ISA {
 // NOLINTNEXTLINE(misc-definitions-in-headers): each namespace is compiled once
-const Kernels kernels{
-    ASRLOSS_NAME(ASRLOSS_ISA), kWidth, ASRLOSS_NARROWER, score_ctc, score_extended, score_scaled};
+const Kernels kernels{ASRLOSS_NAME(ASRLOSS_ISA),
+                      kWidth,
+                      ASRLOSS_NARROWER,
+                      score_ctc,
+                      score_extended,
+                      score_scaled,
+                      add_float_product,
+                      add_double_product};
 }  // namespace asrloss::cpu::ASRLOSS_ISA

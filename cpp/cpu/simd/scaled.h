@@ -58,15 +58,18 @@ class ScaledRecursion {
     std::vector<int> drifting;
     for (int lane = 0; lane < lanes_.size(); ++lane) {
       const int32_t frames = lanes_.lengths()[lane];
-      totals_[lane] += frames * (weights_.shift * kLn2);
+      totals_[lane].modest += frames * (weights_.shift * kLn2);
       // All but the leak guard against overflow, and against drift too large to normalise away.
       const bool certified = leak_[lane] * (frames + 1.0) < 1e-5 && overgrown_[lane] == 0 &&
-                             std::isfinite(totals_[lane]) && std::abs(agreement[lane] - 1) < 0.01F;
+                             std::isfinite(totals_[lane].modest) &&
+                             std::abs(agreement[lane] - 1) < 0.01F;
       if (lanes_.has_nan(lane)) {
-        totals[lane] = kNan;
+        totals[lane] = LogTotal{kNan};
       } else if (certified) {
         totals[lane] = totals_[lane];
-        if (drift_matters(worst_drift(frames, roundings), totals_[lane])) drifting.push_back(lane);
+        if (drift_matters(worst_drift(frames, roundings), totals_[lane].modest)) {
+          drifting.push_back(lane);
+        }
       }
     }
     if (drifting.empty()) return;
@@ -74,7 +77,10 @@ class ScaledRecursion {
     std::array<double, kWidth> ratios{};
     if (drifting.front() < kHalf) repeat_in_float64(exact, 0, ratios.data());
     if (drifting.back() >= kHalf) repeat_in_float64(exact, kHalf, ratios.data());
-    for (const int lane : drifting) totals[lane] = totals_[lane] + std::log(ratios[lane]);
+    for (const int lane : drifting) {
+      totals_[lane].modest += std::log(ratios[lane]);
+      totals[lane] = totals_[lane];
+    }
   }
 
  private:
@@ -160,17 +166,21 @@ class ScaledRecursion {
     std::array<double, kWidth> references{};
     std::array<double, kWidth> powers{};  // of two, that each lane has been scaled by
     powers.fill(kTop);
+    Ints omits{};  // as LogTotal::add_reference, for all lanes at once
     for (int32_t t = 0; t <= frames_; ++t) {
       const Step step = advance(t);
-      for (int lane = 0; lane < kWidth; ++lane) references[lane] += step.reference[lane];
+      const Ints is_far = max(step.reference, -step.reference) > static_cast<float>(kHuge);
+      const Floats modest = is_far ? Floats{} : step.reference;
+      omits |= is_far;
+      for (int lane = 0; lane < kWidth; ++lane) references[lane] += modest[lane];
       for (int lane = 0; lane < kWidth; ++lane) powers[lane] += step.power[lane];
       overgrown_ |= (step.power < -kMostGrowth) & (t <= lanes_.lengths());
       if (!lanes_.any_ends_at(t)) continue;
       for (int lane = 0; lane < lanes_.size(); ++lane) {
         if (t != lanes_.lengths()[lane]) continue;
         ends_[lane] = over_final_arcs(rows_[t], lane);
-        totals_[lane] =
-            references[lane] + (weights_.best_final + std::log(ends_[lane]) - powers[lane] * kLn2);
+        const double rest = weights_.best_final + std::log(ends_[lane]) - powers[lane] * kLn2;
+        totals_[lane] = {references[lane] + rest, 0, omits[lane] != 0};
       }
     }
   }
@@ -352,7 +362,7 @@ class ScaledRecursion {
   float floor_;
   Floats* counts_;
   std::vector<int32_t> slots_;
-  std::array<double, kWidth> totals_{};
+  std::array<LogTotal, kWidth> totals_{};
   std::array<double, kWidth> ends_{};  // each lane's sum over the final arcs, as it was scaled
   ScaledWeights weights_;
   Rows<Floats> rows_;

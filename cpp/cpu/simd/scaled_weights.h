@@ -16,7 +16,7 @@ struct ScaledWeights {
   double best_final = 0;  // a log, by which the final arcs are divided
   double* finals = nullptr;
 
-  // Returns false if a weight is too high for float32.
+  // Returns false if a weight is out of range.
   bool convert(const Graph& graph, const Tiles& tiles, const double* logs, Scratch& scratch) {
     const int64_t emitting = graph.first_arc[graph.num_emitting()];
     const int64_t inner = graph.first_final_arc();
@@ -24,7 +24,8 @@ struct ScaledWeights {
       return first == last ? 0 : *std::max_element(logs + first, logs + last);
     };
     const double top = highest(0, emitting);
-    if (top > kRange || highest(emitting, inner) > 20) return false;
+    best_final = highest(inner, graph.num_arcs());
+    if (top > kRange || highest(emitting, inner) > 20 || is_huge(best_final)) return false;
     if (top > -kRange / 2) shift = static_cast<int32_t>(std::rint(top / kLn2));
 
     by_arc = scratch.take<float>(graph.num_arcs() + kWidth);
@@ -36,7 +37,6 @@ struct ScaledWeights {
       }
     }
     by_arc[graph.num_arcs()] = 0;
-    best_final = highest(inner, graph.num_arcs());
     finals = scratch.take<double>(graph.num_arcs() - inner);
     for (int64_t arc = inner; arc < graph.num_arcs(); ++arc) {
       finals[arc - inner] = std::exp(logs[arc] - best_final);

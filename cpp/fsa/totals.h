@@ -1,0 +1,62 @@
+// Log totals in a form that survives the subtraction of one term from another.
+//
+// A normalised loss is the difference of two totals. If a frame is all -3e38, both are near that,
+// and a double has no room left for the loss. So kernels keep what is huge apart from the rest, and
+// what all terms of an utterance share is reported once, as its offset.
+#pragma once
+
+#include <cfloat>
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define ASRLOSS_ANYWHERE __host__ __device__ __forceinline__
+#else
+#define ASRLOSS_ANYWHERE inline
+#endif
+
+namespace asrloss {
+
+// Beyond this, a score or weight would round away the differences between the paths that cross it.
+constexpr double kHuge = 1e6;
+
+ASRLOSS_ANYWHERE bool is_huge(double x) { return x > kHuge || x < -kHuge; }
+ASRLOSS_ANYWHERE bool is_finite(double x) { return x >= -DBL_MAX && x <= DBL_MAX; }
+
+// A frame's reference is the best of the scores that a graph reads there.
+struct LogTotal {
+  double modest = 0;  // -inf if there is no path, and NaN if a score or weight is NaN or +inf
+  double huge = 0;
+  bool omits_references = false;  // whether some frame's is huge, and so in neither part
+
+  ASRLOSS_ANYWHERE void add(double x) { (is_huge(x) && is_finite(x) ? huge : modest) += x; }
+
+  ASRLOSS_ANYWHERE void add_reference(double reference) {
+    if (is_huge(reference)) {
+      omits_references = true;
+    } else {
+      modest += reference;
+    }
+  }
+
+  // Makes up for `add_reference`, and takes `level` off the frame.
+  ASRLOSS_ANYWHERE void level_frame(double reference, double level) {
+    add((is_huge(reference) ? reference : 0) - level);
+  }
+
+  ASRLOSS_ANYWHERE double without(double shared) const {
+    return is_finite(modest) ? modest + (huge - shared) : modest;
+  }
+};
+
+// What the terms share of `value(term)`: the last one's, if there are several and all are huge.
+template <class Value>
+ASRLOSS_ANYWHERE double shared_by(int64_t terms, const Value& value) {
+  double last = 0;
+  for (int64_t term = 0; terms > 1 && term < terms; ++term) {
+    last = value(term);
+    if (!is_huge(last) || !is_finite(last)) return 0;
+  }
+  return last;
+}
+
+}  // namespace asrloss
