@@ -19,6 +19,7 @@ from asrloss.graphs._lexicon import Lexicon
 from asrloss.graphs._lm_symbols import spells
 from asrloss.graphs._ngram import NGram
 from asrloss.graphs._spellers import Dictionary
+from asrloss.graphs._tokens import find_ids
 from asrloss.graphs._words import TokenTexts, Word
 from asrloss.losses._criterion import BaseCriterion
 from asrloss.losses._spans import TimedPath, Timer
@@ -126,12 +127,12 @@ class BeamDecoder:
             raise ValueError('unit="word" needs a lexicon')
 
     def _match_tokens(self, lexicon: Lexicon) -> dict[int, int]:
-        """The criterion's id for each that the lexicon uses."""
-        ids = {name: i for i, name in self._names.items()}
+        """The criterion's id for each token of the lexicon. It must have those that spell words."""
+        ids = find_ids({name: i for i, name in self._names.items()}, lexicon.tokens)
         for i in sorted(lexicon._used_ids):
             if lexicon._names[i] not in ids:
                 raise ValueError(f"lexicon: the criterion has no token {lexicon._names[i]!r}")
-        return {i: ids[lexicon._names[i]] for i in lexicon._used_ids}
+        return {lexicon.tokens[name]: i for name, i in ids.items()}
 
     @property
     def criterion(self) -> BaseCriterion:

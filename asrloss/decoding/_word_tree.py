@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from asrloss._spellings import Spellings
 from asrloss.engine._runtime import native
 from asrloss.graphs._arpa import BEGIN, END
 from asrloss.graphs._lexicon import Lexicon
@@ -19,8 +20,9 @@ from asrloss.graphs._lm_symbols import (
 )
 from asrloss.graphs._ngram import UNKNOWN, NGram, Symbol
 from asrloss.graphs._spellers import Characters, Dictionary, Pieces
+from asrloss.graphs._words import TokenTexts
 
-_ANYWHERE, _FIRST, _LATER = range(3)  # where in a sentence a spelling may stand
+_ANYWHERE, _FIRST = range(2)  # where in a sentence a spelling may stand
 _NONE = -1
 
 # Each spelling of a word: its symbols, its log probability and its place.
@@ -49,21 +51,13 @@ def lexicon_tree(lexicon: Lexicon, ids: Mapping[int, int], lm: NGram | None) -> 
     """A dictionary's words, or else the lm's. `ids` maps the lexicon's ids to the criterion's."""
     speller = lexicon._speller
 
-    def spelled(*words: str) -> list[int]:
-        slots, unknown = speller.spell(list(words))
-        return [] if unknown else [ids[i] for slot in slots for i in slot[0][0]]
-
     def spell(word: str) -> Sequence[tuple[Sequence[int], float, int]]:
         if isinstance(speller, Dictionary):
-            return [
-                ([ids[i] for i in row], weight, _ANYWHERE) for row, weight in speller.words[word]
-            ]
-        first = spelled(word)
-        # Some SentencePiece models put no space before a sentence's first word.
-        later = spelled(word, word)[len(first) :] if isinstance(speller, Pieces) else first
-        if not first or first == later:
-            return [(first, 0.0, _ANYWHERE)] if first else []
-        return [(first, 0.0, _FIRST), (later, 0.0, _LATER)]
+            slot = speller.words[word]
+            return [([ids[i] for i in row], weight, _ANYWHERE) for row, weight in slot]
+        slots, unknown = speller.spell([word])
+        tokens = [] if unknown else [ids[i] for slot in slots for i in slot[0][0]]
+        return [(tokens, 0.0, _ANYWHERE)] if tokens else []
 
     silence = _NONE if lexicon._silence_id is None else ids[lexicon._silence_id]
     separator = ids.get(getattr(speller, "separator", _NONE), _NONE)
@@ -76,36 +70,82 @@ def lexicon_tree(lexicon: Lexicon, ids: Mapping[int, int], lm: NGram | None) -> 
             require_overlap(lm, names, "words")
     else:
         names = _lm_words(lm)
-    rows = list(_spellings(names, spell, lm))
-    tree = native.WordTree(rows, {}, silence, lexicon.silence_prob, separator, _native(lm))
-    return Words(tree, names, frozenset(ids.values()))
+
+    texts, pieces = _texts_to_search(lexicon, ids), {}
+    if texts:
+        if isinstance(speller, Pieces) and speller.is_suffix and silence != _NONE:
+            texts[silence], silence = b" ", _NONE  # It follows a word's own space.
+        pieces, separator = {i: list(text) for i, text in texts.items()}, _separator(texts)
+    write = speller.written if isinstance(speller, Pieces) else None
+    rows = list(_spellings(names, _any_split(texts, write) if texts else spell, lm))
+    tree = native.WordTree(rows, pieces, silence, lexicon.silence_prob, separator, _native(lm))
+    return Words(tree, names, frozenset(ids[i] for i in lexicon._used_ids))
+
+
+def _texts_to_search(lexicon: Lexicon, ids: Mapping[int, int]) -> dict[int, bytes]:
+    """What each token writes, unless a word has the same tokens wherever it stands."""
+    speller = lexicon._speller
+    texts = TokenTexts.of_lexicon(lexicon).texts
+    if isinstance(speller, Pieces):
+        usable = set(speller.ids.values())
+        is_alone = speller.keeps_words_apart()
+    else:
+        usable = {i for i in texts if lexicon._names[i] not in (*UNKNOWN, "[UNK]")}
+        is_alone = usable <= lexicon._used_ids
+    usable = (usable & ids.keys()) - {lexicon._silence_id}
+    return {} if is_alone else {ids[i]: texts[i] for i in usable}
+
+
+def _separator(texts: Mapping[int, bytes]) -> int:
+    return ord(" ") if any(b" " in text for text in texts.values()) else _NONE
+
+
+def _any_split(texts: Mapping[int, bytes], write: Callable[[str], bytes] | None = None) -> Spell:
+    """Spells a word as bytes, which the tree then matches with what the tokens write."""
+    parts = {part for text in texts.values() for part in text.split(b" ")}
+    letters = Spellings(
+        {letter for part in parts for letter in part.decode(errors="ignore")}
+    ).letters
+    longest = max(map(len, parts))
+
+    def spell(word: str) -> Sequence[tuple[Sequence[int], float, int]]:
+        text = write(word).strip(b" ") if write else "".join(letters(word)).encode()
+        starts = [0]
+        for end in range(1, len(text) + 1):
+            if any(text[start:end] in parts for start in reversed(starts[-longest:])):
+                starts.append(end)
+        return [(list(text), 0.0, _ANYWHERE)] if text and starts[-1] == len(text) else []
+
+    return spell
 
 
 def piece_tree(pieces: Mapping[int, str], separator: str, lm: NGram | None) -> Words:
-    """Every split into pieces of each of the lm's words, which the separator comes before."""
-    alphabet = set("".join(pieces.values()))
-    space = [ord(c) for c in separator if c in alphabet]
+    """Every split into pieces of the lm's words, which the separator comes before."""
+    texts = TokenTexts.of_pieces(pieces, separator).texts
+    bare, space = _any_split(texts), _separator(texts)
 
     def spell(word: str) -> Sequence[tuple[Sequence[int], float, int]]:
-        if not alphabet.issuperset(word):
-            return []
-        bare = list(map(ord, word))
         # A prefix comes before the first word too, but a space need not.
-        first = [(bare, 0.0, _FIRST)] if space == [ord(" ")] else []
-        return [(space + bare, 0.0, _ANYWHERE), *first]
+        first = [(row, 0.0, _FIRST) for row, _, _ in bare(word)]
+        later = [([space, *row], 0.0, _ANYWHERE) for row, _, _ in first]
+        return later + first if separator == " " else later
 
-    if lm is not None and space:
+    if lm is not None and space != _NONE:
         require_words(lm, list(pieces.values()), pieces_spell(pieces, separator))
     names = _lm_words(lm)
-    texts = {token: list(map(ord, text)) for token, text in pieces.items()}
-    rows = list(_spellings(names, spell, lm))
-    return Words(native.WordTree(rows, texts, _NONE, 0.0, _NONE, _native(lm)), names, frozenset())
+    # Where a space can only start a piece, it is the first symbol of each word.
+    is_prefix = space != _NONE and not any(b" " in text[1:] for text in texts.values())
+    rows = list(_spellings(names, spell if is_prefix else bare, lm))
+    symbols = {token: list(text) for token, text in texts.items()}
+    tree = native.WordTree(rows, symbols, _NONE, 0.0, _NONE if is_prefix else space, _native(lm))
+    return Words(tree, names, frozenset())
 
 
 def pieces_spell(pieces: Mapping[int, str], separator: str) -> IsWord:
     """Whether a symbol can be a word in these pieces."""
     alphabet = set("".join(pieces.values()))
-    return lambda symbol: alphabet.issuperset(symbol) and separator not in symbol
+    letters = Spellings(alphabet).letters
+    return lambda symbol: alphabet.issuperset(letters(symbol)) and separator not in symbol
 
 
 def _lm_words(lm: NGram | None) -> list[str]:

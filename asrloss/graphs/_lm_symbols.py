@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from asrloss.graphs._lexicon import Lexicon
 from asrloss.graphs._ngram import UNKNOWN, NGram, Symbol
+from asrloss.graphs._spellers import SPACE
 
 # A few words, such as "a", are also tokens. More words than this share make a model of words.
 _WORD_SHARE = 0.1
@@ -20,7 +21,7 @@ def spells(lexicon: Lexicon | None) -> IsWord:
     """Whether a symbol is a word of the lexicon. SentencePiece would spell its own pieces too."""
 
     def is_word(symbol: str) -> bool:
-        return not (lexicon is None or "\u2581" in symbol or lexicon._speller.spell([symbol])[1])
+        return not (lexicon is None or SPACE in symbol or lexicon._speller.spell([symbol])[1])
 
     return is_word
 

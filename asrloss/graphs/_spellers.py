@@ -101,7 +101,7 @@ class Pieces:
         """
         pieces = self._encode(" ".join(words))
         if not self._knows(pieces):  # A model need not normalise its text.
-            pieces = self._encode(" ".join(map(self.respell, words)))
+            pieces = self._encode(" ".join(map(self._respell, words)))
         groups: list[list[tuple[int, bytes]]] = []
         is_suffix, last, has_word = self.is_suffix, b"", False
         for piece, text in pieces:
@@ -114,7 +114,7 @@ class Pieces:
             last, has_word = text, has_word or bool(text.strip())
         return groups
 
-    def respell(self, word: str) -> str:
+    def _respell(self, word: str) -> str:
         """The word, or if the model cannot spell that, its equivalent in the model's letters."""
         return word if self._knows(self._encode(word)) else "".join(self._spelling.letters(word))
 
@@ -159,9 +159,16 @@ class Pieces:
         ends = sum(self.texts[i].endswith(b" ") - self.texts[i].startswith(b" ") for i in self.ids)
         return ends > 0 or self.written("a").endswith(b" ")
 
-    def written(self, text: str) -> bytes:
-        """The text as the model normalises it."""
-        return b"".join(part for _, part in self._encode(text))
+    def keeps_words_apart(self) -> bool:
+        """Whether a word always has the pieces that it has alone."""
+        space = self.written("a")[-1:] if self.is_suffix else self.written("a")[:1]
+        texts = (self.texts[i] for i in self.ids if self.texts[i].strip())
+        inner = (text[:-1] if self.is_suffix else text[1:] for text in texts)
+        return space == b" " and not any(b" " in text for text in inner)
+
+    def written(self, word: str) -> bytes:
+        """The word as the model normalises it."""
+        return b"".join(part for _, part in self._encode(self._respell(word)))
 
     @cached_property
     def _spelling(self) -> Spellings:

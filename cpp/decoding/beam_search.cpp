@@ -136,7 +136,7 @@ class Search {
     const bool at_boundary = WordTree::is_boundary(place.prefix);
     if (moves_.repeats() != Repeats::kMerged || (at_boundary && !may_leave_boundary)) return;
     for (const WordTree::Branch& branch : tree_.branches(place.prefix)) {
-      if (branch.token != moves_.token(place.node)) continue;
+      if (branch.token != moves_.token(place.node) || branch.rest != kNone) continue;
       follow({place.node, branch.state, place.context}, branch, gain, kNone, best_emission_,
              [&](Place to, double sum, double) {
                expand(to, sum, may_leave_boundary && !at_boundary);
@@ -179,8 +179,13 @@ class Search {
       const auto [log_prob, context] = tree_.lm().step(place.context, ending.lm_symbol);
       if (log_prob == kImpossible) continue;
       pending_.push_back({&branch, &ending, frame});
-      arrive({place.node, WordTree::kAfterWord, context},
-             gain + word_score(log_prob, ending.weight), 0);
+      const double sum = gain + word_score(log_prob, ending.weight);
+      if (branch.rest == kNone) {
+        arrive({place.node, WordTree::kAfterWord, context}, sum, 0);
+      } else {
+        const WordTree::Branch& rest = tree_.onward(branch);
+        follow({place.node, rest.state, context}, rest, sum, frame, emission, arrive);
+      }
       pending_.pop_back();
     }
   }

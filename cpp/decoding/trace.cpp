@@ -56,9 +56,11 @@ Sentence Trace::read(const History& history, const WordTree& tree, int32_t frame
   int32_t context = tree.lm().start();
   int32_t state = WordTree::kStart;
   for (const Step* step : tokens) {
-    const auto place = static_cast<int32_t>(path.tokens.size());
-    path.tokens.push_back(step->branch->token);
-    path.starts.push_back(step->frame == kNone ? path.starts.back() : step->frame);
+    if (step->branch->token != kNone) {
+      path.tokens.push_back(step->branch->token);
+      path.starts.push_back(step->frame == kNone ? path.starts.back() : step->frame);
+    }
+    const auto place = static_cast<int32_t>(path.tokens.size()) - 1;
     sentence.lexicon += step->branch->weight;
     if (WordTree::is_boundary(state) && !WordTree::is_boundary(step->branch->state)) {
       sentence.firsts.push_back(place);

@@ -12,8 +12,36 @@ namespace {
 
 using Branches = std::vector<std::vector<WordTree::Branch>>;
 
+// A token's symbols up to the end of a word: separators, if any, and then other symbols.
+struct Stretch {
+  bool is_separated = false;
+  std::vector<int32_t> symbols;
+};
+
+std::vector<Stretch> split_stretches(const std::vector<int32_t>& symbols, int32_t separator) {
+  std::vector<Stretch> stretches(1);
+  for (const int32_t symbol : symbols) {
+    if (symbol != separator) {
+      stretches.back().symbols.push_back(symbol);
+      continue;
+    }
+    if (!stretches.back().symbols.empty()) stretches.emplace_back();
+    stretches.back().is_separated = true;
+  }
+  return stretches;
+}
+
+// The state that a separator and then `symbols` lead to, or kNone.
+int32_t state_after(const Trie& tree, const std::vector<int32_t>& symbols) {
+  int32_t node = WordTree::kSeparated;
+  for (const int32_t symbol : symbols) {
+    if (node != kNone) node = tree.find(node, symbol);
+  }
+  return node;
+}
+
 // A branch for each stretch of the tree that a token spells.
-Branches find_branches(const Trie& tree, const Pieces& pieces) {
+Branches find_branches(const Trie& tree, const Pieces& pieces, bool are_tokens) {
   Trie backwards;
   std::multimap<int32_t, int32_t> tokens;
   for (const auto& [token, symbols] : pieces) {
@@ -21,7 +49,7 @@ Branches find_branches(const Trie& tree, const Pieces& pieces) {
   }
   Branches branches(tree.size());
   for (int32_t node = 0; node < tree.size(); ++node) {
-    if (pieces.empty() && tree.parent(node) != kNone) {
+    if (are_tokens && tree.parent(node) != kNone) {
       branches[tree.parent(node)].push_back({tree.symbol(node), node});
     }
     for (int32_t at = node, suffix = 0; suffix != kNone && tree.parent(at) != kNone;) {
@@ -50,11 +78,7 @@ WordTree::WordTree(const std::vector<Spelling>& spellings, const Pieces& pieces,
   for (const Spelling& spelling : spellings) {
     if (spelling.symbols.empty() || lm_.guess(spelling.lm_symbol) == kImpossible) continue;
     for (const int32_t root : {kBeforeFirst, kSeparated}) {
-      const bool is_first = root == kBeforeFirst;
-      if (is_first ? !two_trees || spelling.place == Spelling::kLater
-                   : spelling.place == Spelling::kFirst) {
-        continue;
-      }
+      if (root == kBeforeFirst ? !two_trees : spelling.place == Spelling::kFirst) continue;
       const int32_t node = tree.insert(root, spelling.symbols.begin(), spelling.symbols.end());
       endings.resize(tree.size());
       endings[node].push_back({spelling.word, spelling.lm_symbol, spelling.weight});
@@ -73,14 +97,38 @@ WordTree::WordTree(const std::vector<Spelling>& spellings, const Pieces& pieces,
     for (const Ending& ending : endings[node]) offer({lm_.guess(ending.lm_symbol), ending.weight});
   }
 
-  Branches branches = find_branches(tree, pieces);
+  // A token's first stretch is a branch, and each later one is the rest of the one before.
+  Pieces unseparated;
+  std::vector<Branch> separated;
+  std::map<int32_t, int32_t> rest_of;
+  if (pieces.empty() && separator != kNone) separated.push_back({separator, kSeparated});
+  for (const auto& [token, symbols] : pieces) {
+    const std::vector<Stretch> stretches = split_stretches(symbols, separator);
+    const auto is_lost = [&](const Stretch& stretch) {
+      return stretch.is_separated && state_after(tree, stretch.symbols) == kNone;
+    };
+    if (std::any_of(stretches.begin(), stretches.end(), is_lost)) continue;
+    int32_t rest = kNone;
+    for (size_t i = stretches.size() - 1; i > 0; --i) {
+      rests_.push_back({kNone, state_after(tree, stretches[i].symbols), no_silence_, {}, 0, rest});
+      rest = static_cast<int32_t>(rests_.size()) - 1;
+    }
+    if (rest != kNone) rest_of[token] = rest;
+    if (stretches[0].is_separated) {
+      separated.push_back({token, state_after(tree, stretches[0].symbols)});
+    } else {
+      unseparated[token] = stretches[0].symbols;
+    }
+  }
+
+  Branches branches = find_branches(tree, unseparated, pieces.empty());
   if (!two_trees) branches[kBeforeFirst] = branches[kSeparated];
-  if (separator == kNone) {
-    branches[kAfterSilence] = branches[kSeparated];
-  } else {
-    branches[kBeforeFirst].push_back({separator, kBeforeFirst});
-    branches[kAfterSilence].push_back({separator, kSeparated});
-    branches[kSeparated].push_back({separator, kSeparated});
+  if (separator == kNone) branches[kAfterSilence] = branches[kSeparated];
+  for (const Branch& branch : separated) {
+    const int32_t first = branch.state == kSeparated ? kBeforeFirst : branch.state;
+    branches[kBeforeFirst].push_back({branch.token, first});
+    branches[kAfterSilence].push_back(branch);
+    branches[kSeparated].push_back(branch);
   }
   for (const auto& [before, after] :
        {std::pair(kStart, kBeforeFirst), {kAfterWord, kAfterSilence}}) {
@@ -90,13 +138,21 @@ WordTree::WordTree(const std::vector<Spelling>& spellings, const Pieces& pieces,
       branches[before].push_back({silence.token, after, std::log(silence.probability)});
     }
   }
+  const auto look_ahead = [&](Branch& branch) {
+    branch.longer =
+        branch.rest == kNone ? promises_[branch.state] : Promise{kImpossible, kImpossible};
+    branch.ending = kImpossible;
+    for (const Ending& ending : endings[branch.state]) {
+      branch.ending = std::max(branch.ending, lm_.best(ending.lm_symbol));
+    }
+  };
+  for (Branch& branch : rests_) look_ahead(branch);
   for (std::vector<Branch>& list : branches) {
     for (Branch& branch : list) {
-      branch.longer = promises_[branch.state];
-      branch.ending = kImpossible;
-      for (const Ending& ending : endings[branch.state]) {
-        branch.ending = std::max(branch.ending, lm_.best(ending.lm_symbol));
+      if (const auto rest = rest_of.find(branch.token); rest != rest_of.end()) {
+        branch.rest = rest->second;
       }
+      look_ahead(branch);
     }
   }
   branches_ = Lists(branches);

@@ -15,7 +15,7 @@
 namespace asrloss::decoding {
 
 struct Spelling {
-  enum Place : uint8_t { kAnywhere, kFirst, kLater };  // in a sentence
+  enum Place : uint8_t { kAnywhere, kFirst };  // in a sentence
 
   std::vector<int32_t> symbols;
   int32_t word;
@@ -25,6 +25,7 @@ struct Spelling {
 };
 
 // The symbols that each token stands for. If there are none, the symbols are the tokens.
+// The separator is a symbol too, so a token can end one word and go on into others.
 using Pieces = std::map<int32_t, std::vector<int32_t>>;
 
 class WordTree {
@@ -59,6 +60,8 @@ class WordTree {
     double weight = 0;
     Promise longer{};   // of `state`
     double ending = 0;  // the best log probability that any context gives a word that it ends
+    // If the token goes on past the end of a word: see `onward`.
+    int32_t rest = kNone;
   };
 
   WordTree(const std::vector<Spelling>& spellings, const Pieces& pieces, Silence silence,
@@ -67,6 +70,8 @@ class WordTree {
   static bool is_boundary(int32_t state) { return state < kPrefixes; }
   const LanguageModel& lm() const { return lm_; }
   Range<Branch> branches(int32_t state) const { return branches_[state]; }
+  // What `branch` spells after the word that it ends. It leaves kAfterWord, and has no token.
+  const Branch& onward(const Branch& branch) const { return rests_[branch.rest]; }
   Range<Ending> endings(int32_t state) const { return endings_[state]; }
   const Promise& promise(int32_t state) const { return promises_[state]; }
   // The weight of ending the sentence in a boundary state, or of leaving it but by silence.
@@ -78,6 +83,7 @@ class WordTree {
   LanguageModel lm_;
   double no_silence_;
   Lists<Branch> branches_;
+  std::vector<Branch> rests_;
   Lists<Ending> endings_;
   std::vector<Promise> promises_;
 };
