@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -30,6 +31,7 @@ from asrloss.training._batches import Batches, Job, plan_batches
 from asrloss.training._recogniser import Recogniser
 from asrloss.training._tensorboard import Board
 from asrloss.training._trainer import Trainer
+from asrloss.training._update import Updater
 
 # An epoch of one step, with a batch for each utterance and nothing left to chance. The rate of
 # that step, half way through training, is the peak.
@@ -120,6 +122,29 @@ def test_ranks_and_accumulation_make_the_update_of_the_joined_batch(case):
     assert_same_update(first, joined)
     assert torch.equal(first[1], second[1])
     assert first[2]["dropped"] == second[2]["dropped"] == dropped
+
+
+def epoch_of_rank(rank, criterion):
+    dist.init_process_group("gloo", Path("store").absolute().as_uri(), world_size=2, rank=rank)
+    options = f"criterion={criterion}", "ctc.prior_scale=0.3", "optimizer.accumulate=2"
+    recogniser = make_recogniser(*options, "optimizer={lr: 1e-30}", "ctc.prior_momentum=0.5")
+    with mock.patch.object(Updater, "share_buffers"):  # It would hide a difference.
+        Trainer(recogniser, prepare().train, Board(None)).run_epoch(save=None)
+    torch.save(dict(recogniser.objective.named_buffers()), f"rank-{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("criterion", "utterances"), [("ctc", 1), ("ctc", 3), ("mix", 3), ("minimum-risk", 3)]
+)
+def test_a_rank_with_fewer_batches_has_the_same_prior(criterion, utterances):
+    keep_utterances(utterances)
+    prepare()
+    assert finish(*(start(epoch_of_rank, rank, criterion) for rank in (0, 1))) == [0, 0]
+    first, second = (torch.load(f"rank-{rank}.pt", weights_only=True) for rank in (0, 1))
+    [prior] = (value for name, value in first.items() if "prior" in name)
+    assert prior.std() > 0
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 def test_clipping_by_value_and_by_norm():
