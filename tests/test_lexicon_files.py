@@ -82,6 +82,8 @@ TITLES = [
     "Version 2.0",
     "Version 2\nRelease 2",
     "Created 2024-01-05",
+    "Version 2 (en)",
+    "n = 120",
     "English dictionary",
     "Русский словарь",
     "版本 20",
@@ -139,9 +141,11 @@ def test_an_extra_column_is_refused_however_late(read, column):
         ([f"{line.split()[0]} {line}" for line in LINES], "line 4: 'tack' has 'tack'"),
         ([*TABBED, "\tK AH"], "line 8: 'K' is a token, and there is no word before the tab"),
         (CLEAN.replace(" ", "\t") + "ta\tT AH\tn", "line 8: 'ta' has a tab before 'n'"),
-        (CLEAN.replace(" ", "\t") + "ta\tT\tAH\tnoun", "line 8: 'ta' has 'noun'"),
+        (CLEAN.replace(" ", "\t") + "ta\tT\tAE\tn", "line 8: 'ta' has a tab before 'n'"),
+        (CLEAN.replace(" ", "\t").replace("\n", "\tNOUN\n"), "line 1: 'a' has a tab before 'NOUN'"),
+        ("yes\tY\nno\tN\tX", "line 2: 'no' has a tab before 'X'"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_other_columns_are_refused(read, text, message):
     with pytest.raises(ValueError, match=rf"lexicon\.txt, {message}"):

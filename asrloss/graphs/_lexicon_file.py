@@ -17,7 +17,6 @@ from asrloss.graphs._tokens import DISAMBIGUATION, RESERVED
 _DECIMAL = re.compile(r"[-+]?(\d*[.,]\d+(e[-+]?\d+)?|\d+\.|\d+e[-+]\d+)|-\d+", re.ASCII | re.I)
 _VARIANT = re.compile(r"(.+)\([0-9]+\)")
 _CSV = re.compile(r'"[^"]+"|\S+[,;]|\S+ [0-9.]+[,;][^0-9]')
-_SECOND_TAB = re.compile(r"^\t|[ \t].*\t")
 # The digit after a vowel of ARPAbet, and the marks of IPA.
 _STRESS = re.compile(r"(?i)^(A[AEHOWXY]|AXR|E[HRY]|I[HXY]|O[WY]|U[HWX])[012](?=$|_)|[\u02c8\u02cc]")
 
@@ -30,8 +29,9 @@ def read_rows(
     tabbed: dict[int, tuple[str, int]] = {}
     for first, block in iter_blocks(path, encoding):
         rows += Rows(block, first).split()
-        lines = enumerate(block.split("\n") if "\t" in block else (), first)
-        tabbed.update((line, (text, 1)) for line, text in lines if _SECOND_TAB.search(text))
+        for line, text in enumerate(block.split("\n") if "\t" in block else (), first):
+            if text[:1] == "\t" or text.rpartition("\t")[0].split()[1:]:
+                tabbed[line] = text, 1
     rows = layout.without_comments(path, rows, table)
     if len(rows) > 1 and all(_CSV.match(" ".join([row[1], *row[2][:1]])) for row in rows):
         refuse(path, rows[0], "looks like CSV; separate the fields by spaces or tabs alone")

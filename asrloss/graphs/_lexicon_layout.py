@@ -49,9 +49,10 @@ class _Usual:
         return [f for f in new if _length(f) > (self.longest if _kinds(f) <= self.kinds else 2)]
 
     def resembles(self, fields: Collection[str]) -> bool:
-        alike = (not f[1:] or _kinds(f) <= self.kinds for f in fields if _kinds(f) != {"Nd"})
-        are_single = 1 < len(fields) == len("".join(fields))
-        return any(alike) or are_single or not self.tokens.isdisjoint(fields)
+        is_alike = any(not field[1:] or _kinds(field) <= self.kinds for field in fields)
+        if any(_kinds(field) == {"Nd"} and field[0] != "#" for field in fields):
+            is_alike = 1 < len(fields) == len("".join(fields))  # as X-SAMPA's digits are
+        return is_alike or not self.tokens.isdisjoint(fields)
 
 
 def without_comments(path: StrPath, rows: list[Row], table: Collection[str]) -> list[Row]:
@@ -82,10 +83,13 @@ def check_columns(path: StrPath, rows: list[Row], tabbed: dict[int, tuple[str, i
         if text and not text.endswith("\t" + " ".join(row[2])):
             ends = set(accumulate(len(split_fields(cell)) for cell in text.split("\t")))
             tabs += [(row, row[2][end - lead]) for end in ends if lead < end < lead + len(row[2])]
-    # Where tabs are what separates tokens, a line that mixes them with spaces must add no token.
-    if tabs and 2 * len(tabs) > sum(len(row[2]) - 1 for row in rows):
-        counts, widths = Counter(tokens_of(rows)), Counter(row for row, _ in tabs)
-        tabs = [(r, token) for r, token in tabs if widths[r] + 1 < len(r[2]) and counts[token] == 1]
+    widths = Counter(row for row, _ in tabs)
+    if max(widths.values(), default=0) > 1 and 2 * len(tabs) > sum(len(row[2]) - 1 for row in rows):
+        # Tabs separate the tokens, so only the looks of a last one can show another column.
+        usual = _Usual({token for row in rows for token in row[2][:-1]})
+        new = ((row, row[2][-1]) for row in widths if row[2][-1] not in usual.tokens)
+        odd = {(r, t): not _kinds(t) <= usual.kinds or usual.prose([t]) for r, t in new}
+        tabs = [(r, t) for (r, t), is_odd in odd.items() if is_odd or widths[r] + 1 < len(r[2])]
     if tabs:
         cause = "as if in another column, or after a word that holds a space"
         refuse(path, tabs[0][0], f"has a tab before {quote(tabs[0][1])}, {cause}; {_REMEDY}")
