@@ -134,7 +134,7 @@ def test_an_extra_column_is_refused_however_late(read, column):
         ([*TABBED, "ta\t5\tT AH"], "line 8: 'ta' has a tab before 'T'"),
         (
             ["\t".join(line.split("\t")[::-1]) for line in TABBED[1:6]],
-            "line 2: 'K' has a tab before",
+            "line 1: 'AE' has a tab before",
         ),
         ([f"{line} {i * 7}" for i, line in enumerate(LINES)], "line 1: .* a column of numbers"),
         ([f"{i} {line}" for i, line in enumerate(LINES)], "line 4: '3' has 'tack'"),

@@ -83,13 +83,13 @@ def check_columns(path: StrPath, rows: list[Row], tabbed: dict[int, tuple[str, i
         if text and not text.endswith("\t" + " ".join(row[2])):
             ends = set(accumulate(len(split_fields(cell)) for cell in text.split("\t")))
             tabs += [(row, row[2][end - lead]) for end in ends if lead < end < lead + len(row[2])]
-    widths = Counter(row for row, _ in tabs)
-    if max(widths.values(), default=0) > 1 and 2 * len(tabs) > sum(len(row[2]) - 1 for row in rows):
-        # Tabs separate the tokens, so only the looks of a last one can show another column.
-        usual = _Usual({token for row in rows for token in row[2][:-1]})
-        new = ((row, row[2][-1]) for row in widths if row[2][-1] not in usual.tokens)
-        odd = {(r, t): not _kinds(t) <= usual.kinds or usual.prose([t]) for r, t in new}
-        tabs = [(r, t) for (r, t), is_odd in odd.items() if is_odd or widths[r] + 1 < len(r[2])]
+    if tabs and 2 * len(tabs) > sum(len(row[2]) - 1 for row in rows):
+        # Tabs separate the tokens, so another column shows only by a last token that is new.
+        widths = Counter(row for row, _ in tabs)
+        usual = _Usual({t for row in rows for t in (row[2][:-1] if row in widths else row[2])})
+        is_column, new = max(widths.values()) == 1, {t for _, t in tabs} - usual.tokens
+        odd = {t for t in new if is_column or not _kinds(t) <= usual.kinds or usual.prose([t])}
+        tabs = [(r, t) for r, t in tabs if t in (new if widths[r] + 1 < len(r[2]) else odd)]
     if tabs:
         cause = "as if in another column, or after a word that holds a space"
         refuse(path, tabs[0][0], f"has a tab before {quote(tabs[0][1])}, {cause}; {_REMEDY}")
@@ -107,6 +107,7 @@ def check_tokens(path: StrPath, rows: list[Row]) -> None:
     kinds = Counter(chain.from_iterable(map(_kinds, counts.keys() - _PAUSES)))
     common = {kind for kind, count in kinds.items() if count >= min(3, max(kinds.values()))}
     plain = (row for row in suspects if any(_length(f) and _kinds(f) <= common for f in row[2]))
+    plain = (row for row in plain if not any(map(str.isdigit, row[2])))
     short = {t for t in tokens_of(suspects if common == {"Nd"} else plain) if _length(t) < 3}
     usual = _Usual((counts.keys() - new) | short, common)
     is_large, repeats = counts.total() >= 10 * len(counts), Counter(row[2] for row in suspects)
