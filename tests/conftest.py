@@ -77,6 +77,9 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    import torch
+
+    torch.default_generator.manual_seed(_turn(item))  # Or its draws would depend on earlier tests.
     if item.get_closest_marker("torchaudio"):
         try:
             import torchaudio  # noqa: F401

@@ -2,7 +2,6 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
-from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
@@ -14,7 +13,7 @@ BY_RANK = [Totals(0.1, 2**24 + 1, 3, 1, 2, 0, 4), Totals(2.5, 2, 5, 0, 1, 6, 0)]
 
 
 def _reduced(rank, store):
-    dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)
+    dist.init_process_group("gloo", store, world_size=2, rank=rank)
     try:
         return BY_RANK[rank].all_reduce()
     finally:
