@@ -4,9 +4,11 @@ Each `spell` returns one slot for each word, and the unknown words. The slots ar
 if there are no unknown words or the speller has an `oov` to put in their place.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 from asrloss._spellings import Spellings
@@ -87,11 +89,11 @@ class Pieces:
 
     def spell(self, words: list[str]) -> tuple[list[Slot], list[str]]:
         groups, unknown = self.split(words), []
-        if not all(map(self._knows, groups)):
+        if not self._knows(chain.from_iterable(groups)):
             unknown = [w for w in words if not all(map(self._knows, self.split([w])))]
             unknown = unknown or [" ".join(words)]
-        spelled = ([self.ids.get(piece, self.oov) for piece, _ in group] for group in groups)
-        return [((tuple(i for i in ids if i is not None), 0.0),) for ids in spelled], unknown
+        find, oov = self.ids.get, self.oov or 0
+        return [((tuple([find(i, oov) for i, _ in group]), 0.0),) for group in groups], unknown
 
     def split(self, words: list[str]) -> list[list[tuple[int, bytes]]]:
         """The model's pieces and what each writes, in a group for each word.
@@ -126,14 +128,17 @@ class Pieces:
 
     def _encode(self, text: str) -> list[tuple[int, bytes]]:
         """Each piece and what it writes; for an unknown one, the text that it stands for."""
-        names, texts = self.processor.encode(text, out_type=str), self.texts
+        pieces, texts = self.processor.encode(text), self.texts
+        if all(map(self.ids.__contains__, pieces)):
+            return [(i, texts[i]) for i in pieces]
+        names = self.processor.encode(text, out_type=str)
         return [
             (i, texts[i] if i in self.ids else name.replace(SPACE, " ").encode())
-            for i, name in zip(self.processor.piece_to_id(names), names, strict=True)
+            for i, name in zip(pieces, names, strict=True)
         ]
 
-    def _knows(self, pieces: list[tuple[int, bytes]]) -> bool:
-        return all(piece in self.ids for piece, _ in pieces)
+    def _knows(self, pieces: Iterable[tuple[int, bytes]]) -> bool:
+        return all(map(self.ids.__contains__, map(itemgetter(0), pieces)))
 
     @cached_property
     def processor(self) -> Any:
