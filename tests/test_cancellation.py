@@ -6,7 +6,7 @@ import pytest
 import torch
 from cases_options import CtcOptions, MmiOptions
 from criteria import CASES, Asg, AsgMatrix, Graphs, Mmi, MmiFsa, to_fsa
-from harness import Batch, Subject, assert_within, both_dtypes, expect, run
+from harness import CPU, Batch, Subject, assert_within, both_dtypes, expect, run
 
 import asrloss
 
@@ -70,6 +70,30 @@ def test_huge_weights_that_every_path_crosses(subject, dtype):
     with torch.no_grad():
         next(criterion.parameters())[0] = torch.finfo().min
     assert_within(criterion(*batch), expect(subject.case, batch, values=values).loss, 1e-5)
+
+
+@each({"asg": Asg(), "matrix": AsgMatrix()})
+def test_a_huge_weight_hides_no_lesser_one_that_only_the_transcript_crosses(subject):
+    criterion = subject.criterion()
+    criterion.transitions.data[0], criterion.transitions.data[3, 1] = torch.finfo().min, -1e9
+    assert criterion(subject.scores(6, 1), [[1, 2]]).item() == pytest.approx(1e9)
+
+
+@each(CASES)
+@pytest.mark.parametrize("level", [-1e20, 1e20, torch.finfo().min])
+def test_alignment_and_search_see_past_a_huge_frame(case, level):
+    subject = Subject(case, CPU)
+    criterion, scores, (target,) = (
+        subject.criterion(),
+        subject.scores(9, 1)[:, 0],
+        subject.ids([0, 1]),
+    )
+    found = []
+    for scores[1] in (0, level):
+        (best,) = asrloss.BeamDecoder(criterion, unit="token")(scores)
+        found.append((criterion.align(scores, target).labels.tolist(), best.labels.tolist()))
+    assert found[0] == found[1]
+    assert best.score == pytest.approx(level) or getattr(case, "from_logits", False)
 
 
 @each({"fsa": MmiFsa()})

@@ -16,7 +16,13 @@ from asrloss.cli._main import main
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text("utf-8")
-    for pattern in ("README.md", "CHANGELOG.md", "docs/*.md", "recipes/README.md", "recipes/*/README.md")
+    for pattern in (
+        "README.md",
+        "CHANGELOG.md",
+        "docs/*.md",
+        "recipes/README.md",
+        "recipes/*/README.md",
+    )
     for path in sorted(ROOT.glob(pattern))
 }
 API = dict(zip((asrloss, k2), PAGES["docs/api.md"].split("\n## `asrloss.fsa`\n"), strict=True))

@@ -84,6 +84,10 @@ def test_other_scores_or_another_graph_take_their_place():
     assert not criterion.state_dict()
     criterion.lm = learned(unigram(), seed=1)
     assert torch.equal(criterion.state_dict()["lm_scores"], randn(3, seed=1))
+    for listed in (torch.nn.Module.parameters, lambda module: module.state_dict().values()):
+        holder = torch.nn.ModuleList([asrloss.LFMMILoss(unigram())])
+        learned(holder[0].lm)
+        torch.testing.assert_close(list(listed(holder)), [randn(3)])
 
 
 def test_what_was_stored_without_them_opens():

@@ -81,7 +81,15 @@ def test_where_only_the_decoder_has_the_lexicon_or_none_has():
             "lm is over other symbols: it lacks 10 of the 11 tokens",
         ),
         (PHONES, ["a chat est sur le tapis"], "word", "lm is over other symbols: it lacks"),
-        (LETTERS, ["a THE CAT SAT ON MY MAT"], "word", "tokens cannot spell 6 of its 7 words"),
+        (LETTERS, ["a THE CAT SAT ON MY MAT AND ATE HIS HAT"], "word", "spell 10 of its 11 words"),
+        (LETTERS, [[*"acehmnorst", "<space>"]], "token", "lacks the token '|', which parts words"),
+        (LETTERS, [[*"acehmnorst", "<space>"]], "word", "lm is over tokens, such as '<space>'"),
+        (
+            PHONES,
+            [[*"ACEHM", *(f"w{n}" for n in range(9))]],
+            "token",
+            "it lacks 5 of the 10 tokens",
+        ),
     ],
 )
 def test_symbols_of_another_model_or_language(lexicon, lm, unit, message):
@@ -89,7 +97,22 @@ def test_symbols_of_another_model_or_language(lexicon, lm, unit, message):
         BeamDecoder(CTCLoss(lexicon=lexicon), lm=model(lm), unit=unit)
 
 
-@pytest.mark.parametrize("symbols", ["cat", "acehmnorst|" + "bdfgijklpquvwxyz0123456789.,;:!?"])
+@pytest.mark.parametrize("symbols", ["cat|", "acehmnorst|" + "bdfgijklpquvwxyz0123456789.,;:!?"])
 def test_a_model_of_fewer_or_more_tokens_serves(symbols):
     decoder = BeamDecoder(CTCLoss(lexicon=LETTERS), lm=model([list(symbols)]), unit="token")
     assert decoder(peaks(LETTERS.encode("the cat"), 12, 30))[0].text == "the cat"
+
+
+def test_ids_of_a_larger_vocabulary():
+    with pytest.raises(ValueError, match="it has 12, which is past the last token"):
+        BeamDecoder(CTCLoss(lexicon=LETTERS), lm=NGram.estimate([[1, 12]], 2))
+
+
+@pytest.mark.filterwarnings("ignore:the tokens cannot spell")
+@pytest.mark.parametrize("extra", ["<sil>", "SIL"])
+def test_words_that_are_tokens_beside_a_symbol_that_is_no_word(extra):
+    whole = Lexicon({"y": [["y"]], "n": [["n"]]}, silence="SIL")
+    for lexicon in (whole, Lexicon.from_characters("yn")):
+        criterion = CTCLoss(lexicon=lexicon)
+        scores = peaks(lexicon.encode("y n"), criterion.num_outputs, 30)
+        assert BeamDecoder(criterion, lm=model([["y", "n", extra]]))(scores)[0].text == "y n"

@@ -63,6 +63,21 @@ def test_a_resumed_run_does_not_take_a_file_that_came_meanwhile_for_its_own(name
     assert files_in("run") == before
 
 
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_a_resumed_run_replaces_no_file_named_as_a_later_epoch(is_copy, monkeypatch):
+    settings = "out=run", "epochs=3", "checkpoint.keep=3"
+    with monkeypatch.context() as patch:
+        first = [_run._progress_line, mock.Mock(side_effect=KeyboardInterrupt)]
+        patch.setattr(_run, "_progress_line", lambda *line: first.pop(0)(*line))
+        invoke(*settings)
+    Path("run/epoch-3.pt").write_bytes(Path("run/last.pt").read_bytes() if is_copy else b"mine")
+    before = files_in("run")
+    assert "epoch-3.pt is in the way" in refusal(*settings, "resume=true")
+    assert files_in("run") == before
+    Path("run/epoch-3.pt").unlink()
+    assert invoke(*settings, "resume=true").exit_code == 0
+
+
 def test_the_users_own_config_in_the_folder_stays_as_it_is():
     put("run", "metrics.jsonl")
     text = f"# Why these settings.\n{dump_config(resolve_units(configure('out=run')))}"

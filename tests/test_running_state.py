@@ -19,7 +19,6 @@ RUNNING = {
     "prior": with_prior,
     "schedule": lambda: asrloss.STCLoss(0.1, final_insertion_prob=0.9, half_life=1),
     "sampled-risk": lambda: asrloss.MinimumRiskLoss(with_prior(), criterion_weight=0.5),
-    "compiled-prior": lambda: torch.compile(with_prior(), backend="aot_eager", fullgraph=True),
 }
 TARGETS = torch.tensor([[1, 2], [3, 3]]), None, torch.tensor([2, 2])
 
@@ -43,7 +42,7 @@ def train(criterion, wrap):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("name", RUNNING)
 def test_a_checkpoint_changes_nothing(name, reentrant):
-    plain = train(RUNNING[name](), lambda function, *inputs: function(*inputs))
+    plain = train(RUNNING[name](), plainly)
     found = train(RUNNING[name](), lambda *call: checkpoint(*call, use_reentrant=reentrant))
     torch.testing.assert_close(found, plain)
     assert not torch.equal(*(next(iter(plain[k].values())) for k in (2, 5))), "the state moves"
@@ -57,6 +56,72 @@ def test_a_call_without_gradients_moves_nothing(name, mode):
     with mode():
         criterion(randn(6, 2, 4), *TARGETS)
     torch.testing.assert_close(criterion.state_dict(), before, rtol=0, atol=0)
+
+
+def plainly(function, *inputs):
+    return function(*inputs)
+
+
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend="aot_eager", fullgraph=True)
+
+
+def two_steps(loss_of):
+    """The gradients and the prior. `loss_of(criterion)` gives a function of the scores."""
+    criterion, scores = with_prior(), (3 * randn(2, 6, 2, 4)).requires_grad_()
+    function = loss_of(criterion)
+    for each in scores:
+        function(each).backward()
+    return scores.grad, criterion.log_prior
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("outermost", ["checkpoint", "compile"])
+def test_a_compiled_call_under_a_checkpoint(outermost, reentrant):
+    def loss_of(criterion):
+        def call(scores):
+            return criterion(scores.log_softmax(2), *TARGETS).square()
+
+        if outermost == "compile":
+            return compiled(lambda scores: checkpoint(call, scores, use_reentrant=reentrant))
+        inner = compiled(call)
+        return lambda scores: checkpoint(inner, scores, use_reentrant=reentrant)
+
+    wanted = two_steps(lambda each: lambda x: each(x.log_softmax(2), *TARGETS).square())
+    torch.testing.assert_close(two_steps(loss_of), wanted)
+
+
+def test_a_compiled_step_with_a_call_that_only_watches():
+    def loss_of(criterion):
+        def step(scores):
+            with torch.no_grad():
+                watched = criterion(scores.flip(2), *TARGETS)
+            return watched * criterion(scores, *TARGETS)
+
+        return step
+
+    torch.testing.assert_close(two_steps(lambda each: compiled(loss_of(each))), two_steps(loss_of))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_region_that_reads_the_prior_and_calls_that_are_seeded_alike(reentrant):
+    def by(wrap):
+        def loss_of(criterion):
+            def region(scores):
+                shares = criterion.posteriors(scores, *TARGETS)
+                return criterion(scores, criterion.decode(scores)) + (shares * scores).sum()
+
+            def seeded(scores):
+                torch.manual_seed(1)
+                return wrap(region, scores)
+
+            return lambda scores: seeded(scores) + 2 * seeded(scores.flip(2))
+
+        return two_steps(loss_of)
+
+    found = by(lambda *call: checkpoint(*call, use_reentrant=reentrant))
+    torch.testing.assert_close(found, by(plainly))
 
 
 def test_a_repeat_that_cannot_be_recognised_is_an_error():

@@ -11,7 +11,7 @@ from asrloss.engine._runtime import native
 from asrloss.graphs._arpa import BEGIN, END
 from asrloss.graphs._lexicon import Lexicon
 from asrloss.graphs._lm_symbols import (
-    LEAST_OVERLAP,
+    FEW,
     IsWord,
     require_overlap,
     require_tokens,
@@ -63,7 +63,7 @@ def lexicon_tree(lexicon: Lexicon, ids: Mapping[int, int], lm: NGram | None) -> 
     separator = ids.get(getattr(speller, "separator", _NONE), _NONE)
     # Characters with nothing between words are as good as words.
     if lm is not None and not (isinstance(speller, Characters) and separator == _NONE):
-        require_words(lm, lexicon.tokens, spells(lexicon))
+        require_words(lm, lexicon.tokens, spells(lexicon), lexicon.silence)
     if isinstance(speller, Dictionary):
         names = [word for word in speller.words if word not in (BEGIN, END, "<eps>")]
         if lm is not None:
@@ -165,7 +165,7 @@ def _spellings(
             unspelled.append(words[n])
         for symbols, weight, place in spellings:
             yield symbols, n, symbol, weight, place
-    if unspelled and len(words) - len(unspelled) < LEAST_OVERLAP * len(words):
+    if unspelled and len(words) - len(unspelled) <= FEW * len(words):
         raise ValueError(
             f"lm is over other symbols: the tokens cannot spell {len(unspelled)} of its "
             f"{len(words)} words, such as {unspelled[0]!r}; check the letter case"

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from asrloss._arguments import describe
+from asrloss.engine._eager import refuse_transforms
 from asrloss.fsa._gather import host, rows_of
 from asrloss.fsa._ragged_tensor import RaggedTensor
 from asrloss.fsa._validate import check_arcs
@@ -38,6 +39,7 @@ class Storage:
     def _assemble(
         self, arcs: Any, arc_splits: Any, num_states: Any, scores: Any, is_vector: bool
     ) -> None:
+        refuse_transforms()
         # Always a copy, or relabelling one graph could change another behind its cache.
         table = np.array(arcs.numpy() if torch.is_tensor(arcs) else arcs, np.int32, order="C")
         if not isinstance(scores, torch.Tensor):

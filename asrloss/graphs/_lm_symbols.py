@@ -9,10 +9,11 @@ from asrloss.graphs._lexicon import Lexicon
 from asrloss.graphs._ngram import UNKNOWN, NGram, Symbol
 from asrloss.graphs._spellers import SPACE
 
-# A few words, such as "a", are also tokens. More words than this share make a model of words.
-_WORD_SHARE = 0.1
+# The share of symbols that can match or differ by chance, as the word "a" is also a token.
+FEW = 0.1
 # One side may be far larger than the other, but then it holds this share of the smaller.
-LEAST_OVERLAP = 0.25
+_LEAST_OVERLAP = 0.25
+_SPACES = (" ", "|", "<space>", SPACE)  # what models of characters write between words
 
 IsWord = Callable[[str], bool]
 
@@ -30,21 +31,34 @@ def require_tokens(lm: NGram, tokens: Collection[Symbol], is_word: IsWord, remed
     """`lm` must be a model of `tokens`, and not of the words that they spell."""
     known, others = _divide(lm, tokens)
     words = [symbol for symbol in others if isinstance(symbol, str) and is_word(symbol)]
-    if len(words) > _WORD_SHARE * (len(words) + len(known)):
+    if len(words) > FEW * (len(words) + len(known)):
         raise ValueError(
             f"lm is over words, such as {max(words, key=len)!r}, but must be over tokens; {remedy}"
         )
     require_overlap(lm, list(tokens), "tokens")
+    missing = [token for token in tokens if token not in UNKNOWN and lm._find(token) is None]
+    if space := next((token for token in missing if token in _SPACES), None):
+        raise ValueError(
+            f"lm lacks the token {space!r}, which parts words; give the lexicon the lm's own name "
+            "for it, by word_separator= or tokens="
+        )
+    if others and not lm._is_over_strings and max(map(int, others)) > max(map(int, tokens)):
+        raise ValueError(f"lm is over other ids: it has {others[-1]}, which is past the last token")
+    if len(others) > len(known) and len(missing) > FEW * len(tokens):
+        raise _other_symbols(missing, len(tokens), "tokens", others)
 
 
-def require_words(lm: NGram, tokens: Collection[Symbol], is_word: IsWord) -> None:
+def require_words(
+    lm: NGram, tokens: Collection[Symbol], is_word: IsWord, silence: str | None = None
+) -> None:
     """`lm` must not be a model of `tokens`, unless those are words too."""
     known, others = _divide(lm, tokens)
     if len(known) <= len(others):
         return
     words = sum(is_word(str(symbol)) for symbol in others)
-    strays = [symbol for symbol in (*known, *others) if not is_word(str(symbol))]
-    if strays and words <= _WORD_SHARE * (words + len(known)):
+    suspects = [*known, *(symbol for symbol in others if symbol in _SPACES)]
+    strays = [symbol for symbol in suspects if symbol != silence and not is_word(str(symbol))]
+    if strays and words <= FEW * (words + len(known)):
         raise ValueError(
             f"lm is over tokens, such as {strays[0]!r}, but must be over words; "
             'give a model of words, or unit="token"'
@@ -66,11 +80,17 @@ def require_overlap(lm: NGram, labels: Sequence[Symbol], what: str) -> None:
             f"lm has {len(recased)} of the {what}, such as {recased[0]!r}, only in another letter "
             "case; write both in the same one"
         )
-    if not found or found < LEAST_OVERLAP * min(len(labels), len(symbols)):
-        raise ValueError(
-            f"lm is over other symbols: it lacks {len(missing)} of the {len(labels)} {what}, such "
-            f"as {missing[0]!r}, and has {list(symbols[-3:])} and the like"
-        )
+    if not found or found < _LEAST_OVERLAP * min(len(labels), len(symbols)):
+        raise _other_symbols(missing, len(labels), what, symbols)
+
+
+def _other_symbols(
+    missing: Sequence[Symbol], count: int, what: str, symbols: Sequence[Symbol]
+) -> ValueError:
+    return ValueError(
+        f"lm is over other symbols: it lacks {len(missing)} of the {count} {what}, such as "
+        f"{missing[0]!r}, and has {list(symbols[-3:])} and the like"
+    )
 
 
 def _symbols(lm: NGram) -> list[Symbol]:

@@ -23,7 +23,7 @@ from asrloss.graphs._lexicon import Lexicon
 from asrloss.graphs._targets import PreparedTargets, Targets, as_batch, prepare
 from asrloss.graphs._topology import Topology, check_tokens
 from asrloss.losses._alignment import align, occupancies
-from asrloss.losses._running import awaits_backward, step_of
+from asrloss.losses._running import draw, is_new_step, use
 from asrloss.losses._spans import Timer
 from asrloss.losses._stats import Stats
 
@@ -115,17 +115,12 @@ class BaseCriterion(StoredModule, abc.ABC):
     def _advance(self, frames: Frames) -> None:
         """Move `_running_state`, after a call has used it."""
 
-    def _training_losses(
-        self, frames: Frames, targets: PreparedTargets
-    ) -> tuple[torch.Tensor, Scored]:
-        state = self._running_state()
-        if state is None or "held" in self._derived or is_dry_run() or not awaits_backward():
-            return self._losses(frames, targets)
-        with step_of(state, self._derived.get("state address", state.data_ptr())) as is_new:
-            found = self._losses(frames, targets)
-        if is_new:
-            self._advance(frames)
-        return found
+    def _is_running(self) -> bool:
+        return not (self._running_state() is None or "held" in self._derived or is_dry_run())
+
+    def _as_seen(self, state: torch.Tensor) -> torch.Tensor:
+        """`_running_state` for this call, which in a checkpoint's repeat is an earlier one."""
+        return use(state, id(self), draw()).state if self._is_running() else state
 
     def _prepare(self, targets: Targets, target_lengths: Integers | None) -> PreparedTargets:
         return prepare(targets, target_lengths, self.lexicon)
@@ -235,7 +230,9 @@ class BaseCriterion(StoredModule, abc.ABC):
         reduction = choice("reduction", self.reduction, _REDUCTIONS)
         factors = self._factors(targets) if frames.device.type == "cpu" else None
         if factors is None:
-            losses, scored = self._training_losses(frames, targets)
+            losses, scored = self._losses(frames, targets)
+            if self._is_running() and is_new_step():
+                self._advance(frames)
         else:
             shape = (len(targets),) if reduction == "none" and frames.batched else ()
             is_normalized = factors == (-1.0, 1.0) and self._is_never_negative(targets)

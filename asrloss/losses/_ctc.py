@@ -152,10 +152,11 @@ class CTCLoss(Criterion):
 
     def _through_operator(self, call: Any) -> torch.Tensor:
         prior = getattr(self, "log_prior", None) if self.prior_scale else None
-        learns = self._running_state() is not None and "held" not in self._derived
+        learns = self._is_running()
         loss, log_prior = _ctc_op.call(
             call,
             log_prior=prior,
+            owner=id(self) if learns else 0,
             blank=self.blank,
             reduction=self.reduction,
             zero_infinity=bool(self.zero_infinity),
@@ -210,7 +211,7 @@ class CTCLoss(Criterion):
                 f"log_prior must have num_outputs={self.num_outputs} values, "
                 f"not the shape {tuple(self.log_prior.shape)}"
             )
-        return -self.prior_scale * widen(self.log_prior)
+        return -self.prior_scale * widen(self._as_seen(self.log_prior))
 
     def _running_state(self) -> torch.Tensor | None:
         learns = self.training and self.prior_scale > 0 and self.prior_momentum > 0
@@ -288,15 +289,14 @@ def _from_operator(
 ) -> CTCLoss:
     criterion = CTCLoss(num_tokens=num_tokens if token_ids is None else None, **options)
     if log_prior is not None:
-        criterion.register_buffer("log_prior", log_prior.clone())
-        criterion._derived["state address"] = log_prior.data_ptr()
+        criterion.log_prior = log_prior
     criterion.prior_scale, criterion.prior_momentum = prior_scale, prior_momentum
     if token_ids is not None:  # all that tensor targets need of a lexicon
         blank = None if criterion.topology == "chain" else criterion.blank
         tokens = tuple(sorted(set(token_ids) - {blank}))
         criterion.num_tokens = len(tokens)
         criterion._derived["topology"] = Topology(criterion.topology, tokens, blank)
-    return criterion
+    return criterion.eval()
 
 
 _ctc_op.implement(_from_operator)

@@ -11,15 +11,19 @@ from typing import Any
 
 import torch
 
-from asrloss.losses._running import awaits_backward
+from asrloss.engine._frames import Frames
+from asrloss.losses._priors import update_prior
+from asrloss.losses._running import draw, use
 
 # From `blank` to `from_logits` the names are those of `CTCLoss`. `token_ids` are a lexicon's.
+# A prior that moves has a `number` and an `owner`, as in _running.py.
 _SCHEMA = (
     "ctc_loss(Tensor scores, Tensor targets, Tensor? input_lengths, Tensor? target_lengths, "
-    "Tensor? log_prior, bool wants_gradient, *, int blank=0, str reduction='mean', "
+    "Tensor? log_prior, bool wants_gradient, Tensor? number=None, *, "
+    "int blank=0, str reduction='mean', "
     "bool zero_infinity=False, str topology='standard', int? num_tokens=None, "
     "int[]? token_ids=None, bool batch_first=False, float delay_penalty=0., float prior_scale=0., "
-    "float prior_momentum=0., bool from_logits=False, bool grad_enabled=True) "
+    "float prior_momentum=0., bool from_logits=False, int owner=0, bool grad_enabled=True) "
     "-> (Tensor, Tensor, Tensor)"
 )
 
@@ -49,9 +53,10 @@ def call(
     scores, targets, input_lengths, target_lengths = arguments
     wants_gradient = torch.is_grad_enabled() and scores.requires_grad
     lengths = _as_tensor(input_lengths), _as_tensor(target_lengths)
+    number = draw() if options.get("owner") else None
     options["grad_enabled"] = torch.is_grad_enabled()
     loss, _, log_prior = torch.ops.asrloss.ctc_loss(
-        scores, targets.detach(), *lengths, log_prior, wants_gradient, **options
+        scores, targets.detach(), *lengths, log_prior, wants_gradient, number, **options
     )
     return loss, log_prior
 
@@ -65,7 +70,7 @@ def _as_tensor(lengths: torch.Tensor | Sequence[Any] | None) -> torch.Tensor | N
 
 
 def implement(build: Callable[..., torch.nn.Module]) -> None:
-    """`build(log_prior, **options)` makes the criterion, with a copy of the prior."""
+    """`build(log_prior, **options)` makes the criterion, in evaluation mode."""
 
     def kernel(
         scores: torch.Tensor,
@@ -74,10 +79,13 @@ def implement(build: Callable[..., torch.nn.Module]) -> None:
         target_lengths: torch.Tensor | None,
         log_prior: torch.Tensor | None,
         wants_gradient: bool,
+        number: torch.Tensor | None = None,
+        *,
+        owner: int = 0,
+        grad_enabled: bool = True,
         **options: Any,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        if not (options.pop("grad_enabled", True) or awaits_backward()):
-            options["prior_momentum"] = 0.0
+        seen = None if log_prior is None or number is None else use(log_prior, owner, number)
         # Leaving inference mode turns autograd on again, which torch turns off inside a kernel.
         # The hooks keep this small graph from a surrounding activation checkpoint.
         with (
@@ -87,12 +95,17 @@ def implement(build: Callable[..., torch.nn.Module]) -> None:
         ):
             # In half precision the gradient would underflow before a GradScaler's factor comes.
             leaf = scores.detach().to(_precision(scores)).requires_grad_(wants_gradient)
-            criterion = build(log_prior, **options)
+            criterion = build(log_prior if seen is None else seen.state, **options)
             loss = criterion(leaf, targets, input_lengths, target_lengths)
             gradient = (
                 torch.autograd.grad(loss.sum(), leaf)[0] if wants_gradient else leaf.new_empty(0)
             )
-        prior = scores.new_empty(0) if log_prior is None else criterion.get_buffer("log_prior")
+        prior = scores.new_empty(0) if log_prior is None else log_prior.clone()
+        # The first pass of a reentrant checkpoint looks like `no_grad`, so its repeat does this.
+        if seen is not None and grad_enabled and not seen.has_moved:
+            seen.has_moved = True
+            frames = Frames(scores.detach(), input_lengths, options.get("batch_first", False))
+            update_prior(prior, frames, options["prior_momentum"], None)
         return loss.detach().clone(), gradient.contiguous(), prior
 
     _library.impl("ctc_loss", kernel, "CompositeExplicitAutograd")
@@ -113,6 +126,7 @@ def _shapes(
     target_lengths: torch.Tensor | None,
     log_prior: torch.Tensor | None,
     wants_gradient: bool,
+    number: torch.Tensor | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     each = options.get("reduction") == "none" and scores.ndim == 3
@@ -140,4 +154,4 @@ def _backward(ctx: Any, upstream: torch.Tensor, *unused: Any) -> tuple[torch.Ten
         upstream = upstream[:, None, None] if ctx.batch_first else upstream[:, None]
     # Arithmetic on a loss of +inf sends NaN back, and still no path must mean no gradient.
     product = torch.where(gradient == 0, 0, gradient * upstream)
-    return product.to(ctx.dtype), None, None, None, None, None
+    return product.to(ctx.dtype), *[None] * (len(ctx.needs_input_grad) - 1)

@@ -24,11 +24,23 @@ class OwnsGraphScores(StoredModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._adopt_all()
+
+    # A caller may give a graph other scores at any time. Parameters are listed by way of these.
+    def named_modules(self, *arguments: Any, **options: Any) -> Any:
+        self._adopt_all()
+        return super().named_modules(*arguments, **options)
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        self._adopt_all()
+        super()._save_to_state_dict(*arguments)
+
+    def _adopt_all(self) -> None:
         for name in self._GRAPHS:
             self._adopt(name)
 
     def _adopt(self, name: str) -> None:
-        graph, adopted = getattr(self, name), vars(self).setdefault("_adopted", {})
+        graph, adopted = getattr(self, name, None), vars(self).setdefault("_adopted", {})
         scores = graph.scores if isinstance(graph, Fsa) else None
         if name in adopted and adopted[name][0] is not scores:
             del adopted[name], self._parameters[f"{name}_scores"]
@@ -38,7 +50,7 @@ class OwnsGraphScores(StoredModule):
 
     def _current(self, name: str) -> Any:
         """The attribute. torch may have put another tensor in the place of its parameter."""
-        self._adopt(name)  # and the caller may have given the graph other scores
+        self._adopt(name)
         graph, scores = getattr(self, name), getattr(self, f"{name}_scores", None)
         if scores is not None and scores is not graph.scores:
             graph = copy.copy(graph)
@@ -53,6 +65,7 @@ class OwnsGraphScores(StoredModule):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
     ) -> None:
+        self._adopt_all()
         if local_metadata.get("version", 1) < 2:
             for name, parameter in self._parameters.items():
                 if name.removesuffix("_scores") in self._GRAPHS:

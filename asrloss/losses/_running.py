@@ -1,51 +1,62 @@
-"""State that each training call moves, such as a prior, under activation checkpointing.
+"""State that training calls move, such as a prior, under activation checkpointing.
 
-A checkpoint makes a call again during the backward pass. The repeat must see the state that the
-first call saw, and must not move it. All that links the two is torch's generator, which a
-checkpoint rewinds: so each call draws a number, and its repeat draws the same.
+A checkpoint makes its calls again during the backward pass. A repeat must see the state that the
+first call saw, and must not move it again. All that links the two is torch's generator, which a
+checkpoint rewinds: so each use of the state draws a number, and its repeat draws the same.
 """
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
+import dataclasses
+from collections import deque
 
 import torch
 
-_MOST_PENDING = 256  # calls between one and its backward pass
-_seen: OrderedDict[tuple[int, int], torch.Tensor] = OrderedDict()
+_MOST_PENDING = 256  # uses between one and its repeat
 
 
-def awaits_backward() -> bool:
+@dataclasses.dataclass
+class Use:
+    key: tuple[int, int]  # the criterion's id, and the number that it drew
+    state: torch.Tensor
+    is_repeated: bool = False
+    has_moved: bool = False  # for the compiled operator, which may have to leave that to the repeat
+
+
+_uses: deque[Use] = deque(maxlen=_MOST_PENDING)
+
+
+def draw() -> torch.Tensor:
+    return torch.randint(2**62, (), device="cpu")
+
+
+def use(state: torch.Tensor, owner: int, number: torch.Tensor) -> Use:
+    """A record of `state`, or in a backward pass the one that this use repeats."""
+    key = owner, int(number)
+    if not _is_in_backward():
+        _uses.append(found := Use(key, state.clone()))
+        return found
+    # Several have one key if the generator was seeded alike. Backward takes the latest first.
+    same = [each for each in reversed(_uses.copy()) if each.key == key]
+    if not same:
+        raise RuntimeError(
+            "a criterion with a running prior or a schedule was called in a backward pass, and "
+            f"repeats none of the last {_MOST_PENDING} such calls; checkpoint it with "
+            "preserve_rng_state=True, or call it outside the checkpoint"
+        )
+    found = next((each for each in same if not each.is_repeated), same[0])
+    found.is_repeated = True
+    return found
+
+
+def is_new_step() -> bool:
     """Whether gradients are enabled, or this is the first pass of a reentrant checkpoint.
 
     That runs in an autograd function, which unlike `no_grad` turns forward mode off too.
     """
     is_plain = torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
-    return torch.is_grad_enabled() or not is_plain
+    return (torch.is_grad_enabled() or not is_plain) and not _is_in_backward()
 
 
-@contextmanager
-def step_of(state: torch.Tensor, owner: int) -> Iterator[bool]:
-    """Yields whether this call is a new one. For a repeat, `state` is as the first call had it."""
-    key = owner, int(torch.randint(2**62, (), device="cpu"))
-    if torch._C._current_graph_task_id() == -1:  # not in a backward pass
-        _seen.pop(key, None)
-        _seen[key] = state.clone()
-        if len(_seen) > _MOST_PENDING:
-            _seen.popitem(last=False)
-        yield True
-        return
-    if key not in _seen:
-        raise RuntimeError(
-            "a criterion with a running prior or a schedule was called in a backward pass, and "
-            f"repeats none of its last {_MOST_PENDING} calls; checkpoint it with "
-            "preserve_rng_state=True, or call it outside the checkpoint"
-        )
-    present = state.clone()
-    state.copy_(_seen[key])
-    try:
-        yield False
-    finally:
-        state.copy_(present)
+def _is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

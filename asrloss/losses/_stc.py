@@ -68,9 +68,8 @@ class STCLoss(StarCriterion):
         first, final = self.insertion_prob, self.final_insertion_prob
         if self.steps is None or final is None or self.half_life is None:
             return torch.tensor([first], dtype=torch.float64, device="cpu").log()
-        return (
-            final + (first - final) * torch.exp2(-widen(self.steps)[None] / self.half_life)
-        ).log()
+        steps = widen(self._as_seen(self.steps))[None]
+        return (final + (first - final) * torch.exp2(-steps / self.half_life)).log()
 
     def _stars(self, scores: Frames, topology: Topology, targets: PreparedTargets) -> Stars:
         check_tokens(targets, topology)

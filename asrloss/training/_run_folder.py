@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ import yaml
 from asrloss.training._config import Config, flatten
 from asrloss.training._config_file import dump_config, dump_settings, load_config
 from asrloss.training._files import PARTIAL, atomic_write, check_free, locked, writing
+from asrloss.training._stored import load_stored
 
 DEFAULT_ROOT = Path("exp")
 CONFIG = "config.yaml"
@@ -96,13 +98,23 @@ def check_out(config: Config) -> dict[str, Any] | None:
         check_same(load_config(out / CONFIG), config)
         if (out / RESULTS).exists():
             return _record((out / RESULTS).read_bytes(), str(out / RESULTS), "test")
-    written_after = _WRITTEN_AFTER | {path.name: METRICS for path in checkpoints_of(out)}
-    paths = [out / name for name, earlier in written_after.items() if not (out / earlier).exists()]
+    paths = [out / name for name, earlier in _WRITTEN_AFTER.items() if not (out / earlier).exists()]
+    kept = range(1, config.epochs + 1)[::-1][: config.checkpoint.keep]
+    paths += [epoch_checkpoint(out, epoch) for epoch in kept if not _has_saved(out, epoch)]
     paths += [out / name for name in (CONFIG, RESULTS) if not (out / CONFIG).exists()]
     if config.log.tensorboard and not (out / EVENTS).is_dir():
         paths.append(out / EVENTS)
     check_free(paths, "out=")
     return None
+
+
+def _has_saved(folder: Path, epoch: int) -> bool:
+    """Whether the file of that epoch is one that the folder's run saved, and no copy of another."""
+    with suppress(OSError, ValueError):
+        saved = load_stored(epoch_checkpoint(folder, epoch), "checkpoint", sys.maxsize, ["epoch"])
+        is_own = saved["epoch"] == epoch and not saved.get("training")
+        return is_own and (folder / METRICS).exists()
+    return False
 
 
 def _record(text: bytes, source: str, key: str) -> dict[str, Any]:

@@ -11,6 +11,9 @@
 namespace asrloss::cpu {
 namespace {
 
+// exp underflows to zero below this, and takes its slow path to say so.
+constexpr double kLowestExponent = -708;
+
 // Loads a frame and returns its reference, the best score. Taking it out keeps an offset that all
 // paths share from drowning their differences.
 template <class Real>

@@ -20,9 +20,6 @@ constexpr float kNegligible = 0x1p-64F;
 // The most terms that a plain float32 sum may have. Longer ones go in runs, or keep what they lose.
 constexpr int32_t kRun = 32;
 
-// exp underflows to zero below this, and takes its slow path to say so.
-constexpr double kLowestExponent = -708;
-
 // Rounding is usually even-handed, but a term below half a unit in the last place is always lost,
 // and a confident model has such terms in every frame. This is the most that a log total can lose
 // when each frame rounds `roundings` times along a path.

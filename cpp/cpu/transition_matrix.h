@@ -17,6 +17,11 @@ namespace asrloss::cpu {
 
 constexpr int64_t kPanel = kRun;  // rows of the matrix that are stored and multiplied together
 
+// False if value + weight is surely below `bound`, or is -inf. It spares most of the exact sums.
+inline bool may_reach(Wide value, double weight, double bound) {
+  return value.high + weight + 1e-14 * (std::abs(value.high) + std::abs(weight)) >= bound;
+}
+
 struct TransitionMatrix {
   const double* logs;
   int64_t size;
@@ -41,9 +46,7 @@ struct TransitionMatrix {
     const double* weights = into(column);
     Move best{value(column) + weights[column], column};
     for (int64_t j = 0; j < size; ++j) {
-      const double high = value(j).high;
-      const double rounding = 1e-14 * (std::abs(high) + std::abs(weights[j]));
-      if (!(high + weights[j] + rounding >= best.value.high)) continue;
+      if (!may_reach(value(j), weights[j], best.value.high)) continue;
       if (const Wide sum = value(j) + weights[j]; sum > best.value) best = {sum, j};
     }
     return best;

@@ -9,6 +9,8 @@ namespace asrloss::cpu {
 namespace {
 
 constexpr Wide kNoPath{-kInfinity};
+// Terms this far below the best of a sum do not change it in float64, however many there are.
+constexpr double kNegligibleLog = -50;
 
 template <class Real>
 double best_score(const Utterance<Real>& utterance, int32_t frame, int64_t size) {
@@ -154,8 +156,8 @@ class MatrixRecursion {
     const double* weights = matrix_.into(column);
     double sum = 0;
     for (int64_t j = 0; j < size_; ++j) {
-      const double log = weights[j] > -kInfinity ? before[j].value + weights[j] - best : -kInfinity;
-      sum += shares_[j] = log > kLowestExponent ? std::exp(log) : 0;
+      const bool counts = may_reach(before[j].value, weights[j], best.high + kNegligibleLog);
+      sum += shares_[j] = counts ? std::exp(before[j].value + weights[j] - best) : 0;
     }
     for (int64_t j = 0; j < size_; ++j) shares_[j] /= sum;
     return best + std::log(sum);

@@ -31,7 +31,7 @@ ASRLOSS_DEVICE double level_frames(const Call& call, int64_t n, int64_t terms) {
     sum = sum_across_warp(sum);
     if (lane_in_warp() != 0) continue;
     item(term).total.modest += modest;
-    item(term).total.huge += huge;
+    item(term).total.add(huge);
   }
   return sum;
 }

@@ -249,6 +249,8 @@ class Search {
     std::vector<Sentence> sentences;
     for (int32_t at = next_.states[end].best; at != kNone; at = next_.histories[at].next) {
       sentences.push_back(trace_.read(next_.histories[at], tree_, scores_.frames));
+      double& score = sentences.back().path.score;
+      score = scores_.with_levels(score, moves_.columns());
     }
     return sentences;
   }

@@ -1,25 +1,56 @@
 #include "decoding/path.h"
 
+#include <algorithm>
+#include <cmath>
 #include <stdexcept>
 
 #include "fsa/floats.h"
+#include "fsa/totals.h"
 
 namespace asrloss::decoding {
 namespace {
 
 bool is_usable(double value) { return value < -kImpossible; }
 
+// Copies a frame's `columns`, and returns their level, or NaN.
+double load_frame(const Scores& scores, int32_t frame, const std::vector<int32_t>& columns,
+                  std::vector<double>& out) {
+  const char* row = scores.data + frame * scores.frame_stride;
+  bool any_modest = false;
+  bool any_high = false;
+  for (size_t i = 0; i < columns.size(); ++i) {
+    out[i] = load_float(row + columns[i] * scores.column_stride, scores.is_double);
+    any_modest |= out[i] >= -kHuge;
+    any_high |= !(out[i] <= kHuge);
+  }
+  if (any_modest && !any_high) return 0;
+  bool usable = true;
+  double best = kImpossible;
+  for (size_t i = 0; i < columns.size(); ++i) {
+    usable &= is_usable(out[i]);
+    best = std::max(best, out[i]);
+  }
+  if (!usable) return std::nan("");
+  return best == kImpossible ? 0 : best;
+}
+
 }  // namespace
 
 bool Scores::read(int32_t frame, const std::vector<int32_t>& columns,
                   std::vector<double>& out) const {
-  const char* row = data + frame * frame_stride;
-  bool usable = true;
-  for (size_t i = 0; i < columns.size(); ++i) {
-    out[i] = load_float(row + columns[i] * column_stride, is_double);
-    usable &= is_usable(out[i]);
+  const double level = load_frame(*this, frame, columns, out);
+  for (size_t i = 0; level != 0 && i < columns.size(); ++i) out[i] -= level;
+  has_levels |= level != 0;
+  return !std::isnan(level);
+}
+
+double Scores::with_levels(double score, const std::vector<int32_t>& columns) const {
+  if (!has_levels || !is_finite(score)) return score;
+  std::vector<double> row(columns.size());
+  for (int32_t frame = 0; frame < frames; ++frame) {
+    score = std::clamp(score + load_frame(*this, frame, columns, row), -DBL_MAX, DBL_MAX);
   }
-  return usable;
+  return score;
 }
 
 WeightedGraph::WeightedGraph(const Graph& layout, Range<double> parameters, Range<int32_t> marks)

@@ -18,9 +18,13 @@ struct Scores {
   int32_t frames;
   int64_t frame_stride;
   int64_t column_stride;
+  mutable bool has_levels = false;  // whether `read` has taken any off
 
-  // Copies one frame's `columns` to the start of `out`. False if any is NaN or +inf.
+  // Copies one frame's `columns` to the start of `out`. False if any is NaN or +inf. If the best is
+  // huge it is taken off them all, as their level, or it would drown the differences between paths.
   bool read(int32_t frame, const std::vector<int32_t>& columns, std::vector<double>& out) const;
+  // A path's score with those levels put back. A finite one stays so.
+  double with_levels(double score, const std::vector<int32_t>& columns) const;
 };
 
 // A graph with the present weight of each arc, and the token that it begins.

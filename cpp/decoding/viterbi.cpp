@@ -61,7 +61,7 @@ class Viterbi {
     } else if (trellis_.fewest_frames > scores_.frames) {
       result.too_short = trellis_.fewest_frames != kUnreachable;
     } else {
-      result.path.score = exact_pass(beam_pass());
+      result.path.score = scores_.with_levels(exact_pass(beam_pass()), columns_);
       if (std::isfinite(result.path.score)) trace_back(result.path);
     }
     return result;

@@ -28,7 +28,17 @@ struct LogTotal {
   double huge = 0;
   bool omits_references = false;  // whether some frame's is huge, and so in neither part
 
-  ASRLOSS_ANYWHERE void add(double x) { (is_huge(x) && is_finite(x) ? huge : modest) += x; }
+  // What one huge term rounds away from another goes to `modest` (Knuth's two-sum).
+  ASRLOSS_ANYWHERE void add(double x) {
+    const double sum = huge + x;
+    if (!is_huge(x) || !is_finite(sum)) {
+      modest += is_finite(sum) ? x : sum;
+      return;
+    }
+    const double part = sum - huge;
+    modest += (huge - (sum - part)) + (x - part);
+    huge = sum;
+  }
 
   ASRLOSS_ANYWHERE void add_reference(double reference) {
     if (is_huge(reference)) {

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 from lhotse import Recording, SupervisionSegment
 from lhotse.cut import Cut
 from lhotse.cut.set import deserialize_cut
-from lhotse.serialization import load_json
+from lhotse.serialization import open_best
 
 from asrloss._text import iter_lines, normalize, split_fields
 from asrloss.training.corpora._split import Found, Source, Utterance, pair
@@ -64,7 +64,8 @@ def _items(path: Path) -> Iterator[tuple[str, str]]:
     if path.name.endswith((".jsonl", ".jsonl.gz")):
         return _lines(path)
     try:
-        items = load_json(path)
+        with open_best(path, "rb") as file:
+            items = json.load(file)
     except (EOFError, OSError, ValueError, zlib.error) as error:
         raise ValueError(f"{path} cannot be read as JSON ({error})") from None
     if not isinstance(items, list):
