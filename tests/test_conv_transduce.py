@@ -108,6 +108,12 @@ def test_a_masked_frame_gives_its_windows_no_probability(normalize):
     assert inputs.grad.isfinite().all()
 
 
+def test_entries_that_cross_masks_of_different_sizes_keep_their_own(backend):
+    layer = asrloss.ConvTransduce1d([[0], [1], [2]], 1, 1, blank=3)
+    inputs = torch.tensor([[[-1e30, -1e7, -1e25, -math.inf]]], device=backend.device)
+    assert torch.equal(layer(inputs), inputs[:, :, :3])
+
+
 def test_a_kernel_size_that_is_set_later_is_checked():
     layer = learning()
     layer.kernel_size = 1

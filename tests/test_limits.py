@@ -102,7 +102,8 @@ def test_the_size_of_a_topology():
 @pytest.mark.parametrize("tokens", [16_385, 40_000, 10**6])
 @pytest.mark.parametrize("make", [asrloss.ASGLoss, asrloss.LFMMILoss, asrloss.LearnedBigram])
 def test_a_weight_for_each_pair_of_too_many_tokens(make, tokens):
-    with pytest.raises(ValueError, match=f"each pair of {tokens} "):
+    replabels = make is asrloss.ASGLoss
+    with pytest.raises(ValueError, match=f"each pair of {tokens + replabels} "):
         make(num_tokens=tokens)
 
 

@@ -25,6 +25,8 @@ def assert_close(found, wanted):
 @pytest.mark.parametrize("entry", LOSSES, ids=lambda entry: entry["name"])
 def test_losses(backend, entry, dtype, tmp_path):
     options = dict(entry["init"], reduction="none", batch_first=True)
+    if entry["loss"] == "ASGLoss":  # GTN's has no replabel unless it is asked for.
+        options.setdefault("num_replabels", 0)
     if "lm" in entry:
         options["lm"] = asrloss.Fsa.from_str(entry["lm"])
     if "lexicon" in entry:

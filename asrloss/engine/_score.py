@@ -55,6 +55,10 @@ class Scored(NamedTuple):
     offsets: torch.Tensor | None = None
 
     @property
+    def whole_totals(self) -> torch.Tensor:
+        return self.totals if self.offsets is None else self.totals + self.offsets
+
+    @property
     def ok(self) -> torch.Tensor:
         return self.codes[0] == _STATUSES.index(Status.OK)
 

@@ -142,7 +142,7 @@ class ConvTransduce1d(StoredModule):
         # The engine gives a window no gradient if any graph has no path through it. So every path
         # is kept finite there, and an entry that had to cross a stand-in is masked here.
         frames = Frames(_finite(padded, _LOWEST[dtype]), windows, batch_first=True)
-        totals = score(frames, self._terms(), self.viterbi).totals
+        totals = score(frames, self._terms(), self.viterbi).whole_totals
         totals = totals.masked_fill(totals < 0.999 * _LOWEST[dtype], -math.inf)
         totals = totals.T.reshape(batch, len(starts), len(self._entries))
         outputs = totals / self.kernel_size ** _SCALE_POWERS[self.scale]

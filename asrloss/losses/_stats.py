@@ -64,8 +64,7 @@ class _InTensors(NamedTuple):
 
     def tensors(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The losses, and the totals of the terms."""
-        totals, offsets = self.scored.totals, self.scored.offsets
-        return self.losses, totals if offsets is None else totals + offsets
+        return self.losses, self.scored.whole_totals
 
     def read(self) -> tuple[float, list[Status], int]:
         """The sum of the losses, the statuses and the fallbacks."""

@@ -19,8 +19,9 @@ namespace asrloss {
 // Beyond this, a score or weight would round away the differences between the paths that cross it.
 constexpr double kHuge = 1e6;
 
-ASRLOSS_ANYWHERE bool is_huge(double x) { return x > kHuge || x < -kHuge; }
-ASRLOSS_ANYWHERE bool is_finite(double x) { return x >= -DBL_MAX && x <= DBL_MAX; }
+ASRLOSS_ANYWHERE double magnitude(double x) { return x < 0 ? -x : x; }
+ASRLOSS_ANYWHERE bool is_huge(double x) { return magnitude(x) > kHuge; }
+ASRLOSS_ANYWHERE bool is_finite(double x) { return magnitude(x) <= DBL_MAX; }
 
 // A frame's reference is the best of the scores that a graph reads there.
 struct LogTotal {
@@ -58,15 +59,17 @@ struct LogTotal {
   }
 };
 
-// What the terms share of `value(term)`: the last one's, if there are several and all are huge.
+// What the terms share of `value(term)`: the least in size, if there are several and all are huge.
+// Putting it back then loses nothing of any.
 template <class Value>
 ASRLOSS_ANYWHERE double shared_by(int64_t terms, const Value& value) {
-  double last = 0;
+  double least = 0;
   for (int64_t term = 0; terms > 1 && term < terms; ++term) {
-    last = value(term);
-    if (!is_huge(last) || !is_finite(last)) return 0;
+    const double each = value(term);
+    if (!is_huge(each) || !is_finite(each)) return 0;
+    if (term == 0 || magnitude(each) < magnitude(least)) least = each;
   }
-  return last;
+  return least;
 }
 
 }  // namespace asrloss
