@@ -79,6 +79,10 @@ DICTIONARIES = {
 TITLES = [
     "Version 2",
     "Version 1",
+    "version 3",
+    "Version v2",
+    "Release 0.7b",
+    "Part II",
     "Version 2.0",
     "Version 2\nRelease 2",
     "Created 2024-01-05",
@@ -107,11 +111,65 @@ def test_a_title_is_refused_wherever_it_is(read, name):
             read([*lines[:place], title, *lines[place:]])
 
 
-@pytest.mark.parametrize("title", ["Lexicon v2", "Part II", "My lex", "Appendix B"])
+@pytest.mark.parametrize("title", ["lexicon v2", "PART II", "my lex", "EN US"])
 def test_in_a_large_dictionary_every_line_shares_a_token(read, title):
     for name in ("ARPAbet", "X-SAMPA", "IPA"):
         with pytest.raises(ValueError, match=r"line 1: .* unlike the other tokens.*tokens="):
             read([title, *DICTIONARIES[name]])
+
+
+@pytest.mark.parametrize("name", DICTIONARIES)
+def test_titles_do_not_vouch_for_each_other(read, name):
+    lines = ["English dictionary", *DICTIONARIES[name], "Extra dictionary entries"]
+    with pytest.raises(ValueError, match="line 1: 'English' has 'dictionary'"):
+        read(lines)
+
+
+@pytest.mark.parametrize(
+    ("name", "comment"),
+    [
+        ("two lines", "COW K AW"),
+        ("ARPAbet", "COW K AW1"),
+        ("ARPAbet", "COW 0.5 K AW1"),
+        ("letters", "cow c o w |"),
+        ("IPA", "a to z"),
+    ],
+)
+def test_a_comment_that_may_be_an_entry_adds_no_word(read, name, comment):
+    lines = DICTIONARIES[name]
+    clean = read(lines)
+    with pytest.raises(ValueError, match=r"line 1: '#' is a word, .* ';;;'.*tokens="):
+        read([f"# {comment}", *lines])
+    for lexicon in (
+        read([f";;; {comment}", *lines]),
+        read([f"# {comment}", *lines], tokens=clean.tokens),
+    ):
+        assert (content(lexicon), lexicon.tokens) == (content(clean), clean.tokens)
+
+
+def test_the_word_hash_with_a_probability(read):
+    for tokens in (None, ["A", "H"]):
+        assert content(read("# 0.25 H A\nha 1.0 H A", tokens=tokens))["#"] == {"H A": 0.25}
+
+
+@pytest.mark.parametrize("name", DICTIONARIES)
+@pytest.mark.parametrize("end", [" noun", " (noun)", " (n)", " 14", " // pet", "\xa0", "\x1a"])
+def test_a_remark_is_refused_on_one_line_or_several(read, name, end):
+    lines = DICTIONARIES[name]
+    for count in (1, min(len(lines) // 2, 2), min(len(lines) // 2, 9)):
+        with pytest.raises(ValueError, match=r"lexicon\.txt, line 1: .*tokens="):
+            read([*(line + end for line in lines[:count]), *lines[count:]])
+
+
+@pytest.mark.parametrize("end", [" noun", " n", " // PET"])
+def test_a_remark_on_every_line(read, end):
+    with pytest.raises(ValueError, match=r"lexicon\.txt, line 1: .*tokens="):
+        read([line + end for line in LINES])
+
+
+def test_the_error_names_the_stray_line_and_not_a_comment(read):
+    with pytest.raises(ValueError, match="line 8: 'English' has 'dictionary'"):
+        read(["a AH # place, danish", *LINES[1:], "English dictionary", "Extra dictionary entries"])
 
 
 @pytest.mark.parametrize("column", ["noun", "n", "s", "12", "0.5", "u s"])
@@ -136,7 +194,7 @@ def test_an_extra_column_is_refused_however_late(read, column):
             ["\t".join(line.split("\t")[::-1]) for line in TABBED[1:6]],
             "line 1: 'AE' has a tab before",
         ),
-        ([f"{line} {i * 7}" for i, line in enumerate(LINES)], "line 1: .* a column of numbers"),
+        ([f"{line} {i * 7}" for i, line in enumerate(LINES)], "line 1: .* end in another column"),
         ([f"{i} {line}" for i, line in enumerate(LINES)], "line 4: '3' has 'tack'"),
         ([f"{line.split()[0]} {line}" for line in LINES], "line 4: 'tack' has 'tack'"),
         ([*TABBED, "\tK AH"], "line 8: 'K' is a token, and there is no word before the tab"),
@@ -157,7 +215,12 @@ def test_other_columns_are_refused(read, text, message):
     [
         ["SIL silence", *LINES, "[cough] throat"],
         [*LINES, "#CAT K AE T", ";TACK T AE K", "%CUT K AH T", "#NOISE nsn", "sil h#"],
-        [*LINES, "# HH AE SH", "; K AH", "% P ER T", "// T AE K", ";;; T AE", "#1 W AH N"],
+        [*LINES, "# HH AE SH", "hush HH AH SH", "; K AH", "% P ER T", "// T AE K"],
+        [*LINES, ";;; T AE", "#1 W AH N"],
+        ["ni n i3", "nihao n i3 h ao3", "\u5e84 zh uang4", "Zhuang-zu zh uang4 z u2"],
+        ["Yes Y", "No N"],
+        ["a\u200cb a \u200c b", "ab a b"],
+        [*invented("a t k", 50), "uh-oh a \u0294 a", "'ll \u026b"],
         [*LINES, "%HESITATION EH M", "<s> sil", "</s> sil", "<eps> sil", "#0 sil"],
         ["park p #1 k"],
         ["park p #1 k", "car k #1", "dog d Q g", "art #0 t"],
@@ -177,7 +240,7 @@ def test_other_columns_are_refused(read, text, message):
         ["yes yes sp", "no no sp", "maybe maybe sp"],
         ["0 zero |", "1 one |", "2 two |", "3 three |", "4 four |"],
     ],
-    ids=range(21),
+    ids=range(26),
 )
 @pytest.mark.filterwarnings("error")
 def test_unusual_entries_are_entries(read, lines):
@@ -196,8 +259,13 @@ def test_unusual_entries_are_entries(read, lines):
         (["cat\tc a t\t|", "at\ta t\t|"], 1),
         (["ma m a 55", "mo m o 214", "pa p a 51"], 1),
         (["cat k { t", "car k #1"], 2),
+        (["# jing3 hao4", "\u4f60 ni3", "\u597d hao3"], 1),
+        (["# \u2581hash", "cat \u2581c at"], 1),
+        ([*LINES, "# HH AE SH"], 8),
+        (["earn 3 n", "err 3", "cat k { t"], 2),
+        (["a A", "b B \u200b"], 2),
     ],
-    ids=range(9),
+    ids=range(14),
 )
 def test_doubtful_entries_are_read_once_their_tokens_are_listed(read, lines, line):
     with pytest.raises(ValueError, match=rf"lexicon\.txt, line {line}: .*tokens="):
@@ -339,6 +407,16 @@ def test_bad_lang_directories(tmp_path, files, message):
         Lexicon.from_lang(folder(tmp_path, KALDI | files))
     with pytest.raises(ValueError, match="from_file"):
         Lexicon.from_lang(tmp_path / "phones.txt")
+
+
+@pytest.mark.parametrize("name", ["lexicon.txt", "phones.txt", "oov.txt"])
+def test_a_file_beside_its_gzipped_copy(tmp_path, name):
+    files = KALDI | {"lexicon.txt": "<UNK> sil\na A\n"}
+    (folder(tmp_path, files) / f"{name}.gz").write_bytes(gzip.compress(files[name].encode()))
+    with pytest.raises(ValueError, match=rf"{name} and {name}\.gz both exist; remove one"):
+        Lexicon.from_lang(tmp_path)
+    (tmp_path / name).unlink()
+    assert Lexicon.from_lang(tmp_path).pronunciations("a") == [("A_S",)]
 
 
 REAL = [*sorted(FORMATS.glob("lexicon/*")), *SHARED.glob("text/cmudict*")]

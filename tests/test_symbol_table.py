@@ -56,6 +56,9 @@ def test_merging_tables():
         ("symbol id\na 1", "line 1.*'id'"),
         ("a 1\n\na 2", "line 3: the symbol 'a' is already on line 1"),
         ("a 1\nb 01", "line 2: the id 1 is already on line 1"),
+        ("Version 7\n<eps> 0\na 1", "line 1: 'Version' may be a title"),
+        ("phones: 2\na 0\nb 1", "line 1: 'phones:' may be a title"),
+        ("Tokens\na\nb", "line 1: 'Tokens' may be a title"),
         ("a 2\n<eps> 1", "line 2: <eps> must have id 0"),
     ],
 )
@@ -63,6 +66,11 @@ def test_bad_symbol_files(text, message, tmp_path):
     (tmp_path / "words.txt").write_text(text)
     with pytest.raises(ValueError, match=rf"words\.txt, {message}"):
         SymbolTable.from_file(tmp_path / "words.txt")
+
+
+def test_a_symbol_that_is_named_like_a_title():
+    assert SymbolTable.from_str("word 0\nversion 1").symbols == ["version", "word"]
+    assert SymbolTable.from_str("blank\nword").symbols == ["blank", "word"]
 
 
 def test_an_empty_symbol_file_is_refused(tmp_path):

@@ -21,6 +21,11 @@ _STATE_VERSION = 1
 _ID = re.compile(r"[0-9]{1,20}")
 # Whatever the separator, so that "a,1" is refused and does not become a symbol.
 _WITH_ID = re.compile(r'\S*[,;\s] *"?[0-9]+"?\s*')
+_TITLE = re.compile(
+    r"#?((symbol|token|phone(me)?|unit|letter|character|label|word)s?"
+    r"|alphabet|vocab(ulary)?|version|total|count|size):?",
+    re.I,
+)
 
 
 class SymbolTable(Generic[Symbol]):
@@ -219,6 +224,11 @@ def read_symbols(lines: list[str], prefix: str) -> list[tuple[int, str, int]]:
                 rows.append((number, *_symbol_and_id(line, fields)))
         except ValueError as error:
             raise ValueError(f"{prefix}line {number}: {error}") from None
+    if rows[1:] and _TITLE.fullmatch(rows[0][1]) and (not has_ids or rows[0][2] > rows[1][2]):
+        raise ValueError(
+            f"{prefix}line {rows[0][0]}: {quote(rows[0][1])} may be a title; delete it, or if it "
+            "is a symbol, write lines of `symbol id` in the order of the ids"
+        )
     return rows
 
 

@@ -10,7 +10,7 @@ from asrloss.graphs._tokens import FixedIds, fixed_ids
 
 # In order of preference. The last has no probabilities, but it is all that Kaldi's data/lang has.
 _LEXICONS = ("lexiconp.txt", "lexicon.txt", "phones/align_lexicon.txt")
-_TABLES = ("tokens.txt", "phones.txt")
+SILENCES = ("phones/optional_silence.txt", "optional_silence.txt")
 
 
 class Lang:
@@ -18,11 +18,14 @@ class Lang:
         self.folder, self.encoding = Path(directory), encoding
         if not self.folder.is_dir():
             raise ValueError(f"{directory} is not a directory; for a file use Lexicon.from_file")
-        self.tokens: FixedIds | None = fixed_ids(self._find(*_TABLES), encoding)
+        self.tokens: FixedIds | None = fixed_ids(self._find("tokens.txt", "phones.txt"), encoding)
 
     def _find(self, *names: str) -> Path | None:
         paths = (self.folder / f"{name}{suffix}" for name in names for suffix in ("", ".gz"))
-        return next((path for path in paths if path.exists()), None)
+        path = next((path for path in paths if path.exists()), None)
+        if path and Path(f"{path}.gz").exists():
+            raise ValueError(f"{path} and {path.name}.gz both exist; remove one")
+        return path
 
     def entries(self, remove_stress: bool) -> Entries:
         path = self._find(*_LEXICONS)
@@ -42,13 +45,7 @@ class Lang:
                 rows.append((line, word, fields[1:]))
         return to_entries(path, table, rows, {}, remove_stress)
 
-    def silence(self) -> str | None:
-        return self._symbol("phones/optional_silence.txt", "optional_silence.txt")
-
-    def oov(self) -> str | None:
-        return self._symbol("oov.txt")
-
-    def _symbol(self, *names: str) -> str | None:
+    def symbol(self, *names: str) -> str | None:
         path = self._find(*names)
         symbols = split_fields(" ".join(iter_lines(path, self.encoding))) if path else []
         if len(symbols) > 1:

@@ -15,7 +15,7 @@ from asrloss._arguments import check_format, real
 from asrloss._spellings import Spellings, split_letters
 from asrloss._text import StrPath, normalize, split_fields
 from asrloss.graphs._entries import Entries, check_entries, to_slots, without_collection
-from asrloss.graphs._lang import Lang
+from asrloss.graphs._lang import SILENCES, Lang
 from asrloss.graphs._lexicon_file import read_rows, to_entries
 from asrloss.graphs._spellers import Characters, Dictionary, Pieces, Slot, load_sentencepiece
 from asrloss.graphs._tokens import FixedIds, Tokens, find_ids, fixed_ids, is_reserved, number_tokens
@@ -108,8 +108,8 @@ class Lexicon:
         exist. None does without.
         """
         lang = Lang(directory, encoding)
-        silence = lang.silence() if silence == "auto" else silence
-        oov = lang.oov() if oov == "auto" else oov
+        silence = lang.symbol(*SILENCES) if silence == "auto" else silence
+        oov = lang.symbol("oov.txt") if oov == "auto" else oov
         with without_collection():
             entries = lang.entries(remove_stress)
             return cls.__new__(cls)._from_entries(entries, lang.tokens, silence, silence_prob, oov)

@@ -16,6 +16,7 @@ from asrloss.graphs._tokens import DISAMBIGUATION, RESERVED
 # X-SAMPA has digits as tokens, so only a fraction or an exponent marks a number for certain.
 _DECIMAL = re.compile(r"[-+]?(\d*[.,]\d+(e[-+]?\d+)?|\d+\.|\d+e[-+]\d+)|-\d+", re.ASCII | re.I)
 _VARIANT = re.compile(r"(.+)\([0-9]+\)")
+_JOINERS = re.compile("[\u200c\u200d]")  # invisible, but part of Persian and Indic spelling
 _CSV = re.compile(r'"[^"]+"|\S+[,;]|\S+ [0-9.]+[,;][^0-9]')
 # The digit after a vowel of ARPAbet, and the marks of IPA.
 _STRESS = re.compile(r"(?i)^(A[AEHOWXY]|AXR|E[HRY]|I[HXY]|O[WY]|U[HWX])[012](?=$|_)|[\u02c8\u02cc]")
@@ -40,7 +41,8 @@ def read_rows(
     numbers = decimals | {field for field in distinct if field.isascii() and field.isdigit()}
     if probabilities is None:
         probabilities = bool(numbers) and _is_weighted(path, rows, decimals, numbers)
-    broken = {f: "which needs plain spaces or tabs" for f in distinct if len(f.split()) > 1}
+    hidden = {f for f in distinct if not _JOINERS.sub("", f).isprintable()}.difference(table)
+    broken = dict.fromkeys(hidden, "partly invisible; use plain spaces, or list it in tokens=")
     broken |= dict.fromkeys(distinct.intersection(RESERVED), "which is not a real token")
     broken |= dict.fromkeys(decimals, "not in the 0, 1 or 4 numbers; see probabilities=False")
     weights, unusual = {}, set(broken)
@@ -81,10 +83,9 @@ def to_entries(
     known, entries = set(table), []
     # Kaldi's phones.txt has AH_B, AH_I, AH_E and AH_S for the lexicon's AH, and SIL beside SIL_S.
     add_places = bool(table) and not known.issuperset(filter(None, names.values()))
-    is_renamed = any(token != name for token, name in names.items())
     for row in rows:
         line, word, tokens = row
-        if not (tokens := tuple(filter(None, map(names.get, tokens))) if is_renamed else tokens):
+        if names and not (tokens := tuple(filter(None, map(names.get, tokens)))):
             refuse(path, row, "has no pronunciation")
         if add_places:
             places = "S" if len(tokens) == 1 else f"B{'I' * (len(tokens) - 2)}E"
