@@ -64,7 +64,7 @@ def test_several_panels_and_vectors_against_the_recursion(backend, dtype, kind):
 
 @pytest.mark.backends("cpu")
 def test_a_long_confident_utterance_keeps_its_tiny_terms(backend):
-    size, frames = 512, 400
+    size, frames = 1000, 400
     scores = torch.full((frames, 1, size), -17.5)
     scores[range(frames), 0, torch.arange(frames) // 8] = 0
     criterion = asrloss.ASGLoss(size - 1)

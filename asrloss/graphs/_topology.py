@@ -18,8 +18,8 @@ from asrloss.graphs._targets import PreparedTargets
 
 TOPOLOGIES = ("standard", "modified", "selfless", "minimal", "chain")
 _MOST_BIPHONE_TOKENS = 2**11
-# From here on, ASG is scored from its matrix. A graph is faster for fewer, but takes 30 times that.
-_MATRIX_OUTPUTS = 512
+# From here on, ASG is scored from its matrix. A graph is faster, but takes 30 times its size.
+_MATRIX_OUTPUTS = 1000
 
 TokenGraph = Fsa | BackOffBigram
 
