@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 
+import emulator
 import pytest
 import torch
 from criteria import AsgByMatrix
@@ -93,6 +94,7 @@ print((status("VmHWM") - before) / matrix)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.skipif(emulator.SANITIZED, reason="AddressSanitizer keeps what is freed")
 def test_memory_is_a_few_times_the_matrix_with_it_and_its_gradient():
     output = subprocess.run([sys.executable, "-c", MEASURE], capture_output=True, check=True)
     assert 2 < float(output.stdout) <= 8
