@@ -108,18 +108,18 @@ class BaseCriterion(StoredModule, abc.ABC):
         finally:
             del self._derived["held"]
 
-    def _running_state(self) -> torch.Tensor | None:
-        """The buffer that training calls move, such as a prior; None outside training mode."""
-        return None
+    def _moves_state(self) -> bool:
+        """Whether calls move a buffer, such as a prior, which they do only in training mode."""
+        return False
 
     def _advance(self, frames: Frames) -> None:
-        """Move `_running_state`, after a call has used it."""
+        """Move that buffer, after a call has used it."""
 
     def _is_running(self) -> bool:
-        return not (self._running_state() is None or "held" in self._derived or is_dry_run())
+        return self._moves_state() and not ("held" in self._derived or is_dry_run())
 
     def _as_seen(self, state: torch.Tensor) -> torch.Tensor:
-        """`_running_state` for this call, which in a checkpoint's repeat is an earlier one."""
+        """That buffer for this call, which in a checkpoint's repeat is an earlier one."""
         return use(state, id(self), draw()).state if self._is_running() else state
 
     def _prepare(self, targets: Targets, target_lengths: Integers | None) -> PreparedTargets:

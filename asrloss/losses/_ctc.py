@@ -213,9 +213,9 @@ class CTCLoss(Criterion):
             )
         return -self.prior_scale * widen(self._as_seen(self.log_prior))
 
-    def _running_state(self) -> torch.Tensor | None:
+    def _moves_state(self) -> bool:
         learns = self.training and self.prior_scale > 0 and self.prior_momentum > 0
-        return self._buffers.get("log_prior") if learns else None
+        return learns and "log_prior" in self._buffers
 
     def _advance(self, frames: Frames) -> None:
         update_prior(self.log_prior, frames, self.prior_momentum, self.process_group)

@@ -166,8 +166,8 @@ class MinimumRiskLoss(BaseCriterion):
         scored = scored._replace(codes=scored.codes.maximum(codes)).without(none_has_a_path)
         return (shares * errors).sum(1) + self.criterion_weight * own, scored
 
-    def _running_state(self) -> torch.Tensor | None:
-        return self.criterion._running_state()
+    def _moves_state(self) -> bool:
+        return self.criterion._moves_state()
 
     def _advance(self, frames: Frames) -> None:
         self.criterion._advance(frames)

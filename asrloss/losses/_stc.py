@@ -85,8 +85,8 @@ class STCLoss(StarCriterion):
         graphs = native.stc_graphs(lattices, self.blank, star, two_steps, threads)
         return Term(graphs, self._log_prob())
 
-    def _running_state(self) -> torch.Tensor | None:
-        return self.steps if self.training else None
+    def _moves_state(self) -> bool:
+        return self.training and self.steps is not None
 
     def _advance(self, frames: Frames) -> None:
         if self.steps is not None:

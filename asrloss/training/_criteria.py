@@ -99,8 +99,8 @@ class Objective(nn.Module):
     def keep_up(self, scores: torch.Tensor, progress: float) -> None:
         """Stand in for a call that other ranks make, in which criteria pool their statistics."""
         for part in self._parts:
-            state = getattr(part.criterion, "_running_state", lambda: None)()
-            if state is not None and self._runs(part, progress):
+            pools = getattr(part.criterion, "_moves_state", lambda: False)()
+            if pools and self._runs(part, progress):
                 part.criterion(scores[:0], [], [])
 
     def _runs(self, part: Part, progress: float) -> bool:
