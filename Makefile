@@ -6,7 +6,7 @@ THIN ?= 1
 
 BIN := $(VENV)/bin
 CPP := $(shell find cpp -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
-EMULATOR := $(wildcard tests/emulator/*.cpp tests/emulator/include/*.h)
+EMULATOR := $(wildcard tests/support/emulator/*.cpp tests/support/emulator/include/*.h)
 EXTRAS := $(addprefix $(VENV)/.extra-,recipes examples test)
 
 # One thread for each worker; the tests that are about threads ask for more.
@@ -35,12 +35,12 @@ lint: $(VENV)/.extra-recipes $(VENV)/.extra-lint
 	$(BIN)/clang-format --dry-run --Werror $(CPP) $(EMULATOR)
 	printf '%s\n' $(filter %.cpp %.cu,$(CPP) $(EMULATOR)) | \
 		xargs -P 2 -I '{}' $(BIN)/clang-tidy --quiet '{}' -- -x c++ -std=c++17 -Wall -Wextra \
-		-Wno-deprecated-declarations -Icpp -isystem tests/emulator/include \
+		-Wno-deprecated-declarations -Icpp -isystem tests/support/emulator/include \
 		-Xclang -analyzer-config -Xclang mode=shallow \
 		$$($(BIN)/python -m pybind11 --includes | sed 's/-I/-isystem /g')
 
 sanitize: $(VENV)/.extra-test
-	$(WORKERS) PYTHON=$(abspath $(BIN))/python bash .ci/sanitize $(SANITIZED:%=test_%.py) \
+	$(WORKERS) PYTHON=$(abspath $(BIN))/python bash .ci/sanitize $(foreach name,$(SANITIZED),$(abspath $(shell find tests -name test_$(name).py))) \
 		--thin $(THIN) $(ARGS)
 
 wheel-check:

@@ -110,7 +110,7 @@ setup(
     package_data={
         "asrloss": ["py.typed"],
         "asrloss.engine": ["*.pyi"],
-        "asrloss.training.comparing": ["*.html"],
+        "asrloss.evaluation.comparing": ["*.html"],
         "asrloss.configs": ["*.yaml"],
     },
     ext_modules=[

@@ -12,12 +12,10 @@ from asrloss.engine._score import Status
 from asrloss.engine._segments import Segments
 from asrloss.engine._workspace import get_workspace_budget, set_workspace_budget
 from asrloss.fsa import Fsa
-from asrloss.fsa._score import graph_score
-from asrloss.graphs._bigram import LearnedBigram
-from asrloss.graphs._lexicon import Lexicon
-from asrloss.graphs._ngram import NGram
-from asrloss.graphs._targets import PreparedTargets
-from asrloss.losses._alignment import Alignment
+from asrloss.fsa.dense._graph_score import graph_score
+from asrloss.lexicon._lexicon import Lexicon
+from asrloss.lm._bigram import LearnedBigram
+from asrloss.lm._ngram import NGram
 from asrloss.losses._asg import ASGLoss
 from asrloss.losses._conv_transduce import ConvTransduce1d
 from asrloss.losses._ctc import CTCLoss, ctc_loss
@@ -26,11 +24,13 @@ from asrloss.losses._graph import GraphLoss
 from asrloss.losses._lfmmi import LFMMILoss
 from asrloss.losses._minimum_risk import MinimumRiskLoss
 from asrloss.losses._otc import OTCLoss
-from asrloss.losses._spans import Span
-from asrloss.losses._stats import Stats, Totals
 from asrloss.losses._stc import STCLoss
 from asrloss.losses._word_piece import WordPieceLoss
-from asrloss.losses._workspace import workspace_size
+from asrloss.losses.base._alignment import Alignment
+from asrloss.losses.base._spans import Span
+from asrloss.losses.base._stats import Stats, Totals
+from asrloss.losses.base._targets import PreparedTargets
+from asrloss.losses.base._workspace import workspace_size
 
 __all__ = [
     "ASGLoss",

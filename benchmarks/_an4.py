@@ -29,8 +29,8 @@ class Epoch:
 def _epoch(run: Path, trained: bool) -> Epoch:
     from lhotse.utils import fix_random_seed
 
-    from asrloss.training._batches import Batches, Job, plan_batches
-    from asrloss.training._data import prepare_data, read_splits
+    from asrloss.data._batches import Batches, Job, plan_batches
+    from asrloss.data._splits import prepare_data, read_splits
     from asrloss.training._recogniser import Recogniser
     from asrloss.training._update import Updater
 

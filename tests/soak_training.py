@@ -8,9 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+from asrloss.data._synthesis import synthesise_corpus
 from asrloss.training._config_file import load_config
 from asrloss.training._run import train
-from asrloss.training._synthesis import synthesise_corpus
 
 EPOCHS, STEPS_AN_EPOCH = 50, 200
 # Allocators and caches settle in the first steps.

@@ -14,11 +14,12 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from click.testing import CliRunner
+from locations import ROOT
 
 import asrloss
 
 # Appended, so that the checkout cannot shadow an installed asrloss.
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(ROOT))
 command = importlib.import_module("benchmarks.__main__")
 benchmarks = sys.modules["benchmarks"]
 problems, workloads = benchmarks._problems, benchmarks._workloads
@@ -167,7 +168,7 @@ def test_fallbacks_are_counted_on_a_models_outputs(run, tmp_path, scale, verdict
 def test_an_epoch_of_a_run_is_taken_again(run, monkeypatch, tmp_path):
     pytest.importorskip("lhotse")
     from asrloss.cli._main import main
-    from asrloss.training._synthesis import synthesise_corpus
+    from asrloss.data._synthesis import synthesise_corpus
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(benchmarks._an4, "CRITERIA", {"lfmmi": "LF-MMI"})

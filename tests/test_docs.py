@@ -4,16 +4,15 @@ import inspect
 import re
 import shlex
 from operator import attrgetter
-from pathlib import Path
 
 import pytest
 import torch
+from locations import ROOT
 
 import asrloss
 import asrloss.fsa as k2
 from asrloss.cli._main import main
 
-ROOT = Path(__file__).resolve().parents[1]
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text("utf-8")
     for pattern in (

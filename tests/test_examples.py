@@ -5,15 +5,14 @@ import json
 import os
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 import soundfile
 import torch
 from click.testing import CliRunner
+from locations import ROOT
 from shared_data import SHARED
 
-ROOT = Path(__file__).parents[1]
 LIBRISPEECH = SHARED / "LibriSpeech"
 
 

@@ -1,14 +1,16 @@
 """Imports and includes point down the diagram of docs/architecture.md."""
 
 import ast
+import graphlib
 import os
 import re
+from collections import Counter
 from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
+from locations import ROOT
 
-ROOT = Path(__file__).parents[1]
 # The modules that lie directly in the package, and `asrloss` itself, which imports most layers.
 HELPERS, FRONT = "helpers", "__init__"
 # Each may import those on the rows above it here, and not its neighbour on its own.
@@ -16,10 +18,15 @@ PYTHON_LAYERS = [
     [HELPERS],
     ["engine"],
     ["fsa"],
-    ["graphs"],
+    ["lexicon"],
+    ["lm"],
     ["losses"],
     ["decoding"],
-    ["training", "checking"],
+    ["checking"],
+    ["data"],
+    ["models"],
+    ["training"],
+    ["evaluation"],
     ["cli"],
     ["__main__"],
     ["benchmarks", "recipes", "tests"],
@@ -30,7 +37,7 @@ MAY_IMPORT = {
     for layer in row
 }
 MAY_IMPORT[FRONT] = MAY_IMPORT["checking"]
-for _layer in ("training", "cli"):
+for _layer in ("data", "models", "training", "evaluation", "cli"):
     MAY_IMPORT[_layer].add(FRONT)
 
 MAY_INCLUDE = {
@@ -113,6 +120,49 @@ def test_no_module_imports_upward():
     assert {path: layers for path, layers in found.items() if layers} == {}
 
 
+def import_cycle(modules):
+    """Some modules that import each other, at any depth of their code; or None."""
+    sources = {".".join(path.with_suffix("").parts): text for path, text in modules.items()}
+    dotted = {name.removesuffix(".__init__"): name for name in sources}
+
+    def module_of(name):
+        return name if name in dotted or not name else module_of(name.rpartition(".")[0])
+
+    graph = {
+        module: {module_of(each) for each in imported_names(sources[name], name.rpartition(".")[0])}
+        - {module}
+        for module, name in dotted.items()
+    }
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
+def test_no_modules_import_each_other():
+    assert import_cycle(files("asrloss", ".py")) is None
+
+
+def test_a_late_import_that_closes_a_cycle_is_seen():
+    modules = {
+        Path("asrloss/_a.py"): "from asrloss._b import b",
+        Path("asrloss/_b.py"): "def b():\n  from asrloss import _a",
+    }
+    assert set(import_cycle(modules)) == {"asrloss._a", "asrloss._b"}
+
+
+def test_no_folder_has_more_than_25_python_files():
+    paths = [path for top in ("asrloss", "tests") for path in files(top, ".py")]
+    assert {k: n for k, n in Counter(path.parent for path in paths).items() if n > 25} == {}
+
+
+def test_the_tests_mirror_the_package():
+    packages = {path.parts[1] for path in files("asrloss", ".py") if len(path.parts) > 2}
+    folders = {path.parts[1] for path in files("tests", ".py") if len(path.parts) > 2}
+    assert folders - {"support"} == packages
+
+
 def test_no_native_source_includes_upward():
     sources = files("cpp", ".cpp", ".h", ".cu", ".cuh")
     assert {path.parts[1] for path in sources} == set(MAY_INCLUDE)
@@ -124,7 +174,7 @@ def test_no_native_source_includes_upward():
     ("path", "source", "layer"),
     [
         ("fsa/_a.py", "import asrloss.losses._ctc as ctc", "losses"),
-        ("fsa/_a.py", "from asrloss.graphs._lexicon import Lexicon", "graphs"),
+        ("fsa/_a.py", "from asrloss.lexicon._lexicon import Lexicon", "graphs"),
         ("fsa/_a.py", "from asrloss import graphs", "graphs"),
         ("fsa/_a.py", "from asrloss import CTCLoss", "losses"),
         ("fsa/_a.py", "from asrloss import *", FRONT),

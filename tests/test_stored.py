@@ -2,15 +2,15 @@
 
 import pickletools
 import zipfile
-from pathlib import Path
 
 import pytest
 import torch
+from locations import SAMPLES
 
 from asrloss import Fsa
 from asrloss.training._recogniser import Recogniser
 
-STORED = Path(__file__).parent / "data" / "stored"
+STORED = SAMPLES / "stored"
 
 
 @pytest.fixture(scope="module")

@@ -1,14 +1,14 @@
 """Version 1 of lexicons, models and tables, stored with all their symbols in NFC."""
 
 import pickle
-from pathlib import Path
 
 import pytest
+from locations import SAMPLES
 
 
 def test_text_finds_the_symbols_that_it_found_when_they_were_stored():
     pytest.importorskip("sentencepiece")
-    stored = pickle.loads((Path(__file__).parent / "data/stored/spellings-1.pkl").read_bytes())
+    stored = pickle.loads((SAMPLES / "stored/spellings-1.pkl").read_bytes())
     text, (lm, vocabulary, score) = stored["text"], stored["lm"]
     assert len(stored["lexicons"]) == 3
     for lexicon, tokens, ids in stored["lexicons"].values():

@@ -1,16 +1,16 @@
 """The code of docs/your-model.md, called as each toolkit calls its loss."""
 
 import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from locations import ROOT
 from torch.nn.functional import ctc_loss
 
 import asrloss
 
-PAGE = (Path(__file__).parents[1] / "docs" / "your-model.md").read_text("utf-8")
+PAGE = (ROOT / "docs" / "your-model.md").read_text("utf-8")
 FRAMES, SIZES = torch.tensor([7, 13, 2]), torch.tensor([2, 3, 3])  # The last is too short.
 TARGETS = torch.tensor([[1, 2, 0], [3, 3, 1], [1, 2, 3]])
 

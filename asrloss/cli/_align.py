@@ -28,6 +28,6 @@ def align(arguments: tuple[str, ...], out: Path | None, text: str | None, plot: 
     asrloss align exp/an4-ctc yes.wav --text YES --plot
     """
     with recipes_extra():
-        from asrloss.training.inference._align import align as run
-        from asrloss.training.inference._inputs import Inputs
+        from asrloss.evaluation._align import align as run
+        from asrloss.evaluation._inputs import Inputs
     run(Inputs.sort(arguments), text, plot, out, click.echo)

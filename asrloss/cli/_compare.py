@@ -24,5 +24,5 @@ def compare(runs: tuple[Path, ...], out: Path | None) -> None:
     asrloss compare exp/an4-ctc exp/an4-lfmmi --out exp/an4-report
     """
     with recipes_extra():
-        from asrloss.training.comparing._compare import compare as run
+        from asrloss.evaluation.comparing._compare import compare as run
     click.echo(run(runs, out))

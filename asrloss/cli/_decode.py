@@ -51,9 +51,9 @@ def decode(
     asrloss decode exp/an4-ctc decode.lm=words.arpa data.test=dev --nbest 5
     """
     with recipes_extra():
-        from asrloss.training.inference._decode import decode as run
-        from asrloss.training.inference._inputs import Inputs
-        from asrloss.training.inference._transcribe import Request
+        from asrloss.evaluation._decode import decode as run
+        from asrloss.evaluation._inputs import Inputs
+        from asrloss.evaluation._transcribe import Request
     inputs = Inputs.sort(arguments)
     request = Request(scored=not inputs.audio, rank=rank, nbest=nbest, frames=frames)
     run(inputs, request, out, click.echo, last=last, average=average, posteriors=posteriors)

@@ -17,5 +17,5 @@ from asrloss.cli._errors import recipes_extra
 def demo(out: Path | None) -> None:
     """Compare the criteria on a small synthetic corpus; downloads nothing."""
     with recipes_extra():
-        from asrloss.training._demo import run_demo
+        from asrloss.evaluation._demo import run_demo
     run_demo(out, click.echo)

@@ -20,6 +20,6 @@ def train(config: str, overrides: tuple[str, ...]) -> None:
     asrloss train an4 corpus=data/an4 criterion=ctc,asg,lfmmi out=exp/three
     """
     with recipes_extra():
+        from asrloss.evaluation._several import train_each
         from asrloss.training._config_file import load_config
-        from asrloss.training._several import train_each
     train_each(load_config(config, overrides), click.echo)

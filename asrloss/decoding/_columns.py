@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from asrloss.graphs._topology import Topology
 from asrloss.losses._duration import DurationCRFLoss
 from asrloss.losses._minimum_risk import MinimumRiskLoss
 from asrloss.losses._word_piece import WordPieceLoss
+from asrloss.losses.base._topology import Topology
 
 BLANK = "<blank>"
 

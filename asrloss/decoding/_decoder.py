@@ -15,14 +15,14 @@ from asrloss.engine._eager import eager
 from asrloss.engine._frames import Lengths, Scores
 from asrloss.engine._runtime import native
 from asrloss.engine._search import Sentence, beam_search, utterances
-from asrloss.graphs._lexicon import Lexicon
-from asrloss.graphs._lm_symbols import spells
-from asrloss.graphs._ngram import NGram
-from asrloss.graphs._spellers import Dictionary
-from asrloss.graphs._tokens import find_ids
-from asrloss.graphs._words import TokenTexts, Word
-from asrloss.losses._criterion import BaseCriterion
-from asrloss.losses._spans import TimedPath, Timer
+from asrloss.lexicon._lexicon import Lexicon
+from asrloss.lexicon._spellers import Dictionary
+from asrloss.lexicon._tokens import find_ids
+from asrloss.lexicon._words import TokenTexts, Word
+from asrloss.lm._ngram import NGram
+from asrloss.lm._symbols import spells
+from asrloss.losses.base._criterion import BaseCriterion
+from asrloss.losses.base._spans import TimedPath, Timer
 
 _STATE_VERSION = 1
 _SETTINGS = ("lm_weight", "word_penalty", "beam", "max_active")

@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 from asrloss._spellings import Spellings
 from asrloss.engine._runtime import native
-from asrloss.graphs._arpa import BEGIN, END
-from asrloss.graphs._lexicon import Lexicon
-from asrloss.graphs._lm_symbols import (
+from asrloss.lexicon._lexicon import Lexicon
+from asrloss.lexicon._spellers import Characters, Dictionary, Pieces
+from asrloss.lexicon._words import TokenTexts
+from asrloss.lm._arpa import BEGIN, END
+from asrloss.lm._ngram import UNKNOWN, NGram, Symbol
+from asrloss.lm._symbols import (
     FEW,
     IsWord,
     require_overlap,
@@ -18,9 +21,6 @@ from asrloss.graphs._lm_symbols import (
     require_words,
     spells,
 )
-from asrloss.graphs._ngram import UNKNOWN, NGram, Symbol
-from asrloss.graphs._spellers import Characters, Dictionary, Pieces
-from asrloss.graphs._words import TokenTexts
 
 _ANYWHERE, _FIRST = range(2)  # where in a sentence a spelling may stand
 _NONE = -1

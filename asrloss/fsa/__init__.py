@@ -6,32 +6,37 @@ import torch as _torch
 
 from asrloss.engine._eager import eager as _eager
 from asrloss.fsa import fsa_properties, ragged
-from asrloss.fsa._builders import (
+from asrloss.fsa._fsa import Fsa
+from asrloss.fsa._functions import to_dot, to_str, to_str_simple, to_tensor
+from asrloss.fsa.algorithms._builders import (
     ctc_graph,
     ctc_topo,
     linear_fsa,
     linear_fsa_with_self_loops,
     linear_fst,
 )
-from asrloss.fsa._combine import closure, concat, union
-from asrloss.fsa._compose import compose, intersect, intersect_device
-from asrloss.fsa._ctc_loss import CtcLoss, ctc_loss
-from asrloss.fsa._dense import DenseFsaVec
-from asrloss.fsa._determinize import DeterminizeWeightPushingType, determinize
-from asrloss.fsa._epsilons import (
+from asrloss.fsa.algorithms._combine import closure, concat, union
+from asrloss.fsa.algorithms._compose import compose, intersect, intersect_device
+from asrloss.fsa.algorithms._determinize import DeterminizeWeightPushingType, determinize
+from asrloss.fsa.algorithms._epsilons import (
     add_epsilon_self_loops,
     remove_epsilon,
     remove_epsilon_and_add_self_loops,
     remove_epsilon_self_loops,
 )
-from asrloss.fsa._fsa import Fsa
-from asrloss.fsa._functions import to_dot, to_str, to_str_simple, to_tensor
-from asrloss.fsa._intersect_dense import intersect_dense, intersect_dense_pruned
-from asrloss.fsa._paths import get_tot_scores, prune_on_arc_post, random_paths, shortest_path
-from asrloss.fsa._reorder import arc_sort, connect, reverse, top_sort
-from asrloss.fsa._select import cat, create_fsa_vec, index, index_fsa, index_select
-from asrloss.fsa._sides import invert, project
-from asrloss.fsa._symbols import SymbolTable
+from asrloss.fsa.algorithms._paths import (
+    get_tot_scores,
+    prune_on_arc_post,
+    random_paths,
+    shortest_path,
+)
+from asrloss.fsa.algorithms._reorder import arc_sort, connect, reverse, top_sort
+from asrloss.fsa.algorithms._select import cat, create_fsa_vec, index, index_fsa, index_select
+from asrloss.fsa.algorithms._sides import invert, project
+from asrloss.fsa.dense._ctc_loss import CtcLoss, ctc_loss
+from asrloss.fsa.dense._intersect import intersect_dense, intersect_dense_pruned
+from asrloss.fsa.dense._vector import DenseFsaVec
+from asrloss.fsa.io._symbols import SymbolTable
 from asrloss.fsa.ragged import RaggedShape, RaggedTensor
 
 __all__ = [

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from asrloss._arguments import describe
-from asrloss.fsa._gather import rows_of, splits_of
-from asrloss.fsa._ragged_shape import RaggedShape
 from asrloss.fsa._storage import Storage
 from asrloss.fsa._validate import check_total_states, state_limit
+from asrloss.fsa.ragged._gather import rows_of, splits_of
+from asrloss.fsa.ragged._shape import RaggedShape
 
 
 class Arcs:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from asrloss._arguments import describe
-from asrloss.fsa._gather import take
-from asrloss.fsa._ragged_tensor import RaggedTensor
 from asrloss.fsa._storage import PerArc, Storage
+from asrloss.fsa.ragged._gather import take
+from asrloss.fsa.ragged._tensor import RaggedTensor
 
 # What older releases of k2 call `labels_sym` and `aux_labels_sym`.
 OLDER_TABLES = {"labels": "symbols", "aux_labels": "aux_symbols"}

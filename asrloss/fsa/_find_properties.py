@@ -3,8 +3,8 @@
 import numpy as np
 
 from asrloss.fsa import fsa_properties as bits
-from asrloss.fsa._gather import rows_of, splits_of
 from asrloss.fsa._storage import Storage
+from asrloss.fsa.ragged._gather import rows_of, splits_of
 
 
 def find_properties(fsa: Storage) -> int:

@@ -12,13 +12,15 @@ import torch
 from asrloss._arguments import check_format, describe
 from asrloss._text import StrPath
 from asrloss.engine._eager import eager
-from asrloss.fsa import _arc_table, _attributes, _draw, _fsa_text, _saved, fsa_properties
+from asrloss.fsa import _arc_table, _attributes, fsa_properties
 from asrloss.fsa._find_properties import find_properties
-from asrloss.fsa._gather import splits_of
-from asrloss.fsa._ragged_shape import Device
-from asrloss.fsa._ragged_tensor import RaggedTensor, storable
 from asrloss.fsa._storage import PerArc, Storage
-from asrloss.fsa._symbols import Table
+from asrloss.fsa.io import _draw, _saved
+from asrloss.fsa.io import _text as _fsa_text
+from asrloss.fsa.io._symbols import Table
+from asrloss.fsa.ragged._gather import splits_of
+from asrloss.fsa.ragged._shape import Device
+from asrloss.fsa.ragged._tensor import RaggedTensor, storable
 
 if TYPE_CHECKING:
     import graphviz

@@ -10,9 +10,9 @@ import torch
 
 from asrloss._arguments import describe
 from asrloss.engine._eager import refuse_transforms
-from asrloss.fsa._gather import host, rows_of
-from asrloss.fsa._ragged_tensor import RaggedTensor
 from asrloss.fsa._validate import check_arcs
+from asrloss.fsa.ragged._gather import host, rows_of
+from asrloss.fsa.ragged._tensor import RaggedTensor
 
 PerArc = torch.Tensor | RaggedTensor
 

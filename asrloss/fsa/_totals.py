@@ -12,7 +12,7 @@ from asrloss._arguments import describe
 from asrloss.engine._eager import eager
 from asrloss.engine._runtime import native
 from asrloss.engine._states import state_scores
-from asrloss.fsa._gather import take
+from asrloss.fsa.ragged._gather import take
 
 if TYPE_CHECKING:
     from asrloss.fsa._fsa import Fsa

@@ -9,11 +9,11 @@ from asrloss._arguments import MOST_PAIRED, describe, integer
 from asrloss.engine._frames import Frames
 from asrloss.engine._score import Term, widen
 from asrloss.engine._search import Path, SearchGraph
-from asrloss.graphs._asg_labels import token_graph, unpack_labels
-from asrloss.graphs._lexicon import Lexicon
-from asrloss.graphs._targets import PreparedTargets
-from asrloss.graphs._topology import Topology, lexicon_tokens
-from asrloss.losses._criterion import Criterion
+from asrloss.lexicon._lexicon import Lexicon
+from asrloss.losses._asg_labels import token_graph, unpack_labels
+from asrloss.losses.base._criterion import Criterion
+from asrloss.losses.base._targets import PreparedTargets
+from asrloss.losses.base._topology import Topology, lexicon_tokens
 
 
 class ASGLoss(Criterion):

@@ -14,13 +14,13 @@ from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.engine._log_sums import log_sums
 from asrloss.engine._plain_ctc import plain_ctc
 from asrloss.engine._score import Scored, Term, score, widen
-from asrloss.graphs._lexicon import Lexicon
-from asrloss.graphs._targets import PreparedTargets, Targets
-from asrloss.graphs._topology import TOPOLOGIES, Topology, ctc_topology
+from asrloss.lexicon._lexicon import Lexicon
 from asrloss.losses import _ctc_op
-from asrloss.losses._criterion import Criterion
-from asrloss.losses._frame_terms import beside, sum_frames
 from asrloss.losses._priors import update_prior
+from asrloss.losses.base._criterion import Criterion
+from asrloss.losses.base._frame_terms import beside, sum_frames
+from asrloss.losses.base._targets import PreparedTargets, Targets
+from asrloss.losses.base._topology import TOPOLOGIES, Topology, ctc_topology
 
 
 class CTCLoss(Criterion):

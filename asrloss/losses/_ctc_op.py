@@ -13,7 +13,7 @@ import torch
 
 from asrloss.engine._frames import Frames
 from asrloss.losses._priors import update_prior
-from asrloss.losses._running import draw, use
+from asrloss.losses.base._running import draw, use
 
 # From `blank` to `from_logits` the names are those of `CTCLoss`. `token_ids` are a lexicon's.
 # A prior that moves has a `number` and an `owner`, as in _running.py.

@@ -12,11 +12,11 @@ from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.engine._runtime import native
 from asrloss.engine._score import Term, best_tokens, widen
 from asrloss.engine._search import SearchGraph
-from asrloss.graphs._lattices import native_lattices
-from asrloss.graphs._lexicon import Lexicon
-from asrloss.graphs._targets import PreparedTargets, Targets
-from asrloss.graphs._topology import Topology, check_tokens, lexicon_tokens
-from asrloss.losses._criterion import BaseCriterion
+from asrloss.lexicon._lexicon import Lexicon
+from asrloss.losses.base._criterion import BaseCriterion
+from asrloss.losses.base._lattices import native_lattices
+from asrloss.losses.base._targets import PreparedTargets, Targets
+from asrloss.losses.base._topology import Topology, check_tokens, lexicon_tokens
 
 _MOST_PARAMETERS = 2**26
 

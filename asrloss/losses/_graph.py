@@ -15,16 +15,16 @@ from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.engine._score import Scored, Term, widen
 from asrloss.engine._search import SearchGraph
 from asrloss.fsa._checks import check_columns
-from asrloss.fsa._dense_search import NO_LIMIT, Beams, Search, build_lattice
 from asrloss.fsa._fsa import Fsa
-from asrloss.fsa._paths import shortest_path
-from asrloss.fsa._score import lay_out
-from asrloss.graphs._lexicon import Lexicon
-from asrloss.graphs._marked import marked_graphs
-from asrloss.graphs._targets import PreparedTargets, Targets, prepare
-from asrloss.graphs._topology import Topology, check_tokens, lexicon_tokens
-from asrloss.losses._criterion import BaseCriterion
-from asrloss.losses._graph_scores import OwnsGraphScores
+from asrloss.fsa.algorithms._paths import shortest_path
+from asrloss.fsa.dense._graph_score import lay_out
+from asrloss.fsa.dense._search import NO_LIMIT, Beams, Search, build_lattice
+from asrloss.lexicon._lexicon import Lexicon
+from asrloss.losses.base._criterion import BaseCriterion
+from asrloss.losses.base._graph_scores import OwnsGraphScores
+from asrloss.losses.base._marked import marked_graphs
+from asrloss.losses.base._targets import PreparedTargets, Targets, prepare
+from asrloss.losses.base._topology import Topology, check_tokens, lexicon_tokens
 
 _BEST_PATHS = Search(Beams(math.inf, 0, NO_LIMIT, 0.0))
 

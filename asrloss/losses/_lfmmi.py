@@ -16,19 +16,19 @@ from asrloss.engine._score import Scored, Term, posteriors, score, widen
 from asrloss.engine._search import SearchGraph
 from asrloss.fsa import Fsa
 from asrloss.fsa._checks import check_one_graph, highest_label, locate_highest_label
-from asrloss.fsa._score import lay_out
-from asrloss.graphs._back_off import BackOffBigram
-from asrloss.graphs._bigram import LearnedBigram, bigram_graph
-from asrloss.graphs._lexicon import Lexicon
-from asrloss.graphs._ngram import NGram
-from asrloss.graphs._targets import PreparedTargets, Targets, prepare_graphs
-from asrloss.graphs._topology import TOPOLOGIES, TokenGraph, Topology, ctc_topology
+from asrloss.fsa.dense._graph_score import lay_out
+from asrloss.lexicon._lexicon import Lexicon
+from asrloss.lm._back_off import BackOffBigram
+from asrloss.lm._bigram import LearnedBigram, bigram_graph
+from asrloss.lm._ngram import NGram
 from asrloss.losses import _token_model
-from asrloss.losses._criterion import Criterion
-from asrloss.losses._frame_terms import beside, cross_entropy, half_squares, sum_frames
-from asrloss.losses._graph_scores import OwnsGraphScores
-from asrloss.losses._spans import Timer
 from asrloss.losses._token_model import TokenModel
+from asrloss.losses.base._criterion import Criterion
+from asrloss.losses.base._frame_terms import beside, cross_entropy, half_squares, sum_frames
+from asrloss.losses.base._graph_scores import OwnsGraphScores
+from asrloss.losses.base._spans import Timer
+from asrloss.losses.base._targets import PreparedTargets, Targets, prepare_graphs
+from asrloss.losses.base._topology import TOPOLOGIES, TokenGraph, Topology, ctc_topology
 
 
 class LFMMILoss(OwnsGraphScores, Criterion):

@@ -16,12 +16,12 @@ from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.engine._score import Scored, Status, Term, score
 from asrloss.engine._search import Path, SearchGraph
 from asrloss.engine._segments import Segments
-from asrloss.graphs._lexicon import Lexicon
-from asrloss.graphs._targets import PreparedTargets, Targets, as_batch, prepare
-from asrloss.losses._criterion import BaseCriterion
+from asrloss.lexicon._lexicon import Lexicon
 from asrloss.losses._risks import Candidate, Risks
-from asrloss.losses._spans import Timer
 from asrloss.losses._star import StarCriterion
+from asrloss.losses.base._criterion import BaseCriterion
+from asrloss.losses.base._spans import Timer
+from asrloss.losses.base._targets import PreparedTargets, Targets, as_batch, prepare
 
 # A frame whose best score is further from zero is shifted there, which is then exact.
 _FAR = 1e6

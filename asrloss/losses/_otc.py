@@ -12,12 +12,12 @@ from asrloss._arguments import Integers, real
 from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
 from asrloss.engine._score import Term
-from asrloss.graphs._lattices import native_lattices
-from asrloss.graphs._lexicon import Lexicon
-from asrloss.graphs._spellers import Slot
-from asrloss.graphs._targets import PreparedTargets, Targets, prepare
-from asrloss.graphs._topology import Topology, check_tokens
+from asrloss.lexicon._lexicon import Lexicon
+from asrloss.lexicon._spellers import Slot
 from asrloss.losses._star import StarCriterion, Stars, sum_tokens
+from asrloss.losses.base._lattices import native_lattices
+from asrloss.losses.base._targets import PreparedTargets, Targets, prepare
+from asrloss.losses.base._topology import Topology, check_tokens
 
 _ANY_WORD = (native.WORD_START, native.ANY_WORD), 0.0
 

@@ -11,12 +11,12 @@ import torch
 from asrloss._arguments import counts, describe
 from asrloss._text import normalize, split_fields
 from asrloss.engine._runtime import native
-from asrloss.graphs._lattices import native_lattices
-from asrloss.graphs._spellers import Dictionary
-from asrloss.graphs._targets import PreparedTargets, prepare
-from asrloss.graphs._words import TokenTexts
-from asrloss.losses._criterion import BaseCriterion
+from asrloss.lexicon._spellers import Dictionary
+from asrloss.lexicon._words import TokenTexts
 from asrloss.losses._word_piece import WordPieceLoss
+from asrloss.losses.base._criterion import BaseCriterion
+from asrloss.losses.base._lattices import native_lattices
+from asrloss.losses.base._targets import PreparedTargets, prepare
 
 
 class Candidate(NamedTuple):

@@ -12,10 +12,10 @@ from asrloss._arguments import integer
 from asrloss.engine._frames import Frames
 from asrloss.engine._score import Scored, Term, score
 from asrloss.engine._search import SearchGraph
-from asrloss.graphs._lexicon import Lexicon
-from asrloss.graphs._targets import PreparedTargets
-from asrloss.graphs._topology import Topology, ctc_topology
-from asrloss.losses._criterion import Criterion
+from asrloss.lexicon._lexicon import Lexicon
+from asrloss.losses.base._criterion import Criterion
+from asrloss.losses.base._targets import PreparedTargets
+from asrloss.losses.base._topology import Topology, ctc_topology
 
 
 class Stars(NamedTuple):

@@ -9,11 +9,11 @@ from asrloss._arguments import scale
 from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
 from asrloss.engine._score import Term, widen
-from asrloss.graphs._lattices import native_lattices
-from asrloss.graphs._lexicon import Lexicon
-from asrloss.graphs._targets import PreparedTargets
-from asrloss.graphs._topology import Topology, check_tokens
+from asrloss.lexicon._lexicon import Lexicon
 from asrloss.losses._star import StarCriterion, Stars, sum_tokens
+from asrloss.losses.base._lattices import native_lattices
+from asrloss.losses.base._targets import PreparedTargets
+from asrloss.losses.base._topology import Topology, check_tokens
 
 
 class STCLoss(StarCriterion):

@@ -9,12 +9,12 @@ import torch
 
 from asrloss._arguments import integer
 from asrloss.fsa import Fsa
-from asrloss.graphs._back_off import BackOffBigram
-from asrloss.graphs._bigram import LearnedBigram
-from asrloss.graphs._lexicon import Lexicon
-from asrloss.graphs._lm_symbols import require_tokens, spells
-from asrloss.graphs._ngram import NGram
-from asrloss.graphs._topology import TokenGraph, Topology
+from asrloss.lexicon._lexicon import Lexicon
+from asrloss.lm._back_off import BackOffBigram
+from asrloss.lm._bigram import LearnedBigram
+from asrloss.lm._ngram import NGram
+from asrloss.lm._symbols import require_tokens, spells
+from asrloss.losses.base._topology import TokenGraph, Topology
 
 TokenModel = NGram | LearnedBigram | Fsa
 

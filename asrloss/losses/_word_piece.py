@@ -15,12 +15,12 @@ from asrloss.engine._score import Term, best_tokens, widen
 from asrloss.engine._search import SearchGraph
 from asrloss.fsa._checks import check_one_graph, highest_label
 from asrloss.fsa._fsa import Fsa
-from asrloss.fsa._score import lay_out
-from asrloss.graphs._lattices import native_lattices
-from asrloss.graphs._lexicon import Lexicon
-from asrloss.graphs._pieces import PieceSet
-from asrloss.graphs._targets import PreparedTargets, Targets
-from asrloss.losses._criterion import BaseCriterion
+from asrloss.fsa.dense._graph_score import lay_out
+from asrloss.lexicon._lexicon import Lexicon
+from asrloss.losses._pieces import PieceSet
+from asrloss.losses.base._criterion import BaseCriterion
+from asrloss.losses.base._lattices import native_lattices
+from asrloss.losses.base._targets import PreparedTargets, Targets
 
 _MOST_TRANSITIONS = 2**26
 

@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from asrloss.training._section import Distinct, Location, OneOrMany, Options, Section
+from asrloss._section import Distinct, Location, OneOrMany, Options, Section
 from asrloss.training.criteria._registry import CriteriaConfig
 
 CONFIG_VERSION = 1

@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from asrloss._files import only_file
 from asrloss.training._config import Config, all_keys, nearest_key
-from asrloss.training._files import only_file
 
 _NULL = re.compile(r"^(?:~|null|Null|NULL|)$")
 _PACKAGE = Path(__file__).parents[1]

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from asrloss import Lexicon, Segments, Stats, Status
+from asrloss.data._batches import Batch
 from asrloss.decoding._error_rate import Errors, token_errors
 from asrloss.decoding._result import Result
-from asrloss.training._batches import Batch
 from asrloss.training._recogniser import Recogniser
 
 

@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from asrloss import Fsa, Lexicon, NGram, Segments
+from asrloss._distributed import choose_device
 from asrloss.engine._devices import upload
+from asrloss.models._build import build_model
 from asrloss.training._config import MODELS, Config
 from asrloss.training._config_file import make_config
 from asrloss.training._criteria import Objective
-from asrloss.training._distributed import choose_device
 from asrloss.training._stored import load_stored, plain_state, restore, save_stored
-from asrloss.training.models._build import build_model
 
 # Version 2 has `ngram` in place of the graph `lm`. A checkpoint that needs none is of version 1.
 CHECKPOINT_VERSION = 2

@@ -11,12 +11,14 @@ import torch
 from lhotse.utils import fix_random_seed
 
 import asrloss
-from asrloss.training._batches import Batches, Job, batches, progress
+from asrloss._distributed import choose_device, is_main, shared, world_size
+from asrloss.data._batches import Batches, Job, batches, progress
+from asrloss.data._cuts import Cuts
+from asrloss.data._splits import Data, prepare_data, read_splits, texts_of
+from asrloss.data._units import build_lexicon, resolve_units
+from asrloss.evaluation._final import FinalTest, final_lines
 from asrloss.training._config import Config
 from asrloss.training._criteria import estimate_lm
-from asrloss.training._cuts import Cuts
-from asrloss.training._data import Data, prepare_data, read_splits, texts_of
-from asrloss.training._distributed import choose_device, is_main, shared, world_size
 from asrloss.training._evaluation import evaluate
 from asrloss.training._recogniser import Recogniser, read_checkpoint
 from asrloss.training._resuming import check_resumable
@@ -34,8 +36,6 @@ from asrloss.training._run_folder import (
 )
 from asrloss.training._tensorboard import Board
 from asrloss.training._trainer import Trainer
-from asrloss.training._units import build_lexicon, resolve_units
-from asrloss.training.inference._final import FinalTest, final_lines
 
 Report = Callable[[str], None]
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import yaml
 
+from asrloss._files import PARTIAL, atomic_write, check_free, locked, writing
 from asrloss.training._config import Config, flatten
 from asrloss.training._config_file import dump_config, dump_settings, load_config
-from asrloss.training._files import PARTIAL, atomic_write, check_free, locked, writing
 from asrloss.training._stored import load_stored
 
 DEFAULT_ROOT = Path("exp")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from asrloss import Fsa, Lexicon, NGram
-from asrloss.training._files import atomic_write
+from asrloss._files import atomic_write
 
 Kept = TypeVar("Kept", Fsa, Lexicon, NGram)
 

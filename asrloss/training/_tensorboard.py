@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils.tensorboard import SummaryWriter
 
-from asrloss.training._batches import Batch
-from asrloss.training._files import writing
+from asrloss._files import writing
+from asrloss.data._batches import Batch
 from asrloss.training._recogniser import Recogniser
 from asrloss.training._run_folder import EVENTS
 

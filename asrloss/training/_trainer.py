@@ -12,13 +12,13 @@ import numpy as np
 from tqdm import tqdm
 
 from asrloss import Stats
+from asrloss._distributed import is_main, rank, shared, world_size
+from asrloss.data._batches import Batch, Batches, Job, plan_batches
+from asrloss.data._cuts import Cuts
+from asrloss.data._seeds import reseed
 from asrloss.decoding._result import Result
-from asrloss.training._batches import Batch, Batches, Job, plan_batches
-from asrloss.training._cuts import Cuts
-from asrloss.training._distributed import is_main, rank, shared, world_size
 from asrloss.training._evaluation import loss_result, loss_summary
 from asrloss.training._recogniser import Recogniser
-from asrloss.training._seeds import reseed
 from asrloss.training._tensorboard import Board
 from asrloss.training._update import Updater
 

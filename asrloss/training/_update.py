@@ -16,9 +16,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from asrloss import Stats
-from asrloss.training._batches import Batch
-from asrloss.training._distributed import tensor_group, world_size
-from asrloss.training._features import FRAME_SHIFT
+from asrloss._distributed import tensor_group, world_size
+from asrloss.data._batches import Batch
+from asrloss.data._features import FRAME_SHIFT
 from asrloss.training._recogniser import Recogniser
 
 # At torch's 2**16 the gradient of the output's bias, which starts near 1, overflows float16.

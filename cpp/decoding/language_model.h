@@ -1,4 +1,4 @@
-// A back-off n-gram, read one word at a time. The arrays are those of asrloss/graphs/_trie.py.
+// A back-off n-gram, read one word at a time. The arrays are those of asrloss/lm/_trie.py.
 #pragma once
 
 #include <cstdint>

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from asrloss import Fsa, Lexicon, NGram
-from asrloss.training._section import Section
+from asrloss._section import Section
 
 # (fraction of training, weight) points, joined by straight lines and level beyond the ends.
 Schedule = Sequence[tuple[float, float]]

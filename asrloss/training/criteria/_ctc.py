@@ -3,7 +3,7 @@
 from pydantic import Field, NonNegativeFloat
 
 from asrloss import CTCLoss
-from asrloss.training._section import Topology
+from asrloss._section import Topology
 from asrloss.training.criteria._base import Context, CriterionConfig
 from asrloss.training.criteria._linear import LinearCTCLoss
 

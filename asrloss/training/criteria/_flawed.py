@@ -3,7 +3,7 @@
 from pydantic import PositiveFloat
 
 from asrloss import OTCLoss, STCLoss
-from asrloss.training._section import Fraction
+from asrloss._section import Fraction
 from asrloss.training.criteria._base import Context, CriterionConfig
 
 

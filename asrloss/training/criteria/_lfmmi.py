@@ -8,9 +8,9 @@ from typing import Literal
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from asrloss import Fsa, Lexicon, LFMMILoss, NGram
-from asrloss.graphs._back_off import BackOffBigram
-from asrloss.graphs._topology import ctc_topology
-from asrloss.training._section import Fraction, Location, Topology
+from asrloss._section import Fraction, Location, Topology
+from asrloss.lm._back_off import BackOffBigram
+from asrloss.losses.base._topology import ctc_topology
 from asrloss.training.criteria._base import Context, CriterionConfig, Part
 from asrloss.training.criteria._ctc import CTCConfig
 

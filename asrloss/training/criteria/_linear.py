@@ -10,7 +10,7 @@ from asrloss import CTCLoss, Status
 from asrloss._arguments import Integers, describe
 from asrloss.engine._frames import Frames
 from asrloss.engine._score import Scored
-from asrloss.graphs._targets import PreparedTargets, Targets, prepare
+from asrloss.losses.base._targets import PreparedTargets, Targets, prepare
 from asrloss.training.criteria._base import Context, CriterionConfig
 
 _CODES = {status: code for code, status in enumerate(Status)}

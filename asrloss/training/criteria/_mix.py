@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat
 
 from asrloss import ASGLoss
-from asrloss.training._section import Fraction
+from asrloss._section import Fraction
 from asrloss.training.criteria._base import Context, CriterionConfig, Part, Schedule
 
 

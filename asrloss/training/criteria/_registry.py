@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from asrloss.training._section import Options, Section
+from asrloss._section import Options, Section
 from asrloss.training.criteria._asg import ASGConfig
 from asrloss.training.criteria._base import CriterionConfig
 from asrloss.training.criteria._ctc import CTCConfig

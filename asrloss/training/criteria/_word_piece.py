@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import NonNegativeInt
 
 from asrloss import Lexicon, WordPieceLoss
-from asrloss.graphs._spellers import Dictionary
+from asrloss.lexicon._spellers import Dictionary
 from asrloss.training.criteria._base import Context, CriterionConfig
 
 

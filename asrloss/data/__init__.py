@@ -1,0 +1,1 @@
+"""Corpora, features, their cache, and batches."""

@@ -1,0 +1,141 @@
+"""From a source of audio to cuts at each speed, and their filter banks."""
+
+import functools
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from lhotse import Fbank, FbankConfig, Features, MonoCut
+from lhotse.cut import Cut
+from lhotse.features.io import NumpyFilesWriter
+from lhotse.utils import fastcopy
+
+from asrloss.data._cuts import reading_cache, save_array
+from asrloss.data.corpora._audio import (
+    Unusable,
+    cut_of_manifest,
+    cut_of_utterance,
+    load_samples,
+    open_recording,
+    reading_audio,
+)
+from asrloss.data.corpora._split import Source
+from asrloss.training._config import FeaturesConfig
+
+FEATURES = "features"  # Their folder in a cache entry.
+FRAME_SHIFT = 0.01
+LOG_ENERGY_SPREAD = 4.0
+
+
+@functools.lru_cache(maxsize=4)
+def _extractor(features: FeaturesConfig) -> Fbank:
+    return Fbank(FbankConfig(frame_shift=FRAME_SHIFT, **features.model_dump()))
+
+
+def _compute(samples: np.ndarray, features: FeaturesConfig) -> np.ndarray:
+    return _extractor(features).extract(samples, features.sampling_rate)
+
+
+def load_features(cut: Cut, features: FeaturesConfig) -> torch.Tensor:
+    """(T, F) log energies, less the cut's gain and brought near unit range.
+
+    A mean for each band would, in an utterance of a word or two, remove the phones as well.
+    """
+    if cut.has_features:
+        path = Path(cut.features.storage_path, cut.features.storage_key)
+        with reading_cache(path):
+            matrix = np.load(path)
+    else:
+        try:
+            with reading_audio():
+                matrix = _compute(load_samples(cut), features)
+        except Unusable as error:
+            raise ValueError(f"the audio of {cut.id} has changed during the run: {error}") from None
+    energies = torch.from_numpy(matrix)
+    return (energies - energies.mean()) / LOG_ENERGY_SPREAD
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """How to make cuts. `store` says whether their features go in a folder or are left to do."""
+
+    features: FeaturesConfig
+    speeds: Sequence[float] = field(default_factory=lambda: [1.0])
+    store: bool = False
+
+    def cuts_of(self, source: Source, folder: Path, number: int) -> list[Cut | str]:
+        """Cuts whose audio has been read once, and a message for each utterance without one."""
+        openers: list[tuple[list[str], Callable[[], Cut]]]
+        ids = [utterance.id for utterance in source.utterances]
+        if source.kind == "cut":
+            openers = [(ids, functools.partial(cut_of_manifest, source))]
+        else:
+            try:
+                with reading_audio():
+                    recording = open_recording(source)
+            except Unusable as error:
+                return _messages(source, ids, error)
+            openers = [
+                ([each.id], functools.partial(cut_of_utterance, recording, each))
+                for each in source.utterances
+            ]
+        made: list[Cut | str] = []
+        for ids, opener in openers:
+            # Ids may hold anything, so files are numbered. The first three digits name a folder.
+            key = f"{number // 1000 % 1000:03}-{number}-{len(made)}"
+            try:
+                with reading_audio():
+                    made += self._copies(opener(), source.external, folder, key)
+            except Unusable as error:
+                made += _messages(source, ids, error)
+        return made
+
+    def _copies(self, cut: Cut, external: bool, folder: Path, key: str) -> list[Cut]:
+        samples = load_samples(cut)
+        noted = {"checksum": zlib.crc32(samples.tobytes())}
+        given = cut = cut.map_supervisions(lambda each: fastcopy(each, custom=each.custom | noted))
+        if cut.sampling_rate != self.features.sampling_rate:
+            cut = cut.resample(self.features.sampling_rate)
+        copies = [_at_speed(cut, speed) for speed in self.speeds]
+        # Commands run here and never again, so that a cache cannot run any.
+        if not (self.store or external):
+            return copies
+        return [
+            self._stored(
+                copy, samples if copy is given else load_samples(copy), folder, f"{key}-{n}"
+            )
+            for n, copy in enumerate(copies)
+        ]
+
+    def _stored(self, cut: Cut, samples: np.ndarray, folder: Path, key: str) -> MonoCut:
+        matrix, name = _compute(samples, self.features), f"{key[:3]}/{key}.npy"
+        (folder / FEATURES / name).parent.mkdir(parents=True, exist_ok=True)
+        save_array(folder / FEATURES / name, matrix)
+        features = Features(
+            type=Fbank.name,
+            num_frames=matrix.shape[0],
+            num_features=matrix.shape[1],
+            frame_shift=FRAME_SHIFT,
+            sampling_rate=self.features.sampling_rate,
+            start=cut.start,
+            duration=cut.duration,
+            storage_type=NumpyFilesWriter.name,
+            storage_path=FEATURES,  # A relative path lets the cache be moved.
+            storage_key=name,
+            recording_id=cut.supervisions[0].recording_id,
+        )
+        return MonoCut(cut.id, cut.start, cut.duration, 0, cut.supervisions, features)
+
+
+def _at_speed(cut: Cut, speed: float) -> Cut:
+    if speed == 1:
+        return cut
+    copy = cut.perturb_speed(speed, affix_id=False).with_id(f"{cut.id}@{speed}")
+    return copy.map_supervisions(lambda each: fastcopy(each, id=f"{each.id}@{speed}"))
+
+
+def _messages(source: Source, ids: list[str], error: Unusable) -> list[Cut | str]:
+    return [f"{source.place}: {error} (utterance {key})" for key in ids]

@@ -1,0 +1,134 @@
+"""lhotse's manifests: cuts, or recordings with supervisions.
+
+They are read as plain JSON, an item at a time, so that a fault has a place, and so that what would
+run a command is seen before lhotse is given it.
+"""
+
+import copy
+import json
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from lhotse import Recording, SupervisionSegment
+from lhotse.cut import Cut
+from lhotse.cut.set import deserialize_cut
+from lhotse.serialization import open_best
+
+from asrloss._text import iter_lines, normalize, split_fields
+from asrloss.data.corpora._split import Found, Source, Utterance, pair
+
+Parsed = TypeVar("Parsed")
+SUFFIXES = (".jsonl.gz", ".jsonl", ".json.gz", ".json")
+# Fields of the user's own making, which training does not use. They may hold anything.
+_UNUSED = ("custom", "alignment")
+
+
+def read_cuts(path: Path) -> Iterator[Found]:
+    return _parse(path, "cut", _cut)
+
+
+def read_recordings(recordings: Path, supervisions: Path) -> Iterator[Found]:
+    return pair(
+        _parse(recordings, "recording", _recording),
+        _parse(supervisions, "supervision", _supervision),
+    )
+
+
+def utterance_ids(cut: Cut) -> list[str]:
+    """A name for each supervision: its cut's, unless the cut holds several."""
+    return [cut.id] if len(cut.supervisions) == 1 else [each.id for each in cut.supervisions]
+
+
+def _parse(path: Path, what: str, parse: Callable[[Any, str], Parsed]) -> Iterator[Parsed]:
+    for place, text in _items(path):
+        try:
+            yield parse(json.loads(text, object_hook=_without_unused), place)
+        except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            raise ValueError(f"{place}: not a lhotse {what} in JSON ({cause})") from None
+
+
+def _lines(path: Path) -> Iterator[tuple[str, str]]:
+    try:
+        for number, line in enumerate(iter_lines(path), 1):
+            if line.strip():
+                yield f"{path}, line {number}", line
+    except ValueError as error:  # JSON is UTF-8, whatever the corpus's other files are.
+        raise ValueError(str(error).partition(", or name its encoding")[0]) from None
+
+
+def _items(path: Path) -> Iterator[tuple[str, str]]:
+    """The place and the JSON of each."""
+    if path.name.endswith((".jsonl", ".jsonl.gz")):
+        return _lines(path)
+    try:
+        with open_best(path, "rb") as file:
+            items = json.load(file)
+    except (EOFError, OSError, ValueError, zlib.error) as error:
+        raise ValueError(f"{path} cannot be read as JSON ({error})") from None
+    if not isinstance(items, list):
+        raise ValueError(f"{path} is not a lhotse manifest, which in .json is a list")
+    return ((f"{path}, item {number}", json.dumps(item)) for number, item in enumerate(items, 1))
+
+
+def _without_unused(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if key not in _UNUSED}
+
+
+def _cut(manifest: Any, place: str) -> Found:
+    cut = deserialize_cut(copy.deepcopy(manifest))  # lhotse takes apart what it is given.
+    if not cut.has_recording:
+        return f"{place}: cut {cut.id} has no recording to compute features from"
+    if not cut.supervisions or any(each.text is None for each in cut.supervisions):
+        return f"{place}: cut {cut.id} lacks a transcript"
+    named = zip(utterance_ids(cut), cut.supervisions, strict=True)
+    utterances = [Utterance(key, words_of(each), place) for key, each in named]
+    return _source("cut", cut.id, manifest, place, utterances)
+
+
+def _recording(manifest: Any, place: str) -> Found:
+    key = Recording.from_dict(copy.deepcopy(manifest)).id
+    return _source("recording", key, manifest, place, [])
+
+
+def _supervision(manifest: Any, place: str) -> tuple[str, Utterance] | str:
+    each = SupervisionSegment.from_dict(manifest)
+    channels = each.channel if isinstance(each.channel, list) else [each.channel]
+    if each.text is None:
+        return f"{place}: supervision {each.id} lacks a transcript"
+    if len(channels) != 1:
+        return f"{place}: supervision {each.id} has {len(channels)} channels, not one"
+    utterance = Utterance(each.id, words_of(each), place, each.start, each.end, channels[0])
+    return normalize(each.recording_id), utterance
+
+
+def words_of(supervision: SupervisionSegment) -> str:
+    return " ".join(split_fields(supervision.text))
+
+
+def _source(
+    kind: Literal["recording", "cut"],
+    key: str,
+    manifest: Any,
+    place: str,
+    utterances: list[Utterance],
+) -> Source:
+    audio = list(_audio_sources(manifest))
+    files = [each["source"] for each in audio if each["type"] == "file"]
+    external = len(files) < len(audio)
+    if files:
+        place = f"{place}: {', '.join(dict.fromkeys(files))}"
+    return Source(kind, normalize(key), place, manifest, files, external, utterances)
+
+
+def _audio_sources(value: Any) -> Iterator[dict[str, Any]]:
+    """At any depth: mixed cuts and reverberation hold recordings of their own."""
+    if isinstance(value, dict):
+        if "type" in value and "source" in value:
+            yield value
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _audio_sources(item)

@@ -1,0 +1,1 @@
+"""Operations that make graphs from labels, or from other graphs."""

@@ -1,0 +1,1 @@
+"""Graphs against a network's output: totals, lattices and k2's CTC loss."""

@@ -1,0 +1,143 @@
+"""Intersection of graphs with a network's output."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+
+from asrloss._arguments import counts, describe, real
+from asrloss.fsa._checks import check_columns, checked
+from asrloss.fsa._fsa import Fsa
+from asrloss.fsa._totals import flag
+from asrloss.fsa.dense._lazy_lattice import LazyLattice
+from asrloss.fsa.dense._search import NO_LIMIT, Beams, Search, build_lattice
+from asrloss.fsa.dense._vector import DenseFsaVec
+
+
+def intersect_dense(
+    a_fsas: Fsa,
+    b_fsas: DenseFsaVec,
+    output_beam: float | None = None,
+    max_states: int = 15_000_000,
+    max_arcs: int = 2**30,
+    a_to_b_map: torch.Tensor | None = None,
+    seqframe_idx_name: str | None = None,
+    frame_idx_name: str | None = None,
+) -> Fsa:
+    """The lattices of all the paths that take exactly their segment's frames.
+
+    Their `get_tot_scores` is computed as `graph_score` does it, with no arcs. Those are built when
+    something else is asked of the result, in order of segment, frame and graph arc.
+
+    Args:
+        a_fsas: one graph for all segments, or one for each. Label l reads column l.
+        output_beam: unused, since nothing is pruned.
+        max_states, max_arcs: building more than this is an error.
+        a_to_b_map: for each graph, the index of its segment.
+        seqframe_idx_name: names an attribute for each arc's row in `b_fsas.scores`.
+        frame_idx_name: names an attribute for each arc's frame within its segment.
+    """
+    search = _search(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)._replace(
+        max_states=_limit("max_states", max_states, 1), max_arcs=_limit("max_arcs", max_arcs, 1)
+    )
+    if output_beam is not None:
+        _beam("output_beam", output_beam)
+    frames = b_fsas._frames
+    if a_to_b_map is None:
+        _check_count(a_fsas, b_fsas)
+    else:
+        chosen = counts("a_to_b_map", a_to_b_map, "graph")
+        if len(chosen) != len(a_fsas._num_states):
+            raise ValueError(
+                f"a_to_b_map has {len(chosen)} entries for {len(a_fsas._num_states)} graphs"
+            )
+        if max(chosen, default=-1) >= b_fsas.dim0():
+            raise ValueError(
+                f"a_to_b_map gives graph {np.argmax(chosen)} segment {max(chosen)}, "
+                f"but b_fsas has {b_fsas.dim0()} segments"
+            )
+        frames = copy.copy(frames)
+        frames.rows = [frames.rows[n] for n in chosen]
+        if search.first_rows is not None:
+            search = search._replace(first_rows=search.first_rows[chosen])
+    return LazyLattice(a_fsas, frames, search)
+
+
+def intersect_dense_pruned(
+    a_fsas: Fsa,
+    b_fsas: DenseFsaVec,
+    search_beam: float,
+    output_beam: float,
+    min_active_states: int,
+    max_active_states: int,
+    seqframe_idx_name: str | None = None,
+    frame_idx_name: str | None = None,
+    allow_partial: bool = False,
+) -> Fsa:
+    """The lattices that a beam search leaves; an empty graph where it finds no path.
+
+    Args:
+        search_beam: after each frame, keep the states that score this close to the best,
+        min_active_states: but at least this many of those reached,
+        max_active_states: and at most this many.
+        output_beam: in the end, keep the arcs on a path that scores this close to the best.
+        allow_partial: if no state after the last frame has a final arc, give each one.
+        a_fsas, seqframe_idx_name, frame_idx_name: as for `intersect_dense`.
+    """
+    search = _search(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)
+    _check_count(a_fsas, b_fsas)
+    beams = Beams(
+        _beam("search_beam", search_beam),
+        _limit("min_active_states", min_active_states, 0),
+        _limit("max_active_states", max_active_states, 1),
+        _beam("output_beam", output_beam),
+        flag("allow_partial", allow_partial),
+    )
+    if min_active_states > max_active_states:
+        raise ValueError(f"{min_active_states=} contradicts {max_active_states=}")
+    return build_lattice(a_fsas, b_fsas._frames, search._replace(beams=beams))
+
+
+def _search(
+    a_fsas: Fsa, b_fsas: DenseFsaVec, seqframe_idx_name: str | None, frame_idx_name: str | None
+) -> Search:
+    checked("a_fsas", a_fsas)
+    if not isinstance(b_fsas, DenseFsaVec):
+        raise TypeError(f"b_fsas must be a DenseFsaVec, not {describe(b_fsas)}")
+    check_columns("a_fsas", a_fsas, b_fsas._frames.columns, "log_probs")
+    names = {"seqframe_idx_name": seqframe_idx_name, "frame_idx_name": frame_idx_name}
+    for argument, name in names.items():
+        if not isinstance(name, str | None):
+            raise TypeError(f"{argument} must be a string, not {describe(name)}")
+        if name is not None and (hasattr(a_fsas, name) or seqframe_idx_name == frame_idx_name):
+            raise ValueError(f"{argument} is {name!r}, but the lattice has another such attribute")
+    first_rows = None
+    if seqframe_idx_name is not None:
+        first_rows = np.cumsum([0, *(length + 1 for length in b_fsas._frames.lengths)])[:-1]
+    return Search(
+        frame_idx_name=frame_idx_name, seqframe_idx_name=seqframe_idx_name, first_rows=first_rows
+    )
+
+
+def _check_count(a_fsas: Fsa, b_fsas: DenseFsaVec) -> None:
+    count = len(a_fsas._num_states)
+    if count not in (1, b_fsas.dim0()):
+        raise ValueError(f"a_fsas has {count} graphs for the {b_fsas.dim0()} segments of b_fsas")
+
+
+def _beam(name: str, value: Any) -> float:
+    if not real(name, value) > 0:
+        raise ValueError(f"{name} must be positive, not {value}")
+    return float(value)
+
+
+def _limit(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {describe(value)}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return min(operator.index(value), NO_LIMIT)

@@ -1,0 +1,67 @@
+"""Builds the arcs of the lattice of graphs against frames."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from asrloss.engine._frames import Frames
+from asrloss.engine._runtime import native
+from asrloss.fsa._fsa import Fsa
+from asrloss.fsa.algorithms._arc_maps import derive, gather
+
+NO_LIMIT = 2**31 - 2
+
+
+class Beams(NamedTuple):
+    search_beam: float
+    min_active_states: int
+    max_active_states: int
+    output_beam: float
+    allow_partial: bool = False
+
+
+class Search(NamedTuple):
+    """How to build a lattice, and which attributes to give it beyond its graphs'."""
+
+    beams: Beams | None = None
+    max_states: int = NO_LIMIT
+    max_arcs: int = NO_LIMIT
+    frame_idx_name: str | None = None
+    seqframe_idx_name: str | None = None
+    first_rows: np.ndarray | None = None  # each utterance's first row in `DenseFsaVec.scores`
+
+
+def build_lattice(graphs: Fsa, frames: Frames, search: Search) -> Fsa:
+    """A vector with a lattice for each utterance, differentiable in both arguments."""
+    frames = frames.on_host()
+    scores = frames.scores if frames.batch_first else frames.scores.transpose(0, 1)
+    arcs, splits, num_states, arc_map, times = native.intersect_dense(
+        graphs._arcs.numpy(),
+        graphs._arc_splits.tolist(),
+        graphs._num_states.tolist(),
+        graphs.scores.numpy(force=True),
+        scores.numpy(force=True),
+        frames.rows,
+        search.beams,
+        search.max_states,
+        search.max_arcs,
+        torch.get_num_threads(),
+    )
+    arcs, sizes = arcs.reshape(-1, 3), np.diff(splits)
+    lattice = derive(graphs, arcs, splits, num_states, arc_map, is_vector=True).to(frames.device)
+
+    _, length, columns = scores.shape
+    firsts = np.array([sequence * length + start for sequence, start, _ in frames.rows], np.int64)
+    entries = (np.repeat(firsts, sizes) + times) * columns + arcs[:, 2]
+    emitted = gather(scores.reshape(-1), np.where(arcs[:, 2] < 0, -1, entries))
+    lattice.scores = lattice.scores + emitted.to(frames.device)
+
+    if search.frame_idx_name is not None:
+        setattr(lattice, search.frame_idx_name, torch.from_numpy(times).to(frames.device))
+    if search.seqframe_idx_name is not None and search.first_rows is not None:
+        rows = torch.from_numpy(np.repeat(search.first_rows, sizes) + times)
+        setattr(lattice, search.seqframe_idx_name, rows.to(frames.device, torch.int32))
+    return lattice

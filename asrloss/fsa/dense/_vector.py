@@ -1,0 +1,122 @@
+"""A network's output, cut into the segments that graphs are intersected with."""
+
+from __future__ import annotations
+
+import copy
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from asrloss._arguments import describe
+from asrloss.engine._eager import eager
+from asrloss.engine._frames import Frames
+from asrloss.engine._segments import Segments
+from asrloss.fsa.algorithms._arc_maps import gather
+
+
+class DenseFsaVec:
+    """One dense graph for each segment: a state per frame, and an arc per column.
+
+    Args:
+        log_probs: (N, T, C), in any floating-point type; normalised or not. It is not copied, so
+            writing into it while this object or its lattices are still to be used is an error.
+        supervision_segments: integer rows of (sequence, start, length), in any order. They may
+            overlap.
+        allow_truncate: by how many frames a segment may pass T. Such a segment is clipped.
+    """
+
+    @eager
+    def __init__(
+        self, log_probs: torch.Tensor, supervision_segments: torch.Tensor, allow_truncate: int = 0
+    ) -> None:
+        if not isinstance(log_probs, torch.Tensor) or not log_probs.is_floating_point():
+            raise TypeError(f"log_probs must be a floating-point tensor, not {describe(log_probs)}")
+        if log_probs.ndim != 3:
+            raise ValueError(f"log_probs must be (N, T, C), not of shape {tuple(log_probs.shape)}")
+        table = supervision_segments
+        if not isinstance(table, torch.Tensor | np.ndarray):
+            raise TypeError(f"supervision_segments must be a tensor, not {describe(table)}")
+        if table.ndim != 2 or table.shape[1] != 3:
+            raise ValueError(
+                "supervision_segments must have rows of (sequence, start, length), "
+                f"not the shape {tuple(table.shape)}"
+            )
+        if log_probs.requires_grad and not torch.is_grad_enabled():
+            log_probs = log_probs.detach()
+        try:
+            segments = Segments(*table.T.tolist(), allow_truncate=allow_truncate)
+            self._checked = Frames(log_probs, segments, batch_first=True)
+        except (TypeError, ValueError) as error:
+            cause = str(error).removeprefix("input_lengths: ")
+            raise type(error)(f"supervision_segments: {cause}") from None
+        if self._checked.scores.is_inference():  # nothing would tell of a later write into it
+            with torch.inference_mode(False):
+                self._checked.scores = self._checked.scores.clone()
+        self._version = self._checked.scores._version
+
+    @classmethod
+    def _of(cls, frames: Frames) -> DenseFsaVec:
+        dense = cls.__new__(cls)
+        dense._checked, dense._version = frames, frames.scores._version
+        return dense
+
+    @property
+    def _frames(self) -> Frames:
+        if self._checked.scores._version != self._version:
+            raise ValueError(
+                "log_probs was changed in place after its DenseFsaVec was made; "
+                "give the DenseFsaVec a clone, or make it after the change"
+            )
+        return self._checked
+
+    def dim0(self) -> int:
+        """The number of segments."""
+        return len(self._checked.rows)
+
+    @property
+    def duration(self) -> torch.Tensor:
+        """int32, on the CPU: each segment's number of frames, after any clipping."""
+        return torch.tensor(self._checked.lengths, dtype=torch.int32, device="cpu")
+
+    @property
+    def scores(self) -> torch.Tensor:
+        """A differentiable copy in k2's layout, where label l has column l + 1.
+
+        Each segment has a row per frame, and then one that allows only label -1.
+        """
+        frames = self._frames.on_host()
+        sequences, length, columns = frames.scores.shape
+        spans = [np.r_[np.arange(size) + n * length + start, -1] for n, start, size in frames.rows]
+        rows = np.concatenate([np.zeros(0, np.int64), *spans])
+        last = torch.from_numpy(rows < 0)[:, None]
+        values = gather(frames.scores.reshape(sequences * length, columns), rows)
+        ends = values.new_zeros(len(rows), 1).masked_fill(~last, -math.inf)
+        return torch.cat([ends, values.masked_fill(last, -math.inf)], 1).to(self.device)
+
+    @property
+    def device(self) -> torch.device:
+        """Where its lattices and their totals will be."""
+        return self._checked.device
+
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    def to(self, device: torch.device | str) -> DenseFsaVec:
+        """The same segments on `device`; gradients flow back to `log_probs`."""
+        frames = copy.copy(self._frames)
+        frames.device = torch.empty(0, device=device).device
+        return self if frames.device == self.device else self._of(frames)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a call of the constructor, so that a pickle holds nothing private."""
+        frames = self._frames
+        rows = torch.tensor(frames.rows, dtype=torch.int64, device="cpu").reshape(-1, 3)
+        return DenseFsaVec, (frames.scores.to(self.device), rows)
+
+    def __repr__(self) -> str:
+        return f"DenseFsaVec({self.dim0()} segments, {self._checked.columns} columns)"

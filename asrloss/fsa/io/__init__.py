@@ -1,0 +1,1 @@
+"""Graphs and symbol tables as text, drawings and saved files."""

@@ -1,0 +1,250 @@
+"""Reads graphs from text, in the forms of k2 and OpenFst."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import NoReturn
+
+import numpy as np
+
+from asrloss._arguments import quote
+from asrloss._text import parse_number, split_fields
+from asrloss.fsa._validate import MAX_LABEL, check_arcs, state_limit
+from asrloss.fsa.io._fields import Rows
+from asrloss.fsa.io._formats import Graph
+from asrloss.fsa.io._symbols import SymbolTable
+
+LIST = re.compile(r"\[([-0-9 \t]*)\]")
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_TABLES = ("labels_sym", "aux_labels_sym")
+_NO_LABEL = -2
+
+
+class Parser:
+    """Reads one graph a column at a time. `rows` is always an array of places among the lines.
+
+    Args:
+        prefix: what errors start with.
+        tables: the ids of symbols, under the names `labels_sym` and `aux_labels_sym`.
+    """
+
+    def __init__(
+        self,
+        text: str,
+        prefix: str,
+        openfst: bool,
+        num_lists: int,
+        tables: Mapping[str, SymbolTable[str]],
+    ) -> None:
+        self.prefix, self.openfst, self.num_lists, self.tables = prefix, openfst, num_lists, tables
+        # By line number: how many fields come before the lists, and their labels.
+        self.lists: dict[int, tuple[int, list[list[int]]]] = {}
+        if (num_lists or not tables) and LIST.search(text):
+            text = "\n".join(map(self._take_lists, enumerate(text.split("\n"), 1)))
+        self.text = Rows(text)
+        self.whole = np.array([_whole(name) for name in self.text.names], np.int64)
+
+    def parse(self, num_aux: int | None) -> Graph:
+        """The graph, whose arcs have `num_aux` aux labels, or as many as the columns show."""
+        widths = self.text.widths
+        if not len(widths):
+            arcs = np.zeros((0, 3 + (num_aux or 0)), np.int32)
+            lists: list[list[list[int]]] = [[]] * self.num_lists
+            return Graph(arcs[:, :3], 0, np.zeros(0, np.float32), arcs[:, 3:], lists)
+        start = self._states(np.array([0]), 0)[0]
+        rows, finals = np.flatnonzero(widths > 2), np.flatnonzero(widths <= 2)
+        num_aux = self._count_aux_labels(rows) if num_aux is None else num_aux
+        kind = {0: "an acceptor", 1: "a transducer"}.get(num_aux, f"num_aux_labels={num_aux}")
+        self._refuse(
+            rows,
+            ~np.isin(widths[rows] - num_aux, (3, 4)),
+            lambda fields: (
+                f"an arc of {kind} has {3 + num_aux} or {4 + num_aux} fields, not {len(fields)}"
+            ),
+        )
+        by_arc = self._lists_of(rows, num_aux)
+        arcs = np.empty((len(rows), 3 + num_aux), np.int32)
+        for column in range(3 + num_aux if len(rows) else 0):
+            arcs[:, column] = (self._states if column < 2 else self._labels)(rows, column)
+        scores = self._scores(rows, 3 + num_aux)
+
+        if self.openfst:
+            states, weights = self._final_weights(finals)
+            final = 1 + int(max(states.max(initial=0), arcs[:, :2].max(initial=0)))
+            states, weights = states[weights > -np.inf], weights[weights > -np.inf]
+            added = np.full((len(states), 3 + num_aux), -1, np.int32)
+            added[:, 0], added[:, 1] = states, final
+            arcs, scores = np.r_[arcs, added], np.r_[scores, weights]
+            by_arc += [[[]] * self.num_lists] * len(states)
+            # As in k2, the start state and state 0 trade numbers.
+            ends = arcs[:, :2]
+            ends[:] = np.where(ends == start, 0, np.where(ends == 0, start, ends))
+        else:
+            final = self._final_state(finals)
+            check_arcs(arcs[:, :3], final, lambda i: self._place(self.text.lines[rows[i]]))
+
+        order = np.argsort(arcs[:, 0], kind="stable")
+        lists = [[by_arc[i][k] for i in order] for k in range(self.num_lists)]
+        arcs = arcs[order]
+        return Graph(arcs[:, :3], final + 1, scores[order].astype(np.float32), arcs[:, 3:], lists)
+
+    def _place(self, line: int) -> str:
+        return f"{self.prefix}line {line}"
+
+    def _fail(self, line: int, cause: str) -> NoReturn:
+        raise ValueError(f"{self._place(line)}: {cause}")
+
+    def _refuse(
+        self, rows: np.ndarray, broken: np.ndarray, cause: Callable[[list[str]], str]
+    ) -> None:
+        """Fail at the first broken row, with the cause that its fields give."""
+        if broken.any():
+            row = rows[broken.argmax()]
+            self._fail(self.text.lines[row], cause(self.text[row]))
+
+    def _ids(self, rows: np.ndarray, column: int) -> np.ndarray:
+        return self.text.ids[self.text.starts[rows] + column]
+
+    def _states(self, rows: np.ndarray, column: int) -> np.ndarray:
+        states, limit = self.whole[self._ids(rows, column)], state_limit(len(self.text))
+        is_name = not self.prefix and len(self.text.ids) == 1
+        hint = "; to read a file, pass a pathlib.Path" if is_name else ""
+        self._refuse(rows, states < 0, lambda f: f"{quote(f[column])} is not a state number{hint}")
+        self._refuse(
+            rows,
+            states > limit,
+            lambda fields: (
+                f"state {fields[column]} is too large for a graph of this size (the limit is "
+                f"{limit}); number the states from 0 without gaps"
+            ),
+        )
+        return states
+
+    def _labels(self, rows: np.ndarray, column: int) -> np.ndarray:
+        ids, name = self._ids(rows, column), _TABLES[column - 2] if column < 4 else None
+        if name is not None and name in self.tables:
+            # As in OpenFst, digits are symbols too.
+            table, otherwise = self.tables[name], {} if self.openfst else {"-1": -1}
+            known = [
+                table[f] if f in table else otherwise.get(f, _NO_LABEL) for f in self.text.names
+            ]
+            labels = np.array(known, np.int64)[ids]
+            self._refuse(rows, labels < -1, lambda f: f"{quote(f[column])} is not in {name}")
+            return labels
+        labels, least = self.whole[ids], 0 if self.openfst else -1
+        broken = (labels < least) | (labels > MAX_LABEL)
+        self._refuse(rows, broken, lambda fields: _bad_label(fields[column], least, name))
+        return labels
+
+    def _scores(self, rows: np.ndarray, column: int) -> np.ndarray:
+        has_weight = self.text.widths[rows] > column
+        weighted, scores = rows[has_weight], np.zeros(len(rows))
+        values = self.text.numbers[self._ids(weighted, column)]
+        values = 0.0 - values if self.openfst else values
+        self._refuse(
+            weighted, np.isnan(values), lambda f: f"weight {quote(f[column])} is not a number"
+        )
+        self._refuse(
+            weighted,
+            values > _FLOAT32_MAX,
+            lambda fields: f"weight {quote(fields[column])} would be a score of +inf",
+        )
+        scores[has_weight] = np.where(values >= -_FLOAT32_MAX, values, -np.inf)
+        return scores
+
+    def _take_lists(self, numbered: tuple[int, str]) -> str:
+        line, text = numbered
+        parts = LIST.split(text)
+        if len(parts) > 1:
+            before = len(split_fields(parts[0]))
+            if before < 3:
+                self._fail(line, "a list in brackets can only follow the label of an arc")
+            lists = [split_fields(part) for part in parts[1::2]]
+            for field in (field for fields in lists for field in fields):
+                if not -1 <= _whole(field) <= MAX_LABEL:
+                    self._fail(line, _bad_label(field, -1, None))
+            self.lists[line] = before, [list(map(int, fields)) for fields in lists]
+        return " ".join(parts[::2])
+
+    def _lists_of(self, rows: np.ndarray, num_aux: int) -> list[list[list[int]]]:
+        by_arc = []
+        for line in self.text.lines[rows].tolist() if self.lists or self.num_lists else ():
+            before, lists = self.lists.get(line, (3 + num_aux, []))
+            if len(lists) != self.num_lists:
+                self._fail(
+                    line,
+                    f"{len(lists)} lists in brackets, not {self.num_lists}; "
+                    "ragged_label_names must have a name for each",
+                )
+            if before != 3 + num_aux:
+                self._fail(line, f"{3 + num_aux} fields must come before the lists, not {before}")
+            by_arc.append(lists)
+        return by_arc
+
+    def _count_aux_labels(self, rows: np.ndarray) -> int:
+        if not len(rows):
+            return 0
+        if (line := int(self.text.lines[rows[0]])) in self.lists:
+            return self.lists[line][0] - 3
+        widths = self.text.widths[rows]
+        if (widths != 4).any():
+            return int(widths.max() > 4)
+        if np.isnan(self.text.numbers[self._ids(rows, 3)]).all() and self.tables:
+            return 1
+        last = self.whole[self._ids(rows, 3)]
+        if self.openfst:
+            ambiguous = (last >= 0).all()
+        else:
+            # k2 assumes an acceptor. So do we, unless the last column has every mark of aux labels.
+            ends = self.whole[self._ids(rows, 2)] == -1
+            ambiguous = 0 < ends.sum() < len(rows) and np.where(ends, last == -1, last >= 0).all()
+        if ambiguous:
+            self._fail(
+                line,
+                f"the fourth field, {self.text[rows[0]][3]!r}, can be a weight or an output label, "
+                "as on every other line; pass acceptor=True for weights or acceptor=False for "
+                "labels",
+            )
+        return 0
+
+    def _final_weights(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct final states, in the order of their lines, and their scores."""
+        states, scores = self._states(rows, 0), self._scores(rows, 1)
+        _, first, same = np.unique(states, return_index=True, return_inverse=True)
+        clash = scores != scores[first][same]
+        self._refuse(rows, clash, lambda f: f"state {f[0]} already has another final weight")
+        first.sort()
+        return states[first], scores[first]
+
+    def _final_state(self, rows: np.ndarray) -> int:
+        if not len(rows):
+            cause = "the text ends without a line that holds the final state alone"
+            self._fail(self.text.lines[-1], cause)
+        state = int(self._states(rows, 0)[0])
+        self._refuse(
+            rows,
+            (rows != rows[0]) | (self.text.widths[rows] > 1),
+            lambda _: (
+                "k2's form has one final state, alone on its line; "
+                "for several or weighted final states use Fsa.from_openfst"
+            ),
+        )
+        if state == 0:
+            cause = "state 0 is the start state and cannot be the final state"
+            self._fail(self.text.lines[rows[0]], cause)
+        return state
+
+
+def _whole(field: str) -> int:
+    """The value of -1 or of plain digits."""
+    if field.isascii() and field.isdigit() and len(field) < 20:
+        return min(int(field), 2**62)
+    return -1 if field == "-1" else _NO_LABEL
+
+
+def _bad_label(field: str, least: int, table: str | None) -> str:
+    hint = ""
+    if field == "-1":
+        hint = "; text with -1 labels is in k2's form, which Fsa.from_str reads"
+    elif table and parse_number(field) is None:
+        hint = f"; replace symbols by their ids, or pass their table as {table}="
+    return f"label {quote(field)} is not an integer from {least} to {MAX_LABEL}{hint}"

@@ -1,1 +1,0 @@
-"""Lexicons, language models, topologies and the transcript compiler."""

@@ -1,0 +1,388 @@
+"""From transcripts to tokens."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from asrloss._arguments import check_format, real
+from asrloss._spellings import Spellings, split_letters
+from asrloss._text import StrPath, normalize, split_fields
+from asrloss.lexicon._entries import Entries, check_entries, to_slots, without_collection
+from asrloss.lexicon._file import read_rows, to_entries
+from asrloss.lexicon._lang import SILENCES, Lang
+from asrloss.lexicon._spellers import Characters, Dictionary, Pieces, Slot, load_sentencepiece
+from asrloss.lexicon._tokens import (
+    FixedIds,
+    Tokens,
+    find_ids,
+    fixed_ids,
+    is_reserved,
+    number_tokens,
+)
+
+_STATE_VERSION = 1
+_TELLING_TRANSCRIPT, _TELLING_WORDS = 3, 10
+_SPELLERS = {"dictionary": Dictionary, "characters": Characters, "pieces": Pieces}
+
+
+class Lexicon:
+    """Spells words as tokens, with pronunciation variants and optional silence.
+
+    Args:
+        entries: each word's pronunciations, as `{"a": [["AH"], ["EY"]]}`, or with their
+            probabilities, as `{"a": {("AH",): 1.0, ("EY",): 0.3}}`.
+        tokens: the ids of an existing model: a mapping from token to id, a sequence in which a
+            token's position is its id, or the path of a symbol table. By default tokens are
+            numbered from 1 in sorted order.
+        silence: a token that may come at the start and after each word.
+        silence_prob: the probability of silence at each of those places.
+        oov: what an unknown word becomes: a word of the lexicon or else a token, which is added
+            if it is new. By default an unknown word is an error.
+        encoding: that of every file read. By default UTF-8, or what a byte order mark names.
+    """
+
+    _speller: Dictionary | Characters | Pieces
+    _ids: dict[str, int]
+    _names: dict[int, str]
+    _blank: int | None
+    _used_ids: frozenset[int]
+    _silence_id: int | None
+    _silence_prob: float
+    _oov: str | None
+    _tally: tuple[int, int]  # the words, and the unknown ones, that are yet to be judged
+
+    def __init__(
+        self,
+        entries: Mapping[str, Iterable[Sequence[str]] | Mapping[tuple[str, ...], float]],
+        *,
+        tokens: Tokens | None = None,
+        silence: str | None = None,
+        silence_prob: float = 0.5,
+        oov: str | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        self._from_entries(
+            check_entries(entries), fixed_ids(tokens, encoding), silence, silence_prob, oov
+        )
+
+    @classmethod
+    def from_file(
+        cls,
+        path: StrPath,
+        *,
+        tokens: Tokens | None = None,
+        silence: str | None = None,
+        silence_prob: float = 0.5,
+        oov: str | None = None,
+        probabilities: bool | None = None,
+        remove_stress: bool = False,
+        encoding: str | None = None,
+    ) -> Lexicon:
+        """Read lines of `word [probability] token token ...`.
+
+        `probabilities` says whether a number after a word is its probability or its first token.
+        By default the file tells, and one that does not is refused. `remove_stress` reads AH0,
+        AH1 and AH2 as AH, and drops IPA's stress marks.
+        """
+        fixed = fixed_ids(tokens, encoding)
+        with without_collection():
+            rows, weights = read_rows(path, fixed or (), probabilities, encoding)
+            entries = to_entries(path, fixed or (), rows, weights, remove_stress)
+            del rows
+            return cls.__new__(cls)._from_entries(entries, fixed, silence, silence_prob, oov)
+
+    @classmethod
+    def from_lang(
+        cls,
+        directory: StrPath,
+        *,
+        silence: str | None = "auto",
+        silence_prob: float = 0.5,
+        oov: str | None = "auto",
+        remove_stress: bool = False,
+        encoding: str | None = None,
+    ) -> Lexicon:
+        """Read a lang or dict directory of Kaldi or icefall, with its token ids if it has any.
+
+        "auto" takes `silence` from `optional_silence.txt` and `oov` from `oov.txt`, where those
+        exist. None does without.
+        """
+        lang = Lang(directory, encoding)
+        silence = lang.symbol(*SILENCES) if silence == "auto" else silence
+        oov = lang.symbol("oov.txt") if oov == "auto" else oov
+        with without_collection():
+            entries = lang.entries(remove_stress)
+            return cls.__new__(cls)._from_entries(entries, lang.tokens, silence, silence_prob, oov)
+
+    @classmethod
+    def from_characters(
+        cls,
+        characters: Iterable[str],
+        *,
+        tokens: Tokens | None = None,
+        word_separator: str | None = " ",
+        silence: str | None = None,
+        silence_prob: float = 0.5,
+        oov: str | None = None,
+        encoding: str | None = None,
+    ) -> Lexicon:
+        """Spell any word by its characters, with the token `word_separator` between words.
+
+        `oov` is the token for each character that is not among `characters`.
+        """
+        fixed = fixed_ids(tokens, encoding)
+        separator = _name("word_separator", word_separator)
+        silence, oov = _name("silence", silence), _name("oov", oov)
+        extra = [token for token in (separator, silence, oov) if token is not None]
+        alphabet: set[str] = set()
+        items = _letters(characters, fixed or ()) if isinstance(characters, str) else characters
+        for item in items:
+            if not isinstance(item, str):
+                raise TypeError(f"characters must hold strings, not {item!r}")
+            if len(item) == 1 or len(split_letters(item)) == 1:
+                alphabet.update(split_fields(item))
+            # A model's whole vocabulary may be passed, with its "<pad>" and the like.
+            elif item not in extra and item not in (fixed or ()) and not is_reserved(item):
+                raise ValueError(f"characters must hold single characters, not {item!r}")
+        if not alphabet:
+            raise ValueError("characters is empty")
+        ids = number_tokens({*alphabet, *map(Spellings(alphabet), extra)}, fixed)
+        lookup = find_ids(ids, [*alphabet, *extra])
+        speller = Characters(
+            {c: _id(lookup, c, "the character") for c in sorted(alphabet)},
+            None if separator is None else _id(lookup, separator, "word_separator"),
+            None if oov is None else _id(lookup, oov, "oov"),
+        )
+        return cls.__new__(cls)._assemble(speller, ids, silence, silence_prob, oov)
+
+    @classmethod
+    def from_sentencepiece(
+        cls,
+        model: Any,
+        *,
+        tokens: Tokens | None = None,
+        silence: str | None = None,
+        silence_prob: float = 0.5,
+        oov: str | None = None,
+        encoding: str | None = None,
+    ) -> Lexicon:
+        """Spell text as a SentencePiece model does, with the model's ids unless `tokens` is given.
+
+        `model` is a path, the bytes of a model or a `SentencePieceProcessor`. `oov` is the token,
+        usually "<unk>", for what the model cannot spell.
+        """
+        source = "model"
+        if isinstance(model, str | os.PathLike):
+            source, model = os.fspath(model), Path(model).read_bytes()
+        elif hasattr(model, "serialized_model_proto"):
+            model = model.serialized_model_proto()
+        if not isinstance(model, bytes):
+            raise TypeError(
+                f"model must be a path, bytes or a SentencePieceProcessor, not {model!r}"
+            )
+        try:
+            processor = load_sentencepiece(model)
+        except RuntimeError:
+            raise ValueError(f"{source} is not a SentencePiece model") from None
+        pieces = [processor.id_to_piece(i) for i in range(len(processor))]
+        ids = number_tokens(set(pieces), fixed_ids(pieces if tokens is None else tokens, encoding))
+        silence, oov = _name("silence", silence), _name("oov", oov)
+        lookup = find_ids(ids, [*pieces, oov or ""])
+        special = (processor.is_unknown, processor.is_control, processor.is_unused)
+        usable = [i for i in range(len(pieces)) if not any(test(i) for test in special)]
+        mapped = {i: lookup[pieces[i]] for i in usable if pieces[i] in lookup}
+        if 2 * len(mapped) < len(usable):
+            raise ValueError(f"tokens has only {len(mapped)} of the model's {len(usable)} pieces")
+        speller = Pieces(model, mapped, None if oov is None else _id(lookup, oov, "oov"))
+        return cls.__new__(cls)._assemble(speller, ids, silence, silence_prob, oov)
+
+    def _from_entries(
+        self,
+        entries: Entries,
+        fixed: FixedIds | None,
+        silence: str | None,
+        silence_prob: float,
+        oov: str | None,
+    ) -> Lexicon:
+        silence, oov = _name("silence", silence), _name("oov", oov)
+        used = set(chain.from_iterable(tokens for _, tokens, _ in entries))
+        if silence is not None:
+            used.add(_known_name("silence", silence, fixed or used))
+        if oov is not None:
+            listed = {word for word, _, _ in entries}
+            if (oov := _known_name("oov", oov, {*listed, *(fixed or used)})) not in listed:
+                used.add(oov)
+        ids = number_tokens(used, fixed)
+        lookup = find_ids(ids, used)
+        words = to_slots(entries, lookup)
+        stand_in = None if oov is None else words.get(oov) or (((_id(lookup, oov, "oov"),), 0.0),)
+        return self._assemble(Dictionary(words, stand_in), ids, silence, silence_prob, oov)
+
+    def _assemble(
+        self,
+        speller: Dictionary | Characters | Pieces,
+        ids: dict[str, int],
+        silence: str | None,
+        silence_prob: float,
+        oov: str | None,
+    ) -> Lexicon:
+        if not 0 <= real("silence_prob", silence_prob) <= 1:
+            raise ValueError(f"silence_prob must be between 0 and 1, not {silence_prob}")
+        self._speller = speller
+        self._tally = (0, 0)
+        self._ids = dict(ids)
+        self._blank = ids.blank if isinstance(ids, FixedIds) else None
+        self._names = {i: token for token, i in ids.items()}
+        used = speller.used_ids()
+        self._silence_id = None
+        if silence is not None:
+            self._silence_id = _id(find_ids(ids, [silence]), silence, "silence")
+            used.add(self._silence_id)
+        self._used_ids = frozenset(used)
+        self._silence_prob, self._oov = float(silence_prob), oov
+        return self
+
+    @property
+    def tokens(self) -> Mapping[str, int]:
+        """Each token's id, in order of the ids, without `<eps>`, the blank or unused `#0`..."""
+        return MappingProxyType(self._ids)
+
+    @property
+    def num_tokens(self) -> int:
+        """The size of `tokens`."""
+        return len(self._ids)
+
+    @property
+    def silence(self) -> str | None:
+        """The token of optional silence."""
+        return None if self._silence_id is None else self._names[self._silence_id]
+
+    @property
+    def silence_prob(self) -> float:
+        """The probability of silence at the start and after each word."""
+        return self._silence_prob
+
+    @property
+    def oov(self) -> str | None:
+        """The word or token that stands for unknown words."""
+        return self._oov
+
+    def pronunciations(self, word: str) -> list[tuple[str, ...]]:
+        """A word's distinct pronunciations in the order given; `oov`'s for an unknown word."""
+        slots, _ = self._spell(word)
+        if len(split_fields(word)) != 1:
+            raise ValueError(f"word must be one word, not {word!r}")
+        # SentencePiece can rewrite one word as none or as several.
+        variants = [ids for ids, _ in slots[0]] if len(slots) == 1 else [tuple(self.encode(word))]
+        return [tuple(self._names[i] for i in ids) for ids in variants]
+
+    def encode(self, text: str) -> list[int]:
+        """The token ids of each word's first pronunciation, without silence."""
+        return [i for slot in self._spell(text)[0] for i in slot[0][0]]
+
+    def _spell(self, text: str, utterance: int | None = None) -> tuple[list[Slot], int]:
+        """A slot for each word, and the number of unknown words."""
+        if not isinstance(text, str):
+            raise TypeError(f"the text{_place(utterance)} must be a string, not {text!r}")
+        words = split_fields(text)
+        slots, unknown = self._speller.spell(words)
+        if unknown and self._oov is None:
+            word = unknown[0]
+            other = self._other_case(word)
+            advice = f"the lexicon has {other!r}, in another letter case"
+            raise ValueError(
+                f"the word {word!r}{_place(utterance)} {self._speller.explain(word)}; "
+                + (advice if other else "pass oov= to map unknown words to a word or token")
+            )
+        if self._oov is not None:
+            self._watch_unknown(len(words), unknown)
+        return slots, len(unknown)
+
+    def _watch_unknown(self, num_words: int, unknown: list[str]) -> None:
+        """Warn if `oov` hides a mismatch. Very short transcripts are judged several together."""
+        seen, missed = self._tally[0] + num_words, self._tally[1] + len(unknown)
+        is_enough = num_words >= _TELLING_TRANSCRIPT or seen >= _TELLING_WORDS
+        self._tally = (0, 0) if is_enough else (seen, missed)
+        if 2 * len(unknown) <= num_words:
+            return
+        # The texts are constant, so that Python shows each once.
+        if all(map(self._other_case, unknown[:3])):
+            cause = "and its letter case differs from the lexicon's"
+        elif num_words >= _TELLING_TRANSCRIPT or (is_enough and 2 * missed > seen):
+            cause = f"and become {self._oov!r}; is this the right lexicon?"
+        else:
+            return
+        warnings.warn(f"most words of a transcript are unknown, {cause}", stacklevel=3)
+
+    def _other_case(self, word: str) -> str | None:
+        forms = (word.upper(), word.lower(), word.capitalize())
+        return next((form for form in forms if not self._speller.spell([form])[1]), None)
+
+    def __repr__(self) -> str:
+        return f"Lexicon(num_tokens={self.num_tokens}, silence={self.silence!r}, oov={self.oov!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        speller = self._speller
+        return {
+            "version": _STATE_VERSION,
+            "kind": next(kind for kind, cls in _SPELLERS.items() if isinstance(speller, cls)),
+            "speller": {f.name: getattr(speller, f.name) for f in dataclasses.fields(speller)},
+            "tokens": self._ids,
+            "blank": self._blank,
+            "silence": self.silence,
+            "silence_prob": self._silence_prob,
+            "oov": self._oov,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format("Lexicon", state, _STATE_VERSION)
+        speller = _SPELLERS[state["kind"]](**state["speller"])
+        if not speller.used_ids() <= set((fixed_ids(state["tokens"]) or {}).values()):
+            raise ValueError("the saved lexicon spells words with tokens that it does not have")
+        self._assemble(
+            speller, state["tokens"], state["silence"], state["silence_prob"], state["oov"]
+        )
+        self._blank = state["blank"]
+
+
+def _place(utterance: int | None) -> str:
+    return "" if utterance is None else f" in utterance {utterance}"
+
+
+def _name(argument: str, value: str | None) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        raise TypeError(f"{argument} must be a string or None, not {value!r}")
+    if not value or is_reserved(value):
+        raise ValueError(f"{argument} must be a real token, not {value!r}")
+    return value
+
+
+def _id(lookup: Mapping[str, int], token: str, role: str) -> int:
+    if token not in lookup:
+        raise ValueError(f"{role} {token!r} is not in tokens")
+    return lookup[token]
+
+
+def _known_name(argument: str, name: str, known: Collection[str]) -> str:
+    """A new name becomes a new token, which a slip such as "<unk>" for "<UNK>" must not."""
+    if (name := Spellings(known)(name)) not in known:
+        near = sorted(other for other in known if other.casefold() == name.casefold())
+        if near:
+            raise ValueError(f"{argument} is {name!r}, but the lexicon writes it {near[0]!r}")
+    return name
+
+
+def _letters(text: str, table: Collection[str]) -> Iterator[str]:
+    """Its code points, but a letter and its accent are one if NFC joins them."""
+    for letter in split_letters(text):
+        is_joined = len(normalize(letter)) < len(letter) and not set(letter).issubset(table)
+        yield from normalize(letter) if is_joined else letter

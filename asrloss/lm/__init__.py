@@ -1,0 +1,1 @@
+"""Language models over tokens or words."""

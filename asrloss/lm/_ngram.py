@@ -1,0 +1,249 @@
+"""N-gram language models over token ids or strings."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from asrloss._arguments import check_format
+from asrloss._spellings import Spellings
+from asrloss._text import StrPath, split_fields
+from asrloss.fsa._fsa import Fsa
+from asrloss.fsa._validate import MAX_LABEL
+from asrloss.lm import _trie
+from asrloss.lm._arpa import BEGIN, END, read_arpa
+from asrloss.lm._ngram_fsa import NO_LABEL, epsilon_fsa, exact_fsa
+
+Symbol = int | str
+
+UNKNOWN = ("<unk>", "<UNK>")
+
+_STATE_VERSION = 1
+_MAX_IMPLIED_ID = 10_000_000
+
+
+class NGram:
+    """A back-off language model, made by `NGram.estimate` or `NGram.from_arpa`.
+
+    A sequence is a list or 1-D tensor of token ids, a list of strings, or one string of words.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("make an NGram with NGram.estimate or NGram.from_arpa")
+
+    @classmethod
+    def estimate(
+        cls,
+        sequences: Iterable[Iterable[Symbol]],
+        order: int,
+        *,
+        smoothing: str | None = "witten-bell",
+        vocabulary: Iterable[Symbol] | None = None,
+    ) -> NGram:
+        """Estimate a model from sequences of token ids or of strings.
+
+        Args:
+            sequences: the training text.
+            order: 1 for unigrams, 2 for bigrams, and so on.
+            smoothing: "witten-bell" interpolates all orders, so that every sequence over the
+                vocabulary is allowed. None gives relative frequencies and allows only the n-grams
+                seen, which keeps the graph sparse.
+            vocabulary: the symbols. By default the strings seen, or the ids from 1 to the largest
+                seen, and 0 if it was seen.
+        """
+        if isinstance(order, bool) or not isinstance(order, int | np.integer):
+            raise TypeError(f"order must be an integer, not {order!r}")
+        if order < 1:
+            raise ValueError(f"order must be at least 1, not {order}")
+        if order > _trie.MAX_ORDER:
+            raise ValueError(f"order must be at most {_trie.MAX_ORDER}, not {order}")
+        if smoothing not in ("witten-bell", None):
+            raise ValueError(f'smoothing must be "witten-bell" or None, not {smoothing!r}')
+        if isinstance(sequences, str) or not isinstance(sequences, Iterable):
+            raise TypeError(f"sequences must be a list of sequences, not {sequences!r:.80}")
+        text = [_symbols(sequence, f"sequences[{i}]") for i, sequence in enumerate(sequences)]
+        if not text:
+            raise ValueError("sequences is empty")
+        words = _vocabulary(set(chain.from_iterable(text)), vocabulary)
+        index = {word: i for i, word in enumerate(words)}
+        spelling, sentences = Spellings(index), []
+        for i, sequence in enumerate(text):
+            try:
+                sentences.append([index[spelling(symbol)] for symbol in sequence])
+            except KeyError as error:
+                raise ValueError(f"sequences[{i}]: {error} is not in the vocabulary") from None
+        trie = _trie.estimate(sentences, len(words), int(order), smoothing is not None)
+        return cls.__new__(cls)._assemble(words, trie)
+
+    @classmethod
+    def from_arpa(cls, path: StrPath, *, encoding: str | None = None) -> NGram:
+        """Read an ARPA file, plain or gzipped. Its symbols are strings."""
+        return cls.__new__(cls)._assemble(*read_arpa(path, encoding))
+
+    def _assemble(self, vocabulary: tuple[Symbol, ...], trie: _trie.Trie) -> NGram:
+        self._vocabulary, self._trie = vocabulary, trie
+        self._index = {word: i for i, word in enumerate(vocabulary)}
+        self._spelling = Spellings(self._index)
+        self._unknown = next((self._index[word] for word in UNKNOWN if word in self._index), None)
+        self._is_over_strings = any(isinstance(word, str) for word in vocabulary[:1])
+        return self
+
+    def _find(self, symbol: Symbol) -> int | None:
+        """The place in the vocabulary of `symbol`, or of an equivalent spelling."""
+        return self._index.get(self._spelling(symbol))
+
+    @property
+    def order(self) -> int:
+        """The length of the longest n-grams."""
+        return self._trie.order
+
+    @property
+    def vocabulary(self) -> tuple[Symbol, ...]:
+        """The symbols in sorted order, without the sentence start and end."""
+        return self._vocabulary
+
+    def score(self, sequence: Iterable[Symbol]) -> float:
+        """The natural-log probability of a sentence, its end included.
+
+        A string outside the vocabulary counts as `<unk>` or `<UNK>` if the model has one, and is
+        an error otherwise.
+        """
+        words = []
+        for symbol in _symbols(sequence, "sequence"):
+            if (word := self._find(symbol)) is None and isinstance(symbol, str):
+                word = self._unknown
+            if word is None:
+                raise ValueError(f"sequence: {symbol!r} is not in the vocabulary")
+            words.append(word)
+        return self._trie.score(words)
+
+    def to_fsa(self, backoff: str = "exact", *, symbols: Mapping[Any, int] | None = None) -> Fsa:
+        """The model as an acceptor with float64 scores.
+
+        Args:
+            backoff: "exact" gives a deterministic graph without epsilons, in which each sequence
+                has one path, of weight `score(sequence)`; label 0 is an ordinary token there.
+                "epsilon" gives the compact graph that backs off over arcs labelled 0, so that a
+                sequence can have other paths as well.
+            symbols: the label of each symbol, such as `lexicon.tokens`; a model over strings needs
+                it. Symbols that it lacks get no arcs, with a warning unless that is `<unk>`.
+        """
+        if backoff not in ("exact", "epsilon"):
+            raise ValueError(f'backoff must be "exact" or "epsilon", not {backoff!r}')
+        labels = self._labels(symbols)
+        if backoff == "epsilon" and 0 in labels:
+            raise ValueError(
+                f'label 0 is epsilon with backoff="epsilon", but it is the label of '
+                f"{self._vocabulary[labels.index(0)]!r}; pass symbols= with other labels"
+            )
+        build = exact_fsa if backoff == "exact" else epsilon_fsa
+        return build(self._trie, np.array([*labels, -1, NO_LABEL], np.int32))
+
+    def _labels(self, symbols: Mapping[Any, int] | None) -> list[int]:
+        table: dict[Any, Any]
+        if symbols is None:
+            if self._is_over_strings:
+                raise ValueError(
+                    "this model is over strings; pass symbols=, a mapping from string to label"
+                )
+            table = {word: word for word in self._vocabulary}
+        elif not isinstance(symbols, Mapping):
+            raise TypeError(f"symbols must be a mapping, not {type(symbols).__name__}")
+        else:
+            table = {}
+            for symbol, label in symbols.items():
+                word = self._spelling(symbol)
+                table[word] = symbols.get(word, table.get(word, label))
+        owners: dict[int, Symbol] = {}
+        for word in self._vocabulary:
+            if word in table:
+                label = table[word]
+                if not isinstance(label, int | np.integer) or not 0 <= label <= MAX_LABEL:
+                    raise ValueError(f"symbols: {label!r}, for {word!r}, is not a label")
+                if owners.setdefault(int(label), word) != word:
+                    raise ValueError(
+                        f"symbols: {owners[int(label)]!r} and {word!r} both have label {label}"
+                    )
+        missing = [w for w in self._vocabulary if w not in table and w not in UNKNOWN]
+        if missing:
+            message = (
+                f"symbols lacks {len(missing)} of the model's {len(self._vocabulary)} symbols, "
+                f"such as {missing[0]!r}"
+            )
+            if all(word in UNKNOWN for word in owners.values()):
+                raise ValueError(message)
+            warnings.warn(f"{message}; the graph leaves them out", stacklevel=3)
+        return [int(table.get(word, NO_LABEL)) for word in self._vocabulary]
+
+    def __repr__(self) -> str:
+        return f"NGram(order={self.order}, symbols={len(self._vocabulary)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "version": _STATE_VERSION,
+            "order": self.order,
+            "vocabulary": self._vocabulary,
+            "keys": self._trie.keys,
+            "log_prob": self._trie.log_prob,
+            "backoff": self._trie.backoff,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format("NGram", state, _STATE_VERSION)
+        vocabulary = state["vocabulary"]
+        arrays = (state[name] for name in ("keys", "log_prob", "backoff"))
+        self._assemble(vocabulary, _trie.restore(state["order"], len(vocabulary) + 2, *arrays))
+
+
+def _symbols(sequence: Any, name: str) -> list[Symbol]:
+    """A sequence as plain ints or strings, without `<s>` and `</s>` around it."""
+    if isinstance(sequence, str):
+        symbols: list[Symbol] = list(split_fields(sequence))
+    else:
+        items = sequence.tolist() if hasattr(sequence, "tolist") else sequence
+        if not isinstance(items, Iterable):
+            raise TypeError(f"{name} must be a sequence of token ids or strings, not {items!r}")
+        symbols = [_symbol(item, name) for item in items]
+    if symbols[:1] == [BEGIN]:
+        del symbols[0]
+    if symbols[-1:] == [END]:
+        del symbols[-1]
+    if BEGIN in symbols or END in symbols:
+        raise ValueError(f"{name}: {BEGIN} can only start a sentence and {END} only end it")
+    return symbols
+
+
+def _symbol(item: Any, name: str) -> Symbol:
+    if isinstance(item, str):
+        return str(item)
+    try:
+        token = operator.index(item)
+    except TypeError:
+        raise TypeError(f"{name}: {item!r} is neither a token id nor a string") from None
+    if not 0 <= token <= MAX_LABEL:
+        raise ValueError(f"{name}: the token id {token} is outside 0 to {MAX_LABEL}")
+    return token
+
+
+def _vocabulary(seen: set[Any], given: Iterable[Symbol] | None) -> tuple[Symbol, ...]:
+    if given is not None:
+        if isinstance(given, str) or not isinstance(given, Iterable):
+            raise TypeError(f"vocabulary must be a list of token ids or strings, not {given!r:.80}")
+        seen = {_symbol(item, "vocabulary") for item in given} - {BEGIN, END}
+    kinds = {isinstance(symbol, str) for symbol in seen}
+    if len(kinds) > 1:
+        name = "sequences" if given is None else "vocabulary"
+        raise TypeError(f"{name} must hold token ids or strings, not both")
+    if given is None and kinds == {False}:
+        if max(seen) > _MAX_IMPLIED_ID:
+            raise ValueError(
+                f"sequences: the token id {max(seen)} implies a vocabulary of as many tokens; "
+                "pass vocabulary="
+            )
+        seen = seen.union(range(1, max(seen)))
+    return tuple(sorted(seen))

@@ -1,0 +1,113 @@
+"""A path through an utterance as its tokens and words, with their times."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from asrloss.engine._search import Path
+from asrloss.lexicon._words import Word
+
+_FRAMES_AT_ONCE = 4096  # so that an hour's scores are never copied whole
+
+
+class Span(NamedTuple):
+    """A word or a token id, on the frames `start` to `end - 1` of its utterance.
+
+    `confidence` is the mean, over the frames of its tokens, of the softmax of the scores at the
+    column that the path reads.
+    """
+
+    label: Any
+    start: int
+    end: int
+    confidence: float
+
+
+@dataclasses.dataclass(frozen=True)
+class TimedPath:
+    """What an alignment and a hypothesis share."""
+
+    labels: torch.Tensor = dataclasses.field(compare=False, repr=False)
+    token_spans: list[Span]
+    word_spans: list[Span]
+    score: float
+
+    @property
+    def tokens(self) -> list[int]:
+        """The token ids, with any silences and word separators."""
+        return [span.label for span in self.token_spans]
+
+    @property
+    def words(self) -> list[str]:
+        """The words."""
+        return [span.label for span in self.word_spans]
+
+    @property
+    def text(self) -> str:
+        """The words, joined by spaces."""
+        return " ".join(self.words)
+
+
+class Timer:
+    """Times the paths through one utterance's (frames, C) scores."""
+
+    def __init__(self, scores: torch.Tensor, gap_columns: Sequence[int]) -> None:
+        self._scores, self._gap_columns = scores.numpy(), gap_columns
+        # A column that no graph reads may hold anything.
+        self._totals = np.concatenate(
+            [
+                part.double().nan_to_num(-math.inf, -math.inf, -math.inf).logsumexp(1).numpy()
+                for part in scores.split(_FRAMES_AT_ONCE)
+            ]
+        )
+
+    def __call__(
+        self, path: Path, words: Sequence[Word]
+    ) -> tuple[torch.Tensor, list[Span], list[Span], float]:
+        """The fields of a `TimedPath`."""
+        # Columns past the model's are a criterion's own, such as a star, and belong to no token.
+        own = np.flatnonzero(path.labels < self._scores.shape[1])
+        chances = np.zeros(len(path.labels))
+        chances[own] = np.exp(self._scores[own, path.labels[own]] - self._totals[own])
+        in_gap = np.isin(path.labels, self._gap_columns) | (path.labels >= self._scores.shape[1])
+        starts, ends = _extents(path.starts, in_gap)
+
+        running = _running_sums(chances)
+        mass, frames = _running_sums(running[ends] - running[starts]), _running_sums(ends - starts)
+
+        def spans(labels: Sequence[Any], first: np.ndarray, last: np.ndarray) -> list[Span]:
+            means = (mass[last] - mass[first]) / np.maximum(frames[last] - frames[first], 1)
+            columns = starts[first], ends[last - 1], means.clip(0, 1)
+            return list(map(Span, labels, *(column.tolist() for column in columns)))
+
+        places = np.arange(len(starts))
+        first, last = np.array([word[1:] for word in words], np.int64).reshape(-1, 2).T
+        return (
+            torch.from_numpy(path.labels.astype(np.int64)),
+            spans(path.tokens.tolist(), places, places + 1),
+            spans([word.text for word in words], first, last),
+            path.score,
+        )
+
+
+def _running_sums(values: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], values.cumsum()])
+
+
+def _extents(starts: np.ndarray, in_gap: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A token lasts until the next one or a gap. Tokens that start together share that time."""
+    frames = len(in_gap)
+    starts = np.minimum(starts, max(frames - 1, 0)).astype(np.int64)
+    first, last = (np.searchsorted(starts, starts, side) for side in ("left", "right"))
+    gaps = np.append(np.flatnonzero(in_gap), frames)
+    next_gap = gaps[np.searchsorted(gaps[:-1], starts, "right")]
+    length = np.minimum(np.append(starts, frames)[last], next_gap) - starts
+    rank, count = np.arange(len(starts)) - first, last - first
+    begins = starts + rank * length // count
+    return begins, np.maximum(starts + (rank + 1) * length // count, np.minimum(begins + 1, frames))

@@ -1,0 +1,241 @@
+"""Brings every accepted form of `targets` to token sequences or token lattices."""
+
+from __future__ import annotations
+
+import array
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from asrloss._arguments import Integers, check_format, counts, describe
+from asrloss.engine._runtime import native
+from asrloss.fsa import Fsa
+from asrloss.fsa._fsa import graphs_of
+from asrloss.lexicon._lexicon import Lexicon
+from asrloss.lexicon._spellers import Slot
+
+_STATE_VERSION = 1
+
+
+class PreparedTargets:
+    """A batch of targets, as `criterion.prepare` returns it and any call takes it.
+
+    It pickles, and holds no learned weights, so a `DataLoader` worker can make it ahead of time.
+    """
+
+    # Either `_labels` is every utterance's tokens and `_weights` is None, or they are the
+    # (source, destination, token) rows and the log weights of every utterance's lattice.
+    _labels: np.ndarray
+    _weights: np.ndarray | None
+    _splits: np.ndarray
+    _lengths: list[int]  # what reduction="mean" divides by
+    _oov: int
+    # The token of each id in the lexicon that spelled them, if one did.
+    _names: dict[int, str] | None = None
+    _graphs: Fsa | None = None  # ready-made numerators, in place of all labels
+
+    def __init__(self) -> None:
+        raise TypeError("PreparedTargets come from criterion.prepare(targets)")
+
+    @classmethod
+    def _of(
+        cls,
+        labels: np.ndarray,
+        weights: np.ndarray | None,
+        splits: np.ndarray,
+        lengths: list[int],
+        oov: int,
+    ) -> PreparedTargets:
+        self = cls.__new__(cls)
+        self._labels, self._weights, self._splits = labels, weights, splits
+        self._lengths, self._oov = lengths, oov
+        return self
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def __repr__(self) -> str:
+        return f"PreparedTargets({len(self)} utterances)"
+
+    def _names_in_use(self) -> dict[int, str] | None:
+        if self._names is None:
+            return None
+        return {
+            k: self._names[k] for k in np.unique(self._labels[:, 2]).tolist() if k in self._names
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_names": self._names_in_use(), "version": _STATE_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format("PreparedTargets", state, _STATE_VERSION)
+        self.__dict__.update({key: value for key, value in state.items() if key != "version"})
+
+
+Targets = torch.Tensor | np.ndarray | PreparedTargets | Fsa | Sequence[Any]
+Respell = Callable[[Slot], Slot]
+
+
+def as_batch(targets: Targets) -> Targets:
+    """The target that goes with (T, C) scores as a batch of one, unless it is one already."""
+    if isinstance(targets, torch.Tensor | np.ndarray):
+        return [targets] if targets.ndim == 1 else targets
+    if isinstance(targets, str) or (isinstance(targets, Sequence) and not _is_nested(targets)):
+        return [targets]
+    return targets
+
+
+def prepare(
+    targets: Targets,
+    target_lengths: Integers | None,
+    lexicon: Lexicon | None,
+    respell: Respell | None = None,
+) -> PreparedTargets:
+    """`respell` changes each word of a string, after its length is taken."""
+    lengths = None if target_lengths is None else counts("target_lengths", target_lengths)
+    if isinstance(targets, np.ndarray) and targets.dtype.kind in "UO":
+        targets = targets.tolist()
+    if isinstance(targets, torch.Tensor | np.ndarray):
+        return _from_array(targets, lengths)
+    if isinstance(targets, PreparedTargets):
+        _refuse_lengths(lengths, "prepared targets")
+        if targets._graphs is not None:
+            raise TypeError("targets were prepared from graphs, which only LFMMILoss takes")
+        if lexicon is not None and targets._names is not lexicon._names:
+            _check_same_tokens(targets, lexicon)
+        return targets
+    if isinstance(targets, str | bytes) or not isinstance(targets, Sequence):
+        raise TypeError(
+            "targets must be a tensor, a list of id lists, a list of strings or the result of "
+            f"prepare, not {describe(targets)}"
+        )
+    if targets and isinstance(targets[0], str):
+        _refuse_lengths(lengths, "strings")
+        if lexicon is None:
+            raise ValueError("targets are strings, so the criterion needs lexicon= to spell them")
+        return _from_texts(targets, lexicon, respell)
+    if targets and lengths is not None and not _is_nested(targets):
+        return _from_array(np.asarray(targets), lengths)
+    return _from_lists(targets, lengths)
+
+
+def prepare_graphs(targets: Targets, target_lengths: Integers | None) -> PreparedTargets | None:
+    """Targets that are ready-made numerators; None if they are of another kind."""
+    if isinstance(targets, Fsa):
+        graphs = targets if targets._is_vector else Fsa._join([targets], ())
+    elif isinstance(targets, list | tuple) and targets and isinstance(targets[0], Fsa):
+        graphs = Fsa._join(graphs_of("targets", targets, vectors=False), ())
+    elif isinstance(targets, PreparedTargets) and targets._graphs is not None:
+        graphs = targets._graphs
+    else:
+        return None
+    if target_lengths is not None:
+        raise ValueError("target_lengths must be None with graphs, which have no length")
+    prepared = _from_tokens(np.zeros(0, np.int64), [0] * len(graphs._num_states))
+    prepared._graphs = graphs
+    return prepared
+
+
+def _is_nested(items: Sequence[Any]) -> bool:
+    return bool(items) and (isinstance(items[0], Sequence) or getattr(items[0], "ndim", 0) > 0)
+
+
+def _refuse_lengths(lengths: list[int] | None, form: str) -> None:
+    if lengths is not None:
+        raise ValueError(f"target_lengths must be None with {form}, which know their lengths")
+
+
+def _check_same_tokens(targets: PreparedTargets, lexicon: Lexicon) -> None:
+    for k, name in (targets._names_in_use() or {}).items():
+        if lexicon._names.get(k) != name:
+            n = np.searchsorted(targets._splits, (targets._labels[:, 2] == k).argmax(), "right") - 1
+            here = repr(lexicon._names[k]) if k in lexicon._names else "no token"
+            raise ValueError(
+                f"targets were prepared with another lexicon: label {k} of utterance {n} is "
+                f"{name!r} there, but {here} in this criterion's"
+            )
+
+
+def _check_lengths(lengths: list[int], limits: list[int]) -> None:
+    if len(lengths) != len(limits):
+        raise ValueError(f"target_lengths has {len(lengths)} values for {len(limits)} targets")
+    for n, (length, limit) in enumerate(zip(lengths, limits, strict=True)):
+        if length > limit:
+            raise ValueError(
+                f"target_lengths: utterance {n} has length {length}, "
+                f"but targets has only {limit} labels for it"
+            )
+
+
+def _from_tokens(tokens: np.ndarray, lengths: list[int]) -> PreparedTargets:
+    splits = np.array([0, *itertools.accumulate(lengths)], np.int64)
+    return PreparedTargets._of(tokens, None, splits, lengths, 0)
+
+
+def _from_array(targets: torch.Tensor | np.ndarray, lengths: list[int] | None) -> PreparedTargets:
+    if isinstance(targets, torch.Tensor):
+        targets = (targets.double() if targets.is_floating_point() else targets).numpy(force=True)
+    if targets.dtype.kind not in "iuf":
+        raise TypeError(f"targets must hold integers, not {targets.dtype}")
+    if targets.ndim not in (1, 2):
+        raise ValueError(
+            f"targets must be padded, (N, S), or concatenated, not of shape {tuple(targets.shape)}"
+        )
+    if lengths is None:
+        raise ValueError("target_lengths is needed when targets is a tensor")
+    if targets.ndim == 2:
+        _check_lengths(lengths, [targets.shape[1]] * len(targets))
+        targets = targets[np.arange(targets.shape[1]) < np.array(lengths, np.int64)[:, None]]
+    elif sum(lengths) != len(targets):
+        raise ValueError(
+            f"target_lengths add up to {sum(lengths)}, "
+            f"but the concatenated targets have {len(targets)} labels"
+        )
+    if targets.dtype.kind == "f":  # torch takes whole numbers of any type
+        whole = (np.abs(targets) < 2**62) & (targets == np.round(targets))
+        if not whole.all():
+            n = np.searchsorted(np.cumsum(lengths), whole.argmin(), side="right")
+            raise TypeError(f"targets: utterance {n} has {targets[whole.argmin()]}, not an integer")
+    return _from_tokens(targets.astype(np.int64), lengths)
+
+
+def _from_lists(targets: Sequence[Any], lengths: list[int] | None) -> PreparedTargets:
+    rows = [row.tolist() if isinstance(row, torch.Tensor | np.ndarray) else row for row in targets]
+    for n, row in enumerate(rows):
+        if not isinstance(row, Sequence) or isinstance(row, str | bytes):
+            raise TypeError(f"targets: utterance {n} must be a list of ids, not {describe(row)}")
+    if lengths is not None:
+        _check_lengths(lengths, [len(row) for row in rows])
+        rows = [row[:length] for row, length in zip(rows, lengths, strict=True)]
+    tokens = array.array("q")  # unlike numpy, it refuses to round a float
+    for n, row in enumerate(rows):
+        try:
+            tokens.extend(row)
+        except (TypeError, OverflowError):
+            value = row[len(tokens) - sum(map(len, rows[:n]))]
+            error = ValueError if isinstance(value, int) else TypeError
+            raise error(f"targets: utterance {n} has {describe(value)}, not a token id") from None
+    return _from_tokens(np.array(tokens, np.int64), [len(row) for row in rows])
+
+
+def _from_texts(texts: Sequence[Any], lexicon: Lexicon, respell: Respell | None) -> PreparedTargets:
+    transcripts, lengths, oov = [], [], 0
+    for n, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise TypeError(
+                f"targets: utterance {n} is {describe(text)}, but the first is a string"
+            )
+        words, unknown = lexicon._spell(text, n)
+        transcripts.append(words if respell is None else list(map(respell, words)))
+        lengths.append(
+            sum(len(w[0][0]) if len(w) == 1 else min(len(ids) for ids, _ in w) for w in words)
+        )
+        oov += unknown
+    silence = -1 if lexicon._silence_id is None else lexicon._silence_id
+    lattices = native.spell(transcripts, silence, lexicon.silence_prob, torch.get_num_threads())
+    prepared = PreparedTargets._of(*lattices, lengths, oov)
+    prepared._names = lexicon._names
+    return prepared

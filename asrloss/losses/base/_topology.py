@@ -1,0 +1,152 @@
+"""Topologies: which columns a token has, and how it may spread over frames."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from asrloss._arguments import choice
+from asrloss.engine._runtime import native
+from asrloss.fsa import Fsa
+from asrloss.lexicon._lexicon import Lexicon
+from asrloss.lm._back_off import BackOffBigram
+from asrloss.losses.base._targets import PreparedTargets
+
+TOPOLOGIES = ("standard", "modified", "selfless", "minimal", "chain")
+_MOST_BIPHONE_TOKENS = 2**11
+# From here on, ASG is scored from its matrix. A graph is faster, but takes 30 times its size.
+_MATRIX_OUTPUTS = 1000
+
+TokenGraph = Fsa | BackOffBigram
+
+
+class Topology(NamedTuple):
+    """One of `TOPOLOGIES`, or "asg", over a hashable, rising sequence of token ids."""
+
+    name: str
+    tokens: Sequence[int]
+    blank: int | None = None
+    num_replabels: int = 0
+    garbage: bool = False
+    biphones: bool = False
+
+    @property
+    def num_outputs(self) -> int:
+        if self.biphones:
+            classes = len(self.tokens) * (len(self.tokens) + 1)
+            return 2 * classes if self.blank is None else max(classes, self.blank) + 1
+        if self.blank is not None:
+            return max([self.blank, *self.tokens[-1:]]) + 1
+        if self.name == "chain":
+            return 2 * len(self.tokens)
+        return self.num_replabels + len(self.tokens) + self.garbage
+
+    def with_biphones(self) -> Topology:
+        """The same, with columns for each token after each other, and at the start."""
+        if len(self.tokens) > _MOST_BIPHONE_TOKENS:
+            raise ValueError(
+                f"biphones can be made of at most {_MOST_BIPHONE_TOKENS} tokens, "
+                f"not {len(self.tokens)}"
+            )
+        return self._replace(biphones=True)
+
+    def numerators(
+        self, targets: PreparedTargets, lm: TokenGraph | None = None
+    ) -> native.GraphBatch:
+        """Each target's alignments. Their parameters are the arc scores of `lm`, if given."""
+        grammar = None if lm is None else self._compose(lm)[0]
+        rest = targets._splits, grammar, torch.get_num_threads()
+        if targets._weights is None:
+            return _native(self).compile_tokens(targets._labels, *rest)
+        return _native(self).compile_lattices(targets._labels, targets._weights, *rest)
+
+    def denominator(self, lm: TokenGraph | None = None) -> native.GraphBatch:
+        """The alignments of all that `lm` accepts, or of every sequence."""
+        if lm is not None:
+            return self._compose(lm)[1]
+        return _free_loop(self, self.name == "asg" and self.num_outputs >= _MATRIX_OUTPUTS)
+
+    def _compose(self, lm: TokenGraph) -> tuple[native.Grammar, native.GraphBatch]:
+        cache = lm._cache
+        if self not in cache:
+            zero_is_epsilon = self.blank in (0, None) and 0 not in self.tokens[:1]
+            try:
+                if isinstance(lm, BackOffBigram):
+                    grammar, compact = lm.grammars()
+                else:
+                    arcs, states = lm._arcs.numpy(), int(lm._num_states[0])
+                    grammar = compact = native.Grammar(arcs, states, zero_is_epsilon, 0)
+                cache[self] = grammar, _native(self).denominator(compact)
+            except ValueError as error:
+                raise ValueError(f"lm: {error}") from None
+        return cache[self]
+
+
+@functools.lru_cache(maxsize=32)
+def _native(topology: Topology) -> native.Topology:
+    return native.Topology(
+        native.TopologyKind.__members__[topology.name],
+        topology.tokens,
+        -1 if topology.blank is None else topology.blank,
+        topology.num_replabels,
+        topology.num_outputs - 1 if topology.garbage else -1,
+        topology.num_outputs,
+        topology.biphones,
+    )
+
+
+def check_tokens(targets: PreparedTargets, topology: Topology | None) -> None:
+    """Refuse an id that is not a token of `topology`; without one, an id that none could have."""
+    lattices = targets._weights is not None
+    ids = targets._labels[:, 2].astype(np.int64) if lattices else targets._labels
+    native.check_tokens(
+        None if topology is None else _native(topology), ids, targets._splits, lattices
+    )
+
+
+@functools.lru_cache(maxsize=4)
+def _free_loop(topology: Topology, as_matrix: bool) -> native.GraphBatch:
+    return _native(topology).transitions() if as_matrix else _native(topology).denominator(None)
+
+
+def lexicon_tokens(
+    lexicon: Lexicon, num_tokens: int | None, blank: int | None = None
+) -> tuple[int, ...]:
+    """The lexicon's token ids without the blank, checked against `num_tokens`."""
+    if blank in lexicon._used_ids:
+        token = next(name for name, i in lexicon.tokens.items() if i == blank)
+        raise ValueError(f"blank is {blank}, but that is the id of the lexicon's token {token!r}")
+    if blank is not None and lexicon._blank not in (None, blank):
+        raise ValueError(
+            f"blank is {blank}, but the lexicon's table has its blank at {lexicon._blank}; "
+            f"pass blank={lexicon._blank}"
+        )
+    tokens = tuple(sorted(set(lexicon.tokens.values()) - {blank}))
+    if num_tokens not in (None, len(tokens)):
+        raise ValueError(f"num_tokens is {num_tokens}, but the lexicon has {len(tokens)} tokens")
+    return tokens
+
+
+@functools.lru_cache(maxsize=32)
+def _numbered_tokens(num_tokens: int, blank: int) -> Sequence[int]:
+    if blank > num_tokens:
+        raise ValueError(
+            f"blank is {blank}, but {num_tokens} tokens have only columns 0 to {num_tokens}"
+        )
+    if blank in (0, num_tokens):  # a range is quick to hash
+        return range(1, num_tokens + 1) if blank == 0 else range(num_tokens)
+    return (*range(blank), *range(blank + 1, num_tokens + 1))
+
+
+def ctc_topology(
+    name: str, blank: int, num_tokens: int | None, lexicon: Lexicon | None
+) -> Topology:
+    """One of `TOPOLOGIES` over the lexicon's tokens, or else over ids 0 to V but for the blank."""
+    own_blank = None if choice("topology", name, TOPOLOGIES) == "chain" else blank
+    if lexicon is not None:
+        return Topology(name, lexicon_tokens(lexicon, num_tokens, own_blank), own_blank)
+    return Topology(name, _numbered_tokens(num_tokens or 0, own_blank or 0), own_blank)
