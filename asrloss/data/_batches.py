@@ -1,5 +1,6 @@
 """From cuts to batches. A batch depends on the seed, the epoch and its number, and no more."""
 
+import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,11 +14,10 @@ from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from asrloss._distributed import is_main, rank, world_size
-from asrloss.data._cuts import Cuts
+from asrloss.data._cache import Cuts
+from asrloss.data._config import AugmentConfig, CorpusConfig
 from asrloss.data._features import FRAME_SHIFT, load_features
-from asrloss.data._seeds import reseed
 from asrloss.data.corpora._manifests import utterance_ids
-from asrloss.training._config import AugmentConfig, Config
 
 # `inputs` (N, T, F) and their `lengths`; and `supervisions`, as lhotse's: `id`, `text`, `cut`,
 # `sequence_idx`, `start_frame` and `num_frames`, with a row for each utterance of each cut.
@@ -32,7 +32,9 @@ class Job(NamedTuple):
     seed: int | None = None
 
 
-def plan_batches(cuts: Sequence[Cut], config: Config, epoch: int | None = None) -> list[np.ndarray]:
+def plan_batches(
+    cuts: Sequence[Cut], config: CorpusConfig, epoch: int | None = None
+) -> list[np.ndarray]:
     """Every cut's number once, in batches of like duration; shuffled if `epoch` is given."""
     durations = cuts.durations if isinstance(cuts, Cuts) else np.array([c.duration for c in cuts])
     order = np.argsort(durations, kind="stable")
@@ -59,13 +61,13 @@ def _fill(order: np.ndarray, durations: np.ndarray, limit: float) -> list[np.nda
     return np.split(order, starts[1:]) if starts else []
 
 
-def batches(cuts: Sequence[Cut], config: Config) -> Iterable[Batch]:
+def batches(cuts: Sequence[Cut], config: CorpusConfig) -> Iterable[Batch]:
     """This rank's share of the cuts, unmasked, to evaluate on. It can be gone through again."""
     share = plan_batches(cuts, config)[rank() :: world_size()]
     return Batches(cuts, config).load([Job(numbers) for numbers in share])
 
 
-def progress(cuts: Sequence[Cut], config: Config, title: str) -> Iterator[Batch]:
+def progress(cuts: Sequence[Cut], config: CorpusConfig, title: str) -> Iterator[Batch]:
     """The same, once, with a bar on a terminal."""
     hidden = None if is_main() else True
     yield from tqdm(batches(cuts, config), title, unit="batch", leave=False, disable=hidden)
@@ -76,7 +78,7 @@ class Batches(Dataset[Batch]):
     """Makes batches, in worker processes if there are any. `prepare` compiles their `targets`."""
 
     cuts: Sequence[Cut]
-    config: Config
+    config: CorpusConfig
     prepare: Callable[[list[str]], Any] | None = None
 
     def load(self, jobs: Sequence[Job], *, pin_memory: bool = False) -> Iterable[Batch]:
@@ -124,6 +126,18 @@ def _supervisions(cuts: list[Cut], lengths: list[int]) -> dict[str, Any]:
         "start_frame": torch.tensor([start for start, _ in spans]),
         "num_frames": torch.tensor([max(0, frames) for _, frames in spans]),
     }
+
+
+def reseed(seed: int) -> None:
+    """Cheap enough for every batch.
+
+    `torch.manual_seed` is not: it formats a stack trace for each kind of device that is not in use.
+    """
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
 
 
 def _mask(inputs: torch.Tensor, augment: AugmentConfig) -> torch.Tensor:

@@ -1,8 +1,10 @@
 """From a source of audio to cuts at each speed, and their filter banks."""
 
 import functools
+import io
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from lhotse.cut import Cut
 from lhotse.features.io import NumpyFilesWriter
 from lhotse.utils import fastcopy
 
-from asrloss.data._cuts import reading_cache, save_array
+from asrloss.data._config import FeaturesConfig
 from asrloss.data.corpora._audio import (
     Unusable,
     cut_of_manifest,
@@ -23,7 +25,6 @@ from asrloss.data.corpora._audio import (
     reading_audio,
 )
 from asrloss.data.corpora._split import Source
-from asrloss.training._config import FeaturesConfig
 
 FEATURES = "features"  # Their folder in a cache entry.
 FRAME_SHIFT = 0.01
@@ -37,6 +38,22 @@ def _extractor(features: FeaturesConfig) -> Fbank:
 
 def _compute(samples: np.ndarray, features: FeaturesConfig) -> np.ndarray:
     return _extractor(features).extract(samples, features.sampling_rate)
+
+
+def save_array(path: Path, array: np.ndarray) -> None:
+    packed = io.BytesIO()  # numpy would not say why a write to a file failed.
+    np.save(packed, array)
+    path.write_bytes(packed.getbuffer())
+
+
+@contextmanager
+def reading_cache(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, FileNotFoundError, ValueError):
+        raise ValueError(
+            f"{path} was damaged or removed while in use; the next command prepares it again"
+        ) from None
 
 
 def load_features(cut: Cut, features: FeaturesConfig) -> torch.Tensor:

@@ -9,13 +9,12 @@ from pathlib import Path
 
 from lhotse.cut import Cut
 
-from asrloss.data._cache import cached_cuts
-from asrloss.data._cuts import Cuts
+from asrloss.data._cache import Cuts, cached_cuts
+from asrloss.data._config import CorpusConfig
 from asrloss.data._features import Preparation
 from asrloss.data.corpora._download import download_split
 from asrloss.data.corpora._layout import read_split
 from asrloss.data.corpora._split import Source, Split, Utterance
-from asrloss.training._config import Config
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Data:
     skipped: list[str]
 
 
-def read_splits(config: Config) -> dict[str, Split]:
+def read_splits(config: CorpusConfig) -> dict[str, Split]:
     """Every split that the config names. No audio is opened yet."""
     data = config.data
     splits = _read(config, [*data.train, *data.dev, *data.test])
@@ -37,7 +36,7 @@ def read_splits(config: Config) -> dict[str, Split]:
     return splits
 
 
-def prepare_data(config: Config, splits: dict[str, Split]) -> Data:
+def prepare_data(config: CorpusConfig, splits: dict[str, Split]) -> Data:
     skipped = [problem for split in splits.values() for problem in split.problems]
 
     def join(names: Sequence[str], speeds: Sequence[float]) -> Cuts:
@@ -54,12 +53,12 @@ def texts_of(splits: Iterable[Split]) -> Iterator[str]:
     return (utterance.text for split in splits for utterance in split.utterances())
 
 
-def split_texts(config: Config, names: Sequence[str]) -> Iterator[str]:
+def split_texts(config: CorpusConfig, names: Sequence[str]) -> Iterator[str]:
     """The splits are read only once a transcript is asked for."""
     yield from texts_of(_read(config, names).values())
 
 
-def split_cuts(config: Config, names: Sequence[str]) -> Cuts:
+def split_cuts(config: CorpusConfig, names: Sequence[str]) -> Cuts:
     """The cuts of some splits, to evaluate on. A warning counts those that are skipped."""
     splits = _read(config, names)
     _check_disjoint(splits)
@@ -69,7 +68,7 @@ def split_cuts(config: Config, names: Sequence[str]) -> Cuts:
     return cuts
 
 
-def audio_cuts(config: Config, paths: Sequence[Path]) -> list[Cut]:
+def audio_cuts(config: CorpusConfig, paths: Sequence[Path]) -> list[Cut]:
     """A cut with an empty transcript for each file, named by its stem if that is unique."""
     stems = Counter(path.stem for path in paths)
     cuts = []
@@ -83,7 +82,7 @@ def audio_cuts(config: Config, paths: Sequence[Path]) -> list[Cut]:
     return cuts
 
 
-def _read(config: Config, names: Sequence[str]) -> dict[str, Split]:
+def _read(config: CorpusConfig, names: Sequence[str]) -> dict[str, Split]:
     splits = {}
     for name in dict.fromkeys(names):
         if config.data.download:
@@ -102,7 +101,7 @@ def _check_disjoint(splits: dict[str, Split]) -> None:
 
 
 def _prepare(
-    config: Config, splits: Iterable[Split], speeds: Sequence[float]
+    config: CorpusConfig, splits: Iterable[Split], speeds: Sequence[float]
 ) -> tuple[Cuts, list[str]]:
     preparation = Preparation(config.features, speeds, config.data.store_features)
     manifests, skipped = [], []
@@ -117,7 +116,7 @@ def _prepare(
     return Cuts(manifests), skipped
 
 
-def _check(problems: Sequence[str], config: Config) -> None:
+def _check(problems: Sequence[str], config: CorpusConfig) -> None:
     if problems and config.data.on_error == "stop":
         raise ValueError(
             f"{problems[0]}\n"

@@ -2,23 +2,25 @@
 
 import io
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 import sentencepiece
 
 from asrloss._text import normalize
+from asrloss.data._config import CorpusConfig
 from asrloss.data._splits import texts_of
 from asrloss.data.corpora._download import download_lexicon
 from asrloss.data.corpora._split import Split
 from asrloss.lexicon._lexicon import Lexicon
-from asrloss.training._config import Config
 
+AnyConfig = TypeVar("AnyConfig", bound=CorpusConfig)
 DEFAULT_LEXICON = "lexicon.txt"
 UNKNOWN_PIECE = "<unk>"
 # SentencePiece holds its training text in memory, so it draws this many transcripts.
 MAX_SENTENCES = 1_000_000
 
 
-def resolve_units(config: Config) -> Config:
+def resolve_units(config: AnyConfig) -> AnyConfig:
     """Settle `units.type=auto` and the lexicon's path, so that the saved config states both."""
     if config.units.type in ("characters", "sentencepiece"):
         return config
@@ -33,7 +35,7 @@ def resolve_units(config: Config) -> Config:
     return config.model_copy(update={"lexicon": path, "units": units})
 
 
-def build_lexicon(config: Config, splits: Mapping[str, Split]) -> Lexicon:
+def build_lexicon(config: CorpusConfig, splits: Mapping[str, Split]) -> Lexicon:
     """The lexicon of a resolved config, checked against every transcript before any training."""
     options = config.units.model_dump(include={"silence", "silence_prob", "oov"})
     if config.units.type == "sentencepiece":
@@ -60,7 +62,7 @@ def build_lexicon(config: Config, splits: Mapping[str, Split]) -> Lexicon:
     return lexicon
 
 
-def _train_sentencepiece(config: Config, texts: Iterable[str]) -> bytes:
+def _train_sentencepiece(config: CorpusConfig, texts: Iterable[str]) -> bytes:
     units, model = config.units, io.BytesIO()
     sentencepiece.set_random_generator_seed(config.seed)
     try:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from asrloss._ranks import of_all_ranks
+from asrloss._distributed import of_all_ranks
 
 
 @dataclass(frozen=True)

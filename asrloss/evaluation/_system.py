@@ -9,8 +9,8 @@ from lhotse.cut import Cut
 from asrloss import Lexicon, Segments
 from asrloss.data._batches import Batch
 from asrloss.data._features import FRAME_SHIFT
+from asrloss.data.corpora._audio import Origin
 from asrloss.data.corpora._manifests import utterance_ids
-from asrloss.data.corpora._origin import Origin
 from asrloss.decoding._columns import column_names
 from asrloss.decoding._ensemble import check_columns, mean_posteriors, mean_weights
 from asrloss.evaluation._timing import Place

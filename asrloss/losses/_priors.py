@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from asrloss._ranks import add_up_ranks
+from asrloss._distributed import add_up_ranks
 from asrloss.engine._frames import Frames
 
 

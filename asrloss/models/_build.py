@@ -11,9 +11,9 @@ from pathlib import Path
 from torch import nn
 
 from asrloss._files import only_file
+from asrloss.models._config import ModelConfig
 from asrloss.models._tdnn import TDNN
 from asrloss.models._torchaudio import Conformer, Wav2Letter
-from asrloss.training._config import ModelConfig
 
 
 def build_model(num_features: int, num_outputs: int, config: ModelConfig) -> nn.Module:

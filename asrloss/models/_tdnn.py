@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import (
 )
 
 from asrloss.engine._devices import upload
-from asrloss.training._config import ModelConfig
+from asrloss.models._config import ModelConfig
 
 FRONT_CHANNELS = 32
 FRONT_BANDS = 8

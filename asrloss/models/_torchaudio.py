@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from asrloss.models._config import ModelConfig
 from asrloss.models._tdnn import Front, frame_mask
-from asrloss.training._config import ModelConfig
 
 
 def _torchaudio_models(name: str) -> Any:

@@ -3,7 +3,6 @@
 import difflib
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -17,81 +16,12 @@ from pydantic import (
     model_validator,
 )
 
-from asrloss._section import Distinct, Location, OneOrMany, Options, Section
+from asrloss._section import Location, OneOrMany, Section
+from asrloss.data._config import CorpusConfig
+from asrloss.models._config import ModelConfig
 from asrloss.training.criteria._registry import CriteriaConfig
 
 CONFIG_VERSION = 1
-MODELS = ("tdnn", "tdnn-lstm", "conformer", "wav2letter")
-WAV2LETTER_STRIDE = 2
-
-Splits = Annotated[list[str], OneOrMany, Distinct]
-Speeds = Annotated[list[Annotated[float, Field(ge=0.5, le=2)]], OneOrMany, Distinct]
-
-
-class DataConfig(Section):
-    train: Splits = Field(default=["train"], min_length=1)
-    dev: Splits = Field(default=["dev"])
-    test: Splits = Field(default=["test"], min_length=1)
-    max_duration: PositiveFloat = 30.0
-    num_buckets: int = Field(default=10, ge=2)
-    on_error: Literal["stop", "skip"] = "stop"
-    workers: NonNegativeInt = 0
-    store_features: bool = True
-    allow_commands: bool = False
-    download: bool = False
-    download_url: str = Field(default="https://www.openslr.org/resources", pattern="^https?://")
-
-
-class UnitsConfig(Section):
-    type: Literal["auto", "phones", "characters", "sentencepiece"] = "auto"
-    silence: str | None = None
-    silence_prob: float = Field(default=0.5, gt=0, lt=1)
-    oov: str | None = None
-    remove_stress: bool = False
-    vocab_size: int = Field(default=500, ge=4)
-    algorithm: Literal["bpe", "unigram"] = "bpe"
-
-
-class FeaturesConfig(Section):
-    sampling_rate: int = Field(default=16000, ge=4000, multiple_of=100)
-    num_filters: int = Field(default=40, ge=10)
-
-
-class AugmentConfig(Section):
-    speeds: Speeds = Field(default=[1.0], min_length=1)
-    frequency_masks: NonNegativeInt = 2
-    frequency_mask_size: int = Field(default=8, ge=2)
-    time_masks: NonNegativeInt = 10
-    time_mask_size: int = Field(default=10, ge=2)
-
-
-class ModelConfig(Section):
-    type: str = "tdnn"
-    channels: PositiveInt = 160
-    layers: PositiveInt = 6
-    subsampling: PositiveInt = 3
-    dropout: float = Field(default=0.1, ge=0, lt=1)
-    lstm_layers: PositiveInt = 2
-    options: Options = Field(default={})
-
-    @property
-    def is_imported(self) -> bool:
-        """Whether `type` is the import path of the user's own class."""
-        return self.type not in MODELS
-
-    @field_validator("type")
-    @classmethod
-    def _known_type(cls, name: str) -> str:
-        if name not in MODELS and not re.fullmatch(r"\w+(\.\w+)*[:.]\w+", name):
-            raise ValueError(f"choose from {', '.join(MODELS)}, or name a class as module:Class")
-        return name
-
-    @model_validator(mode="before")
-    @classmethod
-    def _fixed_stride(cls, settings: Any) -> Any:
-        if isinstance(settings, dict) and settings.get("type") == "wav2letter":
-            return {**settings, "subsampling": WAV2LETTER_STRIDE}
-        return settings
 
 
 class OptimizerConfig(Section):
@@ -128,26 +58,17 @@ class DecodeConfig(Section):
     max_active: PositiveInt = 2000
 
 
-class Config(CriteriaConfig):
+class Config(CorpusConfig, CriteriaConfig):
     """Every key of `asrloss train`; docs/config.md explains them."""
 
     version: int = CONFIG_VERSION
     name: str = Field(default="run", pattern=r"^[^/\\]+$")
-    corpus: Location
-    lexicon: Location | None = None
-    encoding: str | None = None
     out: Location | None = None
-    cache: Location = Path("exp/cache")
     epochs: PositiveInt = 10
-    seed: int = Field(default=0, ge=0, lt=2**31)
     init: Location | None = None
     resume: bool = False
     device: str = "cpu"
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
-    data: DataConfig = DataConfig()
-    units: UnitsConfig = UnitsConfig()
-    features: FeaturesConfig = FeaturesConfig()
-    augment: AugmentConfig = AugmentConfig()
     model: ModelConfig = ModelConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -160,15 +81,6 @@ class Config(CriteriaConfig):
         if version != CONFIG_VERSION:
             raise ValueError(f"this asrloss reads config version {CONFIG_VERSION}")
         return version
-
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, encoding: str | None) -> str | None:
-        try:
-            "".encode(encoding or "utf-8")
-        except LookupError:
-            raise ValueError("name one of Python's, such as cp1251, latin-1 or gb18030") from None
-        return encoding
 
     @field_validator("device")
     @classmethod

@@ -12,7 +12,8 @@ from asrloss import Fsa, Lexicon, NGram, Segments
 from asrloss._distributed import choose_device
 from asrloss.engine._devices import upload
 from asrloss.models._build import build_model
-from asrloss.training._config import MODELS, Config
+from asrloss.models._config import MODELS
+from asrloss.training._config import Config
 from asrloss.training._config_file import make_config
 from asrloss.training._criteria import Objective
 from asrloss.training._stored import load_stored, plain_state, restore, save_stored

@@ -7,7 +7,7 @@ import torch
 
 from asrloss import Fsa, Lexicon
 from asrloss._text import normalize
-from asrloss.data._cuts import Cuts
+from asrloss.data._cache import Cuts
 from asrloss.training._config_file import make_config
 from asrloss.training._recogniser import Recogniser
 from asrloss.training._run_folder import check_same

@@ -13,7 +13,7 @@ from lhotse.utils import fix_random_seed
 import asrloss
 from asrloss._distributed import choose_device, is_main, shared, world_size
 from asrloss.data._batches import Batches, Job, batches, progress
-from asrloss.data._cuts import Cuts
+from asrloss.data._cache import Cuts
 from asrloss.data._splits import Data, prepare_data, read_splits, texts_of
 from asrloss.data._units import build_lexicon, resolve_units
 from asrloss.evaluation._final import FinalTest, final_lines

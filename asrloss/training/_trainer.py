@@ -13,9 +13,8 @@ from tqdm import tqdm
 
 from asrloss import Stats
 from asrloss._distributed import is_main, rank, shared, world_size
-from asrloss.data._batches import Batch, Batches, Job, plan_batches
-from asrloss.data._cuts import Cuts
-from asrloss.data._seeds import reseed
+from asrloss.data._batches import Batch, Batches, Job, plan_batches, reseed
+from asrloss.data._cache import Cuts
 from asrloss.decoding._result import Result
 from asrloss.training._evaluation import loss_result, loss_summary
 from asrloss.training._recogniser import Recogniser

@@ -9,10 +9,10 @@ from locations import SAMPLES
 
 from asrloss.data import _cache, _features
 from asrloss.data._batches import Batches, Job, batches, plan_batches
-from asrloss.data._cuts import Manifest
+from asrloss.data._cache import Manifest
 from asrloss.data._splits import prepare_data, read_splits
 from asrloss.data._synthesis import synthesise_corpus
-from asrloss.data.corpora._origin import Origin
+from asrloss.data.corpora._audio import Origin
 from asrloss.training._config_file import load_config
 
 STORED = SAMPLES / "stored"

@@ -25,8 +25,8 @@ from training_runs import (  # noqa: F401
 
 from asrloss.data._batches import Batches, Job
 from asrloss.models._build import build_model
+from asrloss.models._config import ModelConfig
 from asrloss.models._tdnn import _Recurrent
-from asrloss.training._config import ModelConfig
 from asrloss.training._recogniser import Recogniser
 
 OWN_MODEL = """

@@ -26,7 +26,7 @@ from training_runs import (  # noqa: F401
 )
 
 from asrloss.cli._main import main
-from asrloss.data._cuts import Cuts, Manifest
+from asrloss.data._cache import Cuts, Manifest
 from asrloss.training import _run
 from asrloss.training._recogniser import Recogniser, read_checkpoint
 from asrloss.training._run_folder import checkpoints_of

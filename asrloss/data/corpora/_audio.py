@@ -5,17 +5,17 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import soundfile
 from lhotse import MonoCut, Recording, SupervisionSegment, set_current_audio_backend
 from lhotse.audio.utils import AudioLoadingError, DurationMismatchError
-from lhotse.cut import Cut
+from lhotse.cut import Cut, MixedCut, PaddingCut
 from lhotse.cut.set import deserialize_cut
 from lhotse.utils import fastcopy
 
 from asrloss.data.corpora._manifests import utterance_ids, words_of
-from asrloss.data.corpora._origin import Origin, tracks_of
 from asrloss.data.corpora._split import Source, Utterance
 
 # Two analysis windows, so that one is left at the highest speed.
@@ -50,6 +50,37 @@ def reading_audio() -> Iterator[None]:
         raise Unusable("it is not as long as its manifest says") from None
     except (AssertionError, AudioLoadingError, RuntimeError, TypeError, ValueError):
         raise Unusable("it cannot be read as audio") from None
+
+
+class Origin(NamedTuple):
+    """An utterance spans `start` to `end` of a recording, in which its cut begins at `offset`.
+
+    All are in seconds. Padding can make `offset` negative.
+    """
+
+    recording: str
+    channel: int
+    recording_duration: float
+    offset: float
+    start: float
+    end: float
+
+    @classmethod
+    def of(cls, supervision: SupervisionSegment) -> "Origin":
+        return cls(*supervision.custom["origin"])
+
+    def as_custom(self) -> dict[str, list]:
+        return {"origin": list(self)}
+
+
+def tracks_of(cut: Cut, at: float = 0.0) -> Iterator[tuple[Cut, float]]:
+    """Each part of a recording that is heard in a cut, and the time in the cut when it begins."""
+    if isinstance(cut, MixedCut):
+        for track in cut.tracks:
+            if not track.mute:
+                yield from tracks_of(track.cut, at + track.offset)
+    elif not isinstance(cut, PaddingCut):
+        yield cut, at
 
 
 def open_recording(source: Source) -> Recording:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from asrloss._ranks import of_all_ranks
+from asrloss._distributed import of_all_ranks
 from asrloss.engine._autograd import Sum
 from asrloss.engine._devices import upload
 from asrloss.engine._eager import eager
