@@ -31,9 +31,9 @@ OUTCOMES = {
     "README.md": lambda criteria, **_: (
         [p.grad.any() for each in criteria for p in each.parameters()] == [True, True]
     ),
-    "docs/choosing.md": lambda logits, **_: logits.grad.isfinite().all(),
-    "docs/getting-started.md": lambda logits, **_: logits.grad.any(),
-    "docs/your-model.md": lambda totals, **_: totals.frames == 92 and totals.per_frame > 0,
+    "docs/getting-started.md": lambda logits, totals, **_: (
+        logits.grad.any() and totals.frames == 92 and totals.per_frame > 0
+    ),
     "docs/decoding.md": lambda best, second, alignment, **_: (
         (best.text, second.text) == ("the red door", "the read door")
         and alignment.word_spans[0][:3] == ("the", 1, 4)
@@ -41,10 +41,9 @@ OUTCOMES = {
     "docs/new-criterion.md": lambda graphs, **_: graphs.logit.grad != 0,
     "docs/training.md": lambda Net, **_: Net(4, 5)(torch.zeros(2, 9, 4), None).shape == (2, 3, 5),
     "docs/losses.md": lambda scores, **_: scores.grad.any((0, 1)).tolist() == [True] * 6,
-    "docs/fsa.md": lambda tokens, log_probs, **_: (
-        tokens == asrloss.CTCLoss().decode(log_probs[0, :12])
+    "docs/fsa.md": lambda tokens, log_probs, graph, **_: (
+        tokens == asrloss.CTCLoss().decode(log_probs[0, :12]) and graph.aux_labels_sym[7] == "yeah"
     ),
-    "docs/formats.md": lambda graph, **_: graph.aux_labels_sym[7] == "yeah",
 }
 
 
