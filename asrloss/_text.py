@@ -49,10 +49,6 @@ def parse_number(field: str) -> float | None:
     return float(field) if _NUMBER.fullmatch(field) else None
 
 
-def read_lines(path: StrPath, encoding: str | None = None) -> list[str]:
-    return list(iter_lines(path, encoding))
-
-
 def iter_lines(path: StrPath, encoding: str | None = None) -> Iterator[str]:
     """The lines of a plain or gzipped file. A byte order mark outranks `encoding`."""
     for _, block in iter_blocks(path, encoding):

@@ -34,16 +34,16 @@ def test_a_gzip_that_expands_without_end(tmp_path, read):
 def test_the_size_of_a_file(tmp_path, monkeypatch):
     monkeypatch.setattr(_text, "MAX_FILE", 2**10)
     (tmp_path / "file").write_bytes(gzip.compress(b"a" * 2**10))
-    assert _text.read_lines(tmp_path / "file") == ["a" * 2**10]
+    assert list(_text.iter_lines(tmp_path / "file")) == ["a" * 2**10]
     (tmp_path / "file").write_bytes(gzip.compress(b"a" * (2**10 + 1)))
     with pytest.raises(ValueError, match="more than 1,024 characters"):
-        _text.read_lines(tmp_path / "file")
+        list(_text.iter_lines(tmp_path / "file"))
 
 
 def test_the_length_of_a_line(tmp_path):
     (tmp_path / "file").write_bytes(b"a\n" + b"b" * 2**24 + b"\n" + b"c" * (2**24 + 1) + b"\n")
     with pytest.raises(ValueError, match="line 3: longer than 16,777,216 characters"):
-        _text.read_lines(tmp_path / "file")
+        list(_text.iter_lines(tmp_path / "file"))
 
 
 def test_the_order_of_a_model(tmp_path):

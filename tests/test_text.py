@@ -5,9 +5,13 @@ import os
 import pytest
 
 from asrloss import _text
-from asrloss._text import parse_number, read_lines, split_fields
+from asrloss._text import iter_lines, parse_number, split_fields
 
 TEXT = "déjà d e\n\nvu v y"
+
+
+def read_lines(path, encoding=None):
+    return list(iter_lines(path, encoding))
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress], ids=["plain", "gzip"])

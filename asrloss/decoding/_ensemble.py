@@ -16,7 +16,7 @@ def mean_posteriors(scores: Sequence[torch.Tensor]) -> torch.Tensor:
     return stacked.logsumexp(0) - math.log(len(scores))
 
 
-def check_columns(members: Sequence[tuple[str, Sequence[str]]]) -> None:
+def check_same_outputs(members: Sequence[tuple[str, Sequence[str]]]) -> None:
     """Refuse models, given as (name, column names), whose columns do not mean the same."""
     first, ours = members[0]
     for name, theirs in members[1:]:
@@ -28,7 +28,7 @@ def check_columns(members: Sequence[tuple[str, Sequence[str]]]) -> None:
             if extra
         ]
         if not differences:
-            differences = ["they have the same tokens in different columns"]
+            differences = ["they have the same tokens in different orders"]
         raise ValueError(f"the tokens of {first} and {name} differ: {'; '.join(differences)}")
 
 

@@ -10,7 +10,7 @@ import torch
 from asrloss import Status
 from asrloss._distributed import is_main
 from asrloss._files import atomic_write, only_file
-from asrloss._text import read_lines
+from asrloss._text import iter_lines
 from asrloss.data._batches import Batch, progress
 from asrloss.decoding._columns import shown
 from asrloss.decoding._result import Result
@@ -82,7 +82,7 @@ def _transcripts(audio: list[Path], text: str | None, encoding: str | None) -> l
         found = only_file(beside, f"the transcript of {path}", "move one away, or give --text")
         if found is None:
             raise ValueError(f"{path} has no transcript: write it in {beside[0]}, or give --text")
-        texts.append(" ".join(read_lines(found, encoding)))
+        texts.append(" ".join(iter_lines(found, encoding)))
     return texts
 
 

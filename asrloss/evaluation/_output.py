@@ -13,7 +13,7 @@ from asrloss.decoding._result import Result
 from asrloss.evaluation._listing import as_field, error_lines
 from asrloss.evaluation._search import Search
 from asrloss.evaluation._timing import ctm_lines
-from asrloss.lm._perplexity import perplexity
+from asrloss.lm._ngram import perplexity
 from asrloss.training._run_folder import (
     ERRORS,
     FIGURES_VERSION,

@@ -12,7 +12,7 @@ from asrloss.data._features import FRAME_SHIFT
 from asrloss.data.corpora._audio import Origin
 from asrloss.data.corpora._manifests import utterance_ids
 from asrloss.decoding._columns import column_names
-from asrloss.decoding._ensemble import check_columns, mean_posteriors, mean_weights
+from asrloss.decoding._ensemble import check_same_outputs, mean_posteriors, mean_weights
 from asrloss.evaluation._timing import Place
 from asrloss.losses.base._criterion import BaseCriterion
 from asrloss.training._recogniser import Recogniser
@@ -120,7 +120,7 @@ def load_system(paths: Sequence[Path], overrides: Sequence[str], average: bool =
     for name, member in members:
         if not is_searchable(member):
             raise ValueError(f"{name}: {NOT_SEARCHABLE}")
-    check_columns([(name, column_names(each.objective.criterion)) for name, each in members])
+    check_same_outputs([(name, column_names(each.objective.criterion)) for name, each in members])
     (name, first), *others = members
     for other_name, other in others:
         for what, ours, theirs in (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import warnings
 from collections.abc import Iterable, Mapping
@@ -198,6 +199,25 @@ class NGram:
         vocabulary = state["vocabulary"]
         arrays = (state[name] for name in ("keys", "log_prob", "backoff"))
         self._assemble(vocabulary, _trie.restore(state["order"], len(vocabulary) + 2, *arrays))
+
+
+def perplexity(lm: NGram, texts: Iterable[str]) -> tuple[float, int]:
+    """The perplexity over words and sentence ends, and the number of words that `lm` lacks.
+
+    Those are left out, and the word after one has no history. What a model gives to `<unk>` depends
+    on how it was made, so counting it would make models hard to compare.
+    """
+    trie, total, predicted, unknown = lm._trie, 0.0, 0, 0
+    for text in texts:
+        node = trie.start
+        for symbol in [*map(lm._find, split_fields(text)), trie.end]:
+            if symbol is None:
+                node, unknown = 0, unknown + 1
+                continue
+            [log_prob], [ngram] = trie.step(np.array([node]), np.array([symbol]))
+            node, total, predicted = int(trie.context[ngram]), total + log_prob, predicted + 1
+    mean = -total / max(1, predicted)
+    return math.exp(mean) if mean < math.log(np.finfo(float).max) else math.inf, unknown
 
 
 def _symbols(sequence: Any, name: str) -> list[Symbol]:

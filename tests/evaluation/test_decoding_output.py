@@ -8,11 +8,11 @@ import torch
 
 from asrloss import ASGLoss, CTCLoss, Lexicon, LFMMILoss, NGram
 from asrloss.decoding._columns import column_names
-from asrloss.decoding._ensemble import check_columns, mean_posteriors, mean_weights
+from asrloss.decoding._ensemble import check_same_outputs, mean_posteriors, mean_weights
 from asrloss.evaluation._listing import error_lines
 from asrloss.evaluation._plot import plot_alignment
 from asrloss.evaluation._timing import Place, Timed, ctm_lines, textgrid_lines
-from asrloss.lm._perplexity import perplexity
+from asrloss.lm._ngram import perplexity
 
 PLACE = Place("a call", 1, 30.0, start=2.02, end=3.0, origin=2.0, shift=0.06)
 
@@ -86,9 +86,9 @@ def test_each_member_of_an_ensemble_counts_alike_whatever_its_scale():
 
 def test_models_that_do_not_fit_are_refused_by_name():
     with pytest.raises(ValueError, match="tokens of one and three differ: only three has 'c'"):
-        check_columns([("one", "ab"), ("two", "ab"), ("three", "abc")])
-    with pytest.raises(ValueError, match="in different columns"):
-        check_columns([("one", "ab"), ("two", "ba")])
+        check_same_outputs([("one", "ab"), ("two", "ab"), ("three", "abc")])
+    with pytest.raises(ValueError, match="in different orders"):
+        check_same_outputs([("one", "ab"), ("two", "ba")])
     with pytest.raises(ValueError, match=r"one and two cannot be averaged.*'w'"):
         mean_weights([("one", {"w": torch.zeros(1)}), ("two", {"w": torch.zeros(2)})])
 

@@ -10,7 +10,7 @@ from pieces import train_pieces
 
 from asrloss import BeamDecoder, CTCLoss, Fsa, Lexicon, LFMMILoss, NGram, WordPieceLoss
 from asrloss.fsa import SymbolTable
-from asrloss.lm._perplexity import perplexity
+from asrloss.lm._ngram import perplexity
 
 # Equivalent pairs. NFC takes the first of each apart, or joins the second.
 BENGALI = "\u09b9\u09df", "\u09b9\u09af\u09bc"
