@@ -26,7 +26,9 @@ from asrloss.losses._minimum_risk import MinimumRiskLoss
 from asrloss.losses._otc import OTCLoss
 from asrloss.losses._stc import STCLoss
 from asrloss.losses._word_piece import WordPieceLoss
+from asrloss.losses.base import _registry
 from asrloss.losses.base._alignment import Alignment
+from asrloss.losses.base._registry import register
 from asrloss.losses.base._spans import Span
 from asrloss.losses.base._stats import Stats, Totals
 from asrloss.losses.base._targets import PreparedTargets
@@ -63,6 +65,7 @@ __all__ = [
     "get_workspace_budget",
     "gradcheck",
     "graph_score",
+    "register",
     "set_workspace_budget",
     "workspace_size",
 ]
@@ -71,3 +74,5 @@ __all__ = [
 for _name in __all__:
     if isinstance(globals()[_name], type):
         globals()[_name].__module__ = __name__
+
+_registry.find_built_in()

@@ -12,6 +12,7 @@ from asrloss.engine._search import Path, SearchGraph
 from asrloss.lexicon._lexicon import Lexicon
 from asrloss.losses._asg_labels import token_graph, unpack_labels
 from asrloss.losses.base._criterion import Criterion
+from asrloss.losses.base._registry import register
 from asrloss.losses.base._targets import PreparedTargets
 from asrloss.losses.base._topology import Topology, lexicon_tokens
 
@@ -120,3 +121,15 @@ class ASGLoss(Criterion):
         transitions = self._transitions(topology).cpu()
         weights = torch.cat([transitions, transitions.new_zeros(1)])[moves]
         return SearchGraph(Term(graph, weights), tokens, self._repeats)
+
+
+register(
+    "asg",
+    ASGLoss,
+    keys={"num_replabels": {"type": int, "default": 1, "ge": 0}, "garbage": {}},
+    examples={
+        "ASG": {},
+        "ASG, replabels": {"num_replabels": 2},
+        "ASG, garbage": {"num_replabels": 1, "garbage": True},
+    },
+)

@@ -19,6 +19,7 @@ from asrloss.losses import _ctc_op
 from asrloss.losses._priors import update_prior
 from asrloss.losses.base._criterion import Criterion
 from asrloss.losses.base._frame_terms import beside, sum_frames
+from asrloss.losses.base._registry import register
 from asrloss.losses.base._targets import PreparedTargets, Targets
 from asrloss.losses.base._topology import TOPOLOGIES, Topology, ctc_topology
 
@@ -300,3 +301,29 @@ def _from_operator(
 
 
 _ctc_op.implement(_from_operator)
+
+
+def _example_with_priors(num_tokens: int, **options: Any) -> CTCLoss:
+    criterion = CTCLoss(prior_scale=0.5, num_tokens=num_tokens, **options)
+    criterion.log_prior = torch.linspace(0, -3, num_tokens + 1).log_softmax(0)
+    return criterion
+
+
+register(
+    "ctc",
+    CTCLoss,
+    keys={
+        "topology": {"choices": TOPOLOGIES},
+        "delay_penalty": {"ge": 0},
+        "prior_scale": {"ge": 0},
+        "prior_momentum": {"ge": 0, "lt": 1},
+        "from_logits": {},
+    },
+    examples={
+        "CTC": {},
+        **{f"CTC, {name}": {"topology": name} for name in TOPOLOGIES if name != "standard"},
+        "CTC, delay penalty": {"delay_penalty": 0.05},
+        "CTC, label priors": _example_with_priors,
+        "CTC, from logits": {"from_logits": True},
+    },
+)

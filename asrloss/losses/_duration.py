@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from asrloss.engine._search import SearchGraph
 from asrloss.lexicon._lexicon import Lexicon
 from asrloss.losses.base._criterion import BaseCriterion
 from asrloss.losses.base._lattices import native_lattices
+from asrloss.losses.base._registry import register
 from asrloss.losses.base._targets import PreparedTargets, Targets
 from asrloss.losses.base._topology import Topology, check_tokens, lexicon_tokens
 
@@ -183,3 +185,11 @@ class DurationCRFLoss(BaseCriterion):
 
     def _search_graph(self, columns: int) -> SearchGraph:
         return SearchGraph(self._any_sequence())
+
+
+register(
+    "duration-crf",
+    partial(DurationCRFLoss, None),
+    keys={"max_duration": {"default": 8, "gt": 0}},
+    examples={"Duration CRF": partial(DurationCRFLoss, 6, 3, lexicon=None)},
+)

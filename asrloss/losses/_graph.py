@@ -14,6 +14,7 @@ from asrloss.engine._devices import upload
 from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.engine._score import Scored, Term, widen
 from asrloss.engine._search import SearchGraph
+from asrloss.fsa import ctc_graph, ctc_topo
 from asrloss.fsa._checks import check_columns
 from asrloss.fsa._fsa import Fsa
 from asrloss.fsa.algorithms._paths import shortest_path
@@ -23,6 +24,7 @@ from asrloss.lexicon._lexicon import Lexicon
 from asrloss.losses.base._criterion import BaseCriterion
 from asrloss.losses.base._graph_scores import OwnsGraphScores
 from asrloss.losses.base._marked import marked_graphs
+from asrloss.losses.base._registry import register
 from asrloss.losses.base._targets import PreparedTargets, Targets, prepare
 from asrloss.losses.base._topology import Topology, check_tokens, lexicon_tokens
 
@@ -232,3 +234,14 @@ def _target(targets: PreparedTargets, n: int) -> list[int] | Fsa:
     if len(arcs) == final and not weights.any():  # one arc leaves each state
         return arcs[:-1, 2].tolist()
     return Fsa._from_arrays(arcs, final + 1, weights)
+
+
+def _ctc_numerator(target: list[int]) -> Fsa:
+    return ctc_graph([target])
+
+
+def _example(num_tokens: int, **options: Any) -> GraphLoss:
+    return GraphLoss(_ctc_numerator, ctc_topo(num_tokens), num_tokens=num_tokens, **options)
+
+
+register("graph-loss", GraphLoss, keys={}, examples={"GraphLoss": _example}, trainable=False)

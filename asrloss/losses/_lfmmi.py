@@ -14,7 +14,7 @@ from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
 from asrloss.engine._score import Scored, Term, posteriors, score, widen
 from asrloss.engine._search import SearchGraph
-from asrloss.fsa import Fsa
+from asrloss.fsa import Fsa, ctc_topo
 from asrloss.fsa._checks import check_one_graph, highest_label, locate_highest_label
 from asrloss.fsa.dense._graph_score import lay_out
 from asrloss.lexicon._lexicon import Lexicon
@@ -26,6 +26,7 @@ from asrloss.losses._token_model import TokenModel
 from asrloss.losses.base._criterion import Criterion
 from asrloss.losses.base._frame_terms import beside, cross_entropy, half_squares, sum_frames
 from asrloss.losses.base._graph_scores import OwnsGraphScores
+from asrloss.losses.base._registry import register
 from asrloss.losses.base._spans import Timer
 from asrloss.losses.base._targets import PreparedTargets, Targets, prepare_graphs
 from asrloss.losses.base._topology import TOPOLOGIES, TokenGraph, Topology, ctc_topology
@@ -329,3 +330,44 @@ def _naming(argument: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{argument}: {str(error).removeprefix('graphs, ')}") from None
+
+
+def _example_with_trigram(num_tokens: int, **options: Any) -> LFMMILoss:
+    text = torch.randint(1, num_tokens, (8, 12), generator=torch.Generator().manual_seed(0))
+    return LFMMILoss(NGram.estimate([*text.tolist(), [num_tokens]], 3), **options)
+
+
+register(
+    "lfmmi",
+    LFMMILoss,
+    keys={
+        "topology": {"choices": TOPOLOGIES},
+        "den_scale": {"ge": 0},
+        "biphones": {},
+        "label_offset": {"ge": 0},
+        "leaky_hmm": {"ge": 0},
+        "open_ends": {},
+        "boost": {"ge": 0},
+        "xent_regularize": {"ge": 0},
+        "xent_head": {},
+        "l2_regularize": {"ge": 0},
+    },
+    examples={
+        "LF-MMI": {},
+        "LF-MMI, modified": {"topology": "modified"},
+        "LF-MMI, chain": {"topology": "chain"},
+        "LF-MMI, generative bigram": lambda num_tokens, **options: LFMMILoss(
+            LearnedBigram(num_tokens, discriminative=False), **options
+        ),
+        "LF-MMI, trigram": _example_with_trigram,
+        "LF-MMI, biphones": {"topology": "chain", "biphones": True},
+        "LF-MMI, ready-made graph": lambda num_tokens, **options: LFMMILoss(
+            denominator=ctc_topo(num_tokens), num_tokens=num_tokens, **options
+        ),
+        "LF-MMI, leaky HMM": {"leaky_hmm": 0.1, "open_ends": True},
+        "LF-MMI, boosted": {"boost": 0.5},
+        "LF-MMI, cross-entropy": {"xent_regularize": 0.1},
+        "LF-MMI, L2": {"l2_regularize": 1e-3},
+    },
+    skip={"LF-MMI, L2": ["float32, huge masks"]},  # Their squares overflow float32.
+)

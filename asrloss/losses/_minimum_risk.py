@@ -17,9 +17,11 @@ from asrloss.engine._score import Scored, Status, Term, score
 from asrloss.engine._search import Path, SearchGraph
 from asrloss.engine._segments import Segments
 from asrloss.lexicon._lexicon import Lexicon
+from asrloss.losses._ctc import CTCLoss
 from asrloss.losses._risks import Candidate, Risks
 from asrloss.losses._star import StarCriterion
 from asrloss.losses.base._criterion import BaseCriterion
+from asrloss.losses.base._registry import register
 from asrloss.losses.base._spans import Timer
 from asrloss.losses.base._targets import PreparedTargets, Targets, as_batch, prepare
 
@@ -260,3 +262,25 @@ class MinimumRiskLoss(BaseCriterion):
 
     def _pieces(self) -> tuple[dict[int, str], str] | None:
         return self.criterion._pieces()
+
+
+def _fixed_hypotheses(scores: torch.Tensor, segments: Segments, nbest: int) -> list[Any]:
+    """For the example, so that float32 and float64 weigh the same ones."""
+    return [[[1, 2], [1, 3, 2], [4], [5, 5, 1]][:nbest]] * len(segments)
+
+
+register(
+    "minimum-risk",
+    MinimumRiskLoss,
+    keys={
+        "num_hypotheses": {"ge": 2},
+        "unit": {"choices": ("token", "word")},
+        "temperature": {"gt": 0},
+        "criterion_weight": {"default": 0.1, "ge": 0},
+    },
+    examples={
+        "Minimum risk": lambda num_tokens, **options: MinimumRiskLoss(
+            CTCLoss(num_tokens=num_tokens), decoder=_fixed_hypotheses, **options
+        )
+    },
+)

@@ -16,6 +16,7 @@ from asrloss.lexicon._lexicon import Lexicon
 from asrloss.lexicon._spellers import Slot
 from asrloss.losses._star import StarCriterion, Stars, sum_tokens
 from asrloss.losses.base._lattices import native_lattices
+from asrloss.losses.base._registry import register
 from asrloss.losses.base._targets import PreparedTargets, Targets, prepare
 from asrloss.losses.base._topology import Topology, check_tokens
 
@@ -100,3 +101,11 @@ def _log_weight(name: str, value: Any) -> float:
     if not real(name, value) < math.inf:
         raise ValueError(f"{name} must be finite or -inf, not {value}")
     return float(value)
+
+
+register(
+    "otc",
+    OTCLoss,
+    keys={"self_loop_weight": {}, "bypass_weight": {}},
+    examples={"OTC": {"self_loop_weight": -0.5, "bypass_weight": -2.0}},
+)

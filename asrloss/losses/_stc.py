@@ -12,6 +12,7 @@ from asrloss.engine._score import Term, widen
 from asrloss.lexicon._lexicon import Lexicon
 from asrloss.losses._star import StarCriterion, Stars, sum_tokens
 from asrloss.losses.base._lattices import native_lattices
+from asrloss.losses.base._registry import register
 from asrloss.losses.base._targets import PreparedTargets
 from asrloss.losses.base._topology import Topology, check_tokens
 
@@ -96,3 +97,15 @@ class STCLoss(StarCriterion):
 def _check_probability(name: str, value: float | None) -> None:
     if scale(name, value) > 1:
         raise ValueError(f"{name} must be between 0 and 1, not {value}")
+
+
+register(
+    "stc",
+    STCLoss,
+    keys={
+        "insertion_prob": {"default": 0.5, "ge": 0, "le": 1},
+        "final_insertion_prob": {"ge": 0, "le": 1},
+        "half_life": {"gt": 0},
+    },
+    examples={"STC": {"insertion_prob": 0.3}},
+)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import Counter
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,9 +21,11 @@ from asrloss.fsa._checks import check_one_graph, highest_label
 from asrloss.fsa._fsa import Fsa
 from asrloss.fsa.dense._graph_score import lay_out
 from asrloss.lexicon._lexicon import Lexicon
+from asrloss.lexicon._spellers import Dictionary
 from asrloss.losses._pieces import PieceSet
 from asrloss.losses.base._criterion import BaseCriterion
 from asrloss.losses.base._lattices import native_lattices
+from asrloss.losses.base._registry import register
 from asrloss.losses.base._targets import PreparedTargets, Targets
 
 _MOST_TRANSITIONS = 2**26
@@ -219,3 +225,43 @@ def _ngram_graph(columns: int, order: int) -> Fsa:
     ends = labels == columns
     arcs = [sources, np.where(ends, histories, destinations), np.where(ends, -1, labels + 1)]
     return Fsa._from_arrays(np.stack(arcs, 1).astype(np.int32), histories + 1, np.zeros(len(ends)))
+
+
+def _from_lexicon(
+    lexicon: Lexicon, pieces: list[str], pairs: int, blank: str, allow_repeats: bool, **options: Any
+) -> WordPieceLoss:
+    """The criterion of a config. Every token is a piece, so every transcript can be spelled."""
+    by_characters = " " in lexicon.tokens
+    given = [tuple(each if by_characters else each.split()) for each in pieces]
+    singles = [(token,) for token in lexicon.tokens]
+    distinct = list(dict.fromkeys([*singles, *(given or _frequent_pairs(lexicon, pairs))]))
+    repeats = allow_repeats or blank != "optional"
+    return WordPieceLoss(distinct, blank, repeats, lexicon=lexicon, **options)
+
+
+def _frequent_pairs(lexicon: Lexicon, count: int) -> list[tuple[str, ...]]:
+    """The neighbours that a dictionary's pronunciations have most often."""
+    if not isinstance(lexicon._speller, Dictionary):
+        return []
+    spellings = (ids for word in lexicon._speller.words.values() for ids, _ in word)
+    pairs = Counter(pair for ids in spellings for pair in itertools.pairwise(ids))
+    ranked = sorted(pairs, key=lambda pair: (-pairs[pair], pair))
+    return [tuple(lexicon._names[i] for i in pair) for pair in ranked[:count]]
+
+
+_example = partial(WordPieceLoss, [*"abcd", "ab", "bc", "bcd"], lexicon=None)
+register(
+    "word-piece",
+    _from_lexicon,
+    keys={
+        "pieces": {"default": []},
+        "pairs": {"default": 20, "ge": 0},
+        "blank": {"default": "optional", "choices": ("none", "optional", "forced")},
+        "allow_repeats": {"default": False},
+        "ngram": {"default": 0, "ge": 0},
+    },
+    examples={
+        "Word pieces": _example,
+        "Word pieces, bigram": partial(_example, allow_repeats=False, ngram=2),
+    },
+)

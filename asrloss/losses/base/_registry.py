@@ -1,0 +1,108 @@
+"""Criteria by name, with their config keys and examples, for the trainer and `asrloss check`."""
+
+import importlib
+import inspect
+import pkgutil
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from asrloss import losses
+
+Factory = Callable[..., Any]
+
+SET_BY_THE_TRAINER = ("lexicon", "num_tokens", "reduction", "zero_infinity", "batch_first")
+_KEY_PROPERTIES = ("default", "type", "choices", "ge", "gt", "le", "lt")
+
+
+class Registration(NamedTuple):
+    """What `register` was given. Each key has its default, and each example is a function."""
+
+    factory: Factory
+    keys: dict[str, dict[str, Any]]
+    examples: dict[str, Factory]
+    skip: Mapping[str, list[str]]
+    trainable: bool
+
+
+BUILT_IN: dict[str, Registration] = {}
+ADDED: dict[str, Registration] = {}  # By the user's code.
+
+
+def register(
+    name: str,
+    factory: Factory,
+    *,
+    keys: Mapping[str, Mapping[str, Any]] | None = None,
+    examples: Mapping[str, Mapping[str, Any] | Factory] | None = None,
+    skip: Mapping[str, list[str]] | None = None,
+    trainable: bool = True,
+) -> None:
+    """Tells `asrloss train` a criterion's name and config keys, and `asrloss check` its examples.
+
+    Call it at the end of the criterion's own file.
+
+    Args:
+        name: What `criterion=` calls it. A built-in name cannot be replaced.
+        factory: The criterion's class, or a function that returns a criterion. It is called with
+            its keys, and with those of `lexicon`, `num_tokens`, `reduction`, `zero_infinity` and
+            `batch_first` that it accepts.
+        keys: The arguments that a config may set; by default, all but those five. Each maps to
+            what the signature does not say of it: a `default`, a `type`, its `choices`, or the
+            bounds `ge`, `gt`, `le` and `lt`.
+        examples: Small instances to check, by title. Each is a dict of arguments for `factory`,
+            or a function to call in its place. They get `num_tokens=6` if they name that argument,
+            and otherwise a lexicon of six tokens. By default there is one, of the keys' defaults.
+        skip: By title, the checks that cannot hold for an example, as `asrloss check` names them.
+        trainable: False for a criterion that cannot be made from a config, and is only checked.
+
+    Example:
+        >>> class EarlyCTC(asrloss.CTCLoss):
+        ...     def __init__(self, hurry: float = 0.01, **options):
+        ...         super().__init__(delay_penalty=hurry, **options)
+        >>> asrloss.register(
+        ...     "early-ctc",
+        ...     EarlyCTC,
+        ...     keys={"hurry": {"ge": 0}},
+        ...     examples={"Early CTC": {"hurry": 0.1}},
+        ... )
+        >>> asrloss.register("ctc", EarlyCTC)
+        Traceback (most recent call last):
+        ValueError: 'ctc' is the name of a built-in criterion
+    """
+    if not re.fullmatch(r"[\w-]+", name):
+        raise ValueError(f"name must be of letters, digits, - and _, not {name!r}")
+    if name in BUILT_IN:
+        raise ValueError(f"'{name}' is the name of a built-in criterion")
+    named, takes_any = arguments_of(factory)
+    if keys is None:
+        keys = {key: {} for key in named if key not in SET_BY_THE_TRAINER}
+    complete = {}
+    for key, given in keys.items():
+        if key in SET_BY_THE_TRAINER or not (key in named or takes_any):
+            raise ValueError(f"keys: '{key}' is not an argument of {name} that a config can set")
+        if unknown := set(given).difference(_KEY_PROPERTIES):
+            raise ValueError(f"keys: '{key}' has {unknown}; choose from {_KEY_PROPERTIES}")
+        default = named[key].default if key in named else inspect.Parameter.empty
+        complete[key] = {"default": default, **given}
+        if complete[key]["default"] is inspect.Parameter.empty:
+            raise ValueError(f"keys: '{key}' needs a default, here or in the signature of {name}")
+    examples = examples or {name: {key: each["default"] for key, each in complete.items()}}
+    makers = {k: v if callable(v) else partial(factory, **v) for k, v in examples.items()}
+    ADDED[name] = Registration(factory, complete, makers, skip or {}, trainable)
+
+
+def find_built_in() -> None:
+    """Imports every file of asrloss/losses/. What they register is built in."""
+    for module in pkgutil.iter_modules(losses.__path__, f"{losses.__name__}."):
+        importlib.import_module(module.name)
+    BUILT_IN.update(sorted(ADDED.items()))
+    ADDED.clear()
+
+
+def arguments_of(factory: Factory) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The arguments that can be given by name, and whether it takes any other keyword too."""
+    parameters = inspect.signature(factory).parameters.values()
+    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    return named, any(p.kind is p.VAR_KEYWORD for p in parameters)
