@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -90,9 +90,13 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> str:
     return value
 
 
-def check_format(what: str, state: dict[str, Any], version: int, key: str = "version") -> None:
-    """Refuse a pickled state that a later release wrote."""
-    if state.get(key) != version:
+def check_format(what: str, state: Any, version: int, key: str = "version") -> None:
+    """Refuse a stored mapping unless its format, under `key`, is from 1 to `version`."""
+    found = state.get(key) if isinstance(state, Mapping) else None
+    if type(found) is not int or found < 1:
+        raise ValueError(f"this {what} is damaged: its format version is {describe(found)}")
+    if found > version:
         raise ValueError(
-            f"this {what} was saved in format {state.get(key)}; upgrade asrloss to read it"
+            f"this {what} was saved in format {found}, and this asrloss reads formats up to "
+            f"{version}; upgrade asrloss to read it"
         )
