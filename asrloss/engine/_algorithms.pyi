@@ -3,6 +3,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from asrloss.engine._native import Semiring
+
 _Graphs = tuple[np.ndarray, np.ndarray, np.ndarray, bool]  # arcs, splits, states, is a vector
 _Output = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 _Sums = tuple[int, np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]
@@ -37,7 +39,7 @@ def fsa_determinize(
     scores: np.ndarray,
     marks: np.ndarray,
     resolution: float,
-    log_pushing: bool,
+    pushing: Semiring,
     max_steps: int,
     /,
 ) -> tuple[_Output, np.ndarray]: ...

@@ -3,12 +3,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from asrloss.engine._native import Semiring
+
 class Dag:
     def __init__(
         self, arcs: np.ndarray, splits: Sequence[int], num_states: Sequence[int], /
     ) -> None: ...
     def score_states(
-        self, scores: np.ndarray, backward: bool, tropical: bool, threads: int, /
+        self, scores: np.ndarray, backward: bool, semiring: Semiring, threads: int, /
     ) -> np.ndarray: ...
     def differentiate(
         self,
@@ -16,7 +18,7 @@ class Dag:
         values: np.ndarray,
         upstream: np.ndarray,
         backward: bool,
-        tropical: bool,
+        semiring: Semiring,
         threads: int,
         /,
     ) -> np.ndarray: ...

@@ -12,6 +12,11 @@ from asrloss.engine._scoring import *  # noqa: F403
 
 _Word = Sequence[tuple[Sequence[int], float]]
 
+class Semiring:
+    log: ClassVar[Semiring]
+    tropical: ClassVar[Semiring]
+    __members__: ClassVar[dict[str, Semiring]]
+
 class GraphBatch:
     @staticmethod
     def from_fsas(

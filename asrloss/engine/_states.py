@@ -1,7 +1,5 @@
 """The scores of the states of acyclic graphs, and their backward pass."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -11,21 +9,21 @@ from asrloss.engine._runtime import native
 
 
 def state_scores(
-    dag: native.Dag, scores: torch.Tensor, backward: bool, tropical: bool
+    dag: native.Dag, scores: torch.Tensor, backward: bool, semiring: native.Semiring
 ) -> torch.Tensor:
     """Each state's total from the start, or with `backward` to the end: float64 on the CPU."""
-    return _StateScores.apply(scores.cpu().double(), dag, backward, tropical)
+    return _StateScores.apply(scores.cpu().double(), dag, backward, semiring)
 
 
 class _StateScores(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, scores: torch.Tensor, dag: native.Dag, backward: bool, tropical: bool
+        ctx: Any, scores: torch.Tensor, dag: native.Dag, backward: bool, semiring: native.Semiring
     ) -> torch.Tensor:
         found = dag.score_states(
-            scores.numpy(force=True), backward, tropical, torch.get_num_threads()
+            scores.numpy(force=True), backward, semiring, torch.get_num_threads()
         )
-        ctx.dag, ctx.sweep, ctx.values = dag, (backward, tropical), found
+        ctx.dag, ctx.sweep, ctx.values = dag, (backward, semiring), found
         ctx.save_for_backward(scores)
         return torch.from_numpy(found.copy())  # the caller may write into it
 

@@ -21,30 +21,30 @@ if TYPE_CHECKING:
 @eager
 def get_tot_scores(fsa: Fsa, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
     """For each graph, the total over its paths; -inf, with a zero gradient, if it has none."""
-    found = totals(fsa, fsa.scores, is_tropical(log_semiring))
+    found = totals(fsa, fsa.scores, to_semiring(log_semiring))
     return deliver(found, use_double_scores, fsa.scores.device)
 
 
 @eager
 def get_forward_scores(fsa: Fsa, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
     """For each state, the total over the paths from the start to it."""
-    found = state_scores(dag(fsa), fsa.scores, False, is_tropical(log_semiring))
+    found = state_scores(dag(fsa), fsa.scores, False, to_semiring(log_semiring))
     return deliver(found, use_double_scores, fsa.scores.device)
 
 
 @eager
 def get_backward_scores(fsa: Fsa, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
     """For each state, the total over the paths from it to the end."""
-    found = state_scores(dag(fsa), fsa.scores, True, is_tropical(log_semiring))
+    found = state_scores(dag(fsa), fsa.scores, True, to_semiring(log_semiring))
     return deliver(found, use_double_scores, fsa.scores.device)
 
 
 @eager
 def get_arc_post(fsa: Fsa, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
     """For each arc, the total over the paths through it, less its graph's total."""
-    tropical, scores = is_tropical(log_semiring), fsa.scores.cpu().double()
-    forward = state_scores(dag(fsa), scores, False, tropical)
-    backward = state_scores(dag(fsa), scores, True, tropical)
+    semiring, scores = to_semiring(log_semiring), fsa.scores.cpu().double()
+    forward = state_scores(dag(fsa), scores, False, semiring)
+    backward = state_scores(dag(fsa), scores, True, semiring)
     sizes, num_arcs = fsa._num_states.numpy(), np.diff(fsa._arc_splits.numpy())
     ends, arcs = sizes.cumsum(), fsa._arcs.numpy()
     starts, finals = np.repeat(ends - sizes, num_arcs), np.repeat(ends - 1, num_arcs)
@@ -53,9 +53,9 @@ def get_arc_post(fsa: Fsa, use_double_scores: bool, log_semiring: bool) -> torch
     return deliver(found, use_double_scores, fsa.scores.device)
 
 
-def totals(fsa: Fsa, scores: torch.Tensor, tropical: bool) -> torch.Tensor:
+def totals(fsa: Fsa, scores: torch.Tensor, semiring: native.Semiring) -> torch.Tensor:
     """The totals of `fsa` if it had `scores`: float64 on the CPU."""
-    forward = state_scores(dag(fsa), scores, False, tropical)
+    forward = state_scores(dag(fsa), scores, False, semiring)
     sizes = fsa._num_states.numpy()
     return take(forward, np.where(sizes > 1, sizes.cumsum() - 1, -1), -math.inf)
 
@@ -77,8 +77,8 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def is_tropical(log_semiring: bool) -> bool:
-    return not flag("log_semiring", log_semiring)
+def to_semiring(log_semiring: bool) -> native.Semiring:
+    return native.Semiring.log if flag("log_semiring", log_semiring) else native.Semiring.tropical
 
 
 def deliver(values: torch.Tensor, use_double_scores: bool, device: torch.device) -> torch.Tensor:

@@ -9,6 +9,7 @@
 #include "algorithms/graph.h"
 #include "algorithms/output.h"
 #include "algorithms/traversal.h"
+#include "fsa/scoring.h"
 
 namespace asrloss::algorithms {
 
@@ -70,7 +71,7 @@ struct DeterminizeOptions {
   const double* scores;
   const int32_t* marks;
   double resolution;  // leftover scores that round to the same multiple of it are equal
-  bool log_pushing;
+  Semiring pushing;   // the sum of what is owed that an arc pays
   int64_t max_steps;
 };
 void determinize(const Graph& graph, const DeterminizeOptions& options, Output& out,

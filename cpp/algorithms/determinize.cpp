@@ -97,7 +97,7 @@ class Determinizer {
   void pay_score() {
     double paid = set_[0].owed_score;
     for (const Member& member : set_) paid = std::max(paid, member.owed_score);
-    if (options_.log_pushing) {
+    if (options_.pushing == Semiring::kLog) {
       double sum = 0;
       for (const Member& member : set_) sum += std::exp(member.owed_score - paid);
       paid += std::log(sum);

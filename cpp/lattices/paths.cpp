@@ -54,7 +54,8 @@ std::vector<double> cumulative_shares(const Dag& dag, const double* scores,
 }  // namespace
 
 Paths best_paths(const Dag& dag, const double* scores, int threads) {
-  const std::vector<double> values = checked_values(dag, {false, true, threads}, scores);
+  const std::vector<double> values =
+      checked_values(dag, {false, Semiring::kTropical, threads}, scores);
   Paths paths;
   for (int64_t graph = 0; graph < dag.size(); ++graph) {
     const int32_t start = dag.state_splits[graph];
@@ -75,7 +76,7 @@ Paths best_paths(const Dag& dag, const double* scores, int threads) {
 }
 
 Paths spread_paths(const Dag& dag, const double* scores, int64_t count, int threads) {
-  const std::vector<double> to_end = checked_values(dag, {true, false, threads}, scores);
+  const std::vector<double> to_end = checked_values(dag, {true, Semiring::kLog, threads}, scores);
   const std::vector<double> shares = cumulative_shares(dag, scores, to_end);
   const double below_one = std::nextafter(1.0, 0.0);
   Paths paths;

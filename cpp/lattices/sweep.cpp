@@ -77,7 +77,9 @@ void score_states(const Dag& dag, const Sweep& sweep, const double* scores, doub
       }
       const Terms terms(adjacency, state, scores, values);
       values[state] = terms.largest();
-      if (!sweep.tropical && terms.best() != nullptr) values[state] += std::log(terms.sum());
+      if (sweep.semiring == Semiring::kLog && terms.best() != nullptr) {
+        values[state] += std::log(terms.sum());
+      }
     }
   });
 }
@@ -103,7 +105,7 @@ void differentiate_states(const Dag& dag, const Sweep& sweep, const double* scor
         gradient[link.arc] = owed[state] * share;
         owed[link.state] += gradient[link.arc];
       };
-      if (sweep.tropical) {
+      if (sweep.semiring == Semiring::kTropical) {
         pass_on(*terms.best(), 1);
         continue;
       }

@@ -13,13 +13,14 @@
 
 #include <cstdint>
 
+#include "fsa/scoring.h"
 #include "lattices/dag.h"
 
 namespace asrloss::lattices {
 
 struct Sweep {
   bool backward = false;
-  bool tropical = false;
+  Semiring semiring = Semiring::kLog;
   int threads = 1;
 };
 

@@ -155,10 +155,10 @@ py::tuple remove_epsilon_log(const Structure& structure, const NarrowedArray<int
 }
 
 py::tuple determinize(const Structure& structure, const Array<double>& scores,
-                      const NarrowedArray<int32_t>& marks, double resolution, bool log_pushing,
+                      const NarrowedArray<int32_t>& marks, double resolution, Semiring pushing,
                       int64_t max_steps) {
   const alg::DeterminizeOptions options{sized(scores, num_arcs(structure)),
-                                        sized(marks, num_arcs(structure)), resolution, log_pushing,
+                                        sized(marks, num_arcs(structure)), resolution, pushing,
                                         max_steps};
   std::vector<double> out_scores;
   const py::tuple result = for_each_graph(structure, [&](const alg::Graph& graph, Output& out) {

@@ -25,22 +25,22 @@ lattices::Graphs view_graphs(const Ints& rows, const Sizes& splits, const Sizes&
   return {reinterpret_cast<const lattices::Row*>(rows.data()), rows.size() / 3, splits, num_states};
 }
 
-Doubles score_states(const Dag& dag, const Doubles& scores, bool backward, bool tropical,
+Doubles score_states(const Dag& dag, const Doubles& scores, bool backward, Semiring semiring,
                      int threads) {
   Doubles values(dag.num_states());
   double* out = values.mutable_data();
   without_gil([&] {
-    lattices::score_states(dag, {backward, tropical, threads}, sized(scores, dag.num_arcs()), out);
+    lattices::score_states(dag, {backward, semiring, threads}, sized(scores, dag.num_arcs()), out);
   });
   return values;
 }
 
 Doubles differentiate(const Dag& dag, const Doubles& scores, const Doubles& values,
-                      const Doubles& upstream, bool backward, bool tropical, int threads) {
+                      const Doubles& upstream, bool backward, Semiring semiring, int threads) {
   Doubles gradient(dag.num_arcs());
   double* out = gradient.mutable_data();
   without_gil([&] {
-    lattices::differentiate_states(dag, {backward, tropical, threads},
+    lattices::differentiate_states(dag, {backward, semiring, threads},
                                    sized(scores, dag.num_arcs()), sized(values, dag.num_states()),
                                    sized(upstream, dag.num_states()), out);
   });

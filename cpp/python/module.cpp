@@ -1,8 +1,12 @@
+#include "fsa/scoring.h"
 #include "python/bindings.h"
 #include "python/signals.h"
 
 PYBIND11_MODULE(_native, module) {
   module.doc() = "The finite-state engine. Private: it trusts asrloss.engine with raw pointers.";
+  pybind11::enum_<asrloss::Semiring>(module, "Semiring")
+      .value("log", asrloss::Semiring::kLog)
+      .value("tropical", asrloss::Semiring::kTropical);
   asrloss::python::bind_graphs(module);
   asrloss::python::bind_scoring(module);
   asrloss::python::bind_plain_ctc(module);

@@ -63,12 +63,13 @@ def determinize(
 
     # Paths that merely tie must stay apart if each arc is to get its own gradient.
     tracked = needs_gradient(fsa.scores)
+    pushes_sums = weight_pushing_type is _Pushing.kLogWeightPushing
     arrays, paid = native.fsa_determinize(
         graphs,
         host_scores(fsa),
         np.arange(fsa.num_arcs) if tracked else find_marks(fsa),
         _RESOLUTION[fsa.scores.dtype],
-        weight_pushing_type is _Pushing.kLogWeightPushing,
+        native.Semiring.log if pushes_sums else native.Semiring.tropical,
         max_steps,
     )
     result = Output(*arrays).summing(fsa)

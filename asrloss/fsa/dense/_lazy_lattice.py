@@ -10,6 +10,7 @@ import torch
 
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames
+from asrloss.engine._runtime import native
 from asrloss.engine._score import Term, score
 from asrloss.fsa import _totals
 from asrloss.fsa._fsa import Fsa
@@ -118,14 +119,15 @@ class LazyLattice(Fsa):
         """The kernel's exact totals, unless the caller has changed `scores`."""
         if self._is_edited():
             return super().get_tot_scores(use_double_scores, log_semiring)
-        tropical = _totals.is_tropical(log_semiring)
+        semiring = _totals.to_semiring(log_semiring)
+        tropical = semiring == native.Semiring.tropical
         totals = score(self._inputs.dense._frames, [self._inputs.term], tropical).totals[0]
         if self._built is not None and self.requires_grad and torch.is_grad_enabled():
             # The caller may want the gradient of `scores` itself. This term gives it that, while
             # adding nothing to the totals, and to the inputs' gradients a difference that is zero.
             original = self._built.original
             zeros = torch.where(original.isfinite(), self.scores - original, 0)
-            extra = _totals.totals(self, original.detach() + zeros, tropical)
+            extra = _totals.totals(self, original.detach() + zeros, semiring)
             totals = totals + torch.where(extra.isfinite(), extra - extra.detach(), 0).to(totals)
         return _totals.deliver(totals, use_double_scores, self.device)
 
