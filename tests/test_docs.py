@@ -31,8 +31,8 @@ OUTCOMES = {
     "README.md": lambda criteria, **_: (
         [p.grad.any() for each in criteria for p in each.parameters()] == [True, True]
     ),
-    "docs/getting-started.md": lambda logits, totals, **_: (
-        logits.grad.any() and totals.frames == 92 and totals.per_frame > 0
+    "docs/getting-started.md": lambda model, totals, **_: (
+        model.weight.grad.any() and totals.frames == 92 and totals.per_frame > 0
     ),
     "docs/decoding.md": lambda best, second, alignment, **_: (
         (best.text, second.text) == ("the red door", "the read door")
@@ -40,7 +40,10 @@ OUTCOMES = {
     ),
     "docs/new-criterion.md": lambda graphs, **_: graphs.logit.grad != 0,
     "docs/training.md": lambda Net, **_: Net(4, 5)(torch.zeros(2, 9, 4), None).shape == (2, 3, 5),
-    "docs/losses.md": lambda scores, **_: scores.grad.any((0, 1)).tolist() == [True] * 6,
+    "docs/losses.md": lambda scores, segments, lengths, **_: (
+        scores.grad.any((0, 1)).tolist() == [True] * 6
+        and [sum(frames for _, frames in each) for each in segments] == lengths
+    ),
     "docs/fsa.md": lambda tokens, log_probs, graph, **_: (
         tokens == asrloss.CTCLoss().decode(log_probs[0, :12]) and graph.aux_labels_sym[7] == "yeah"
     ),
