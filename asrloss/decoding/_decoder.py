@@ -34,7 +34,7 @@ class Hypothesis(TimedPath):
     """The best path of one word sequence, as `BeamDecoder` returns it.
 
     Attributes:
-        labels: the column that each frame reads; int64, on the CPU.
+        labels: the output that each frame reads, of shape (T,); int64, on the CPU.
         token_spans: a `Span` for each token, silences and word separators included.
         word_spans: a `Span` for each word.
         score: `acoustic_score + lexicon_score + lm_weight * lm_score`, less `word_penalty` for
@@ -43,6 +43,15 @@ class Hypothesis(TimedPath):
             with no lm, its token lm.
         lexicon_score: the log probability of the pronunciations and silences.
         lm_score: the log probability of the sentence, its end included; 0 with no lm.
+
+    Example:
+        >>> lexicon = asrloss.Lexicon({"no": [["N", "OW"]]})
+        >>> scores = 9 * torch.eye(3)[[0, 1, 2, 2, 0]]  # blank, N, OW, OW, blank
+        >>> (best,) = asrloss.BeamDecoder(asrloss.CTCLoss(lexicon=lexicon))(scores)
+        >>> best.text, best.tokens, best.labels.tolist(), best.score
+        ('no', [1, 2], [0, 1, 2, 2, 0], 45.0)
+        >>> best.word_spans
+        [Span(label='no', start=1, end=4, confidence=0.99...)]
     """
 
     acoustic_score: float
@@ -52,6 +61,11 @@ class Hypothesis(TimedPath):
 
 class BeamDecoder:
     """Finds the best word sequences through a criterion's topology, a lexicon and an n-gram.
+
+    It is a Viterbi beam search. Among the paths p through the scores, and the words w that they
+    spell, it looks for the highest
+
+        acoustic(p) + log P(p's pronunciations) + lm_weight log P_lm(w) - word_penalty len(w).
 
     Args:
         criterion: gives the topology and the layout of the scores. Its transitions are read at
@@ -68,6 +82,14 @@ class BeamDecoder:
             "word" for an lm over strings, or for a dictionary with no lm, and otherwise "token".
 
     `lm_weight`, `word_penalty`, `beam` and `max_active` are attributes that cost nothing to change.
+
+    Example:
+        >>> entries = {"no": [["N", "OW"]], "know": [["N", "OW"]], "I": [["AY"]]}
+        >>> criterion = asrloss.CTCLoss(lexicon=asrloss.Lexicon(entries))
+        >>> lm = asrloss.NGram.estimate(["I know", "no"], order=2)
+        >>> scores = (9 * torch.eye(4)[[1, 0, 2, 3]]).log_softmax(-1)  # AY, blank, N, OW
+        >>> [each.text for each in asrloss.BeamDecoder(criterion, lm=lm)(scores, nbest=2)]
+        ['I know', 'I no']
     """
 
     def __init__(
@@ -189,8 +211,13 @@ class BeamDecoder:
         """For each utterance, a list of up to `nbest` of `Hypothesis`, the best first.
 
         They differ in their words, or with `unit="token"` in their tokens. The list is empty if
-        there is no path. For (T, C) scores it is all that is returned. `scores` and
-        `input_lengths` are as for the criterion; NaN or +inf in the scores is an error.
+        there is no path.
+
+        Args:
+            scores: as for the criterion: (T, N, C), or (N, T, C) if it is `batch_first`. For the
+                (T, C) of one utterance, its list is all that is returned. NaN or +inf is an error.
+            input_lengths: (N,), each utterance's number of frames; by default T.
+            nbest: the most hypotheses for an utterance.
         """
         criterion, options = self._criterion, self._options(nbest)
         frames = criterion._frames(scores, input_lengths)

@@ -17,19 +17,14 @@ def mean_posteriors(scores: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def check_same_outputs(members: Sequence[tuple[str, Sequence[str]]]) -> None:
-    """Refuse models, given as (name, column names), whose columns do not mean the same."""
-    first, ours = members[0]
-    for name, theirs in members[1:]:
-        if list(ours) == list(theirs):
-            continue
-        differences = [
-            f"only {owner} has {_some(extra)}"
-            for owner, extra in ((first, {*ours} - {*theirs}), (name, {*theirs} - {*ours}))
-            if extra
-        ]
-        if not differences:
-            differences = ["they have the same tokens in different orders"]
-        raise ValueError(f"the tokens of {first} and {name} differ: {'; '.join(differences)}")
+    """Refuse models, each a name and the names of its outputs, whose outputs differ in meaning."""
+    (first, ours), *others = members
+    for name, theirs in others:
+        if list(ours) != list(theirs):
+            extras = (first, {*ours} - {*theirs}), (name, {*theirs} - {*ours})
+            cause = "; ".join(f"only {who} has {_some(extra)}" for who, extra in extras if extra)
+            cause = cause or "they have the same tokens in different orders"
+            raise ValueError(f"the tokens of {first} and {name} differ: {cause}")
 
 
 def _some(names: set[str], limit: int = 8) -> str:
@@ -40,22 +35,17 @@ def _some(names: set[str], limit: int = 8) -> str:
 def mean_weights(members: Iterable[tuple[str, dict[str, torch.Tensor]]]) -> dict[str, torch.Tensor]:
     """The mean of (name, state dict)s. Integers, such as counters, are the first one's."""
     (first, state), *others = members
-    sums = {key: value.double().clone() for key, value in state.items() if _is_weight(value)}
     for name, other in others:
-        for key in sorted({*state, *other}):
-            if key not in state or key not in other or _shape(state[key]) != _shape(other[key]):
-                raise ValueError(
-                    f"{first} and {name} cannot be averaged: their models differ in '{key}'"
-                )
-        for key, total in sums.items():
-            total += other[key]
-    means = {key: (total / (1 + len(others))).to(state[key].dtype) for key, total in sums.items()}
-    return {**state, **means}
+        if differing := {key for key, _ in _shapes(state) ^ _shapes(other)}:
+            cause = f"their models differ in '{min(differing)}'"
+            raise ValueError(f"{first} and {name} cannot be averaged: {cause}")
+    means = dict(state)
+    for key, value in state.items():
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            total = sum((other[key] for _, other in others), value.double())
+            means[key] = (total / (1 + len(others))).to(value.dtype)
+    return means
 
 
-def _is_weight(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
-
-
-def _shape(value: object) -> object:
-    return getattr(value, "shape", None)
+def _shapes(state: dict[str, torch.Tensor]) -> set[tuple[str, object]]:
+    return {(key, getattr(value, "shape", None)) for key, value in state.items()}

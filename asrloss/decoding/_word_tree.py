@@ -1,9 +1,7 @@
 """Builds what the search composes with a criterion's graph: the words, and their model."""
 
-from __future__ import annotations
-
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from asrloss._spellings import Spellings
@@ -11,28 +9,25 @@ from asrloss.engine._runtime import native
 from asrloss.lexicon._lexicon import Lexicon
 from asrloss.lexicon._spellers import Characters, Dictionary, Pieces
 from asrloss.lexicon._words import TokenTexts
+from asrloss.lm import _symbols
 from asrloss.lm._arpa import BEGIN, END
 from asrloss.lm._ngram import UNKNOWN, NGram, Symbol
-from asrloss.lm._symbols import (
-    FEW,
-    IsWord,
-    require_overlap,
-    require_tokens,
-    require_words,
-    spells,
-)
+from asrloss.lm._symbols import IsWord
 
 _ANYWHERE, _FIRST = range(2)  # where in a sentence a spelling may stand
 _NONE = -1
 
-# Each spelling of a word: its symbols, its log probability and its place.
-Spell = Callable[[str], Sequence[tuple[Sequence[int], float, int]]]
+# A word's spellings. Each has its tokens or bytes, its log probability and where it may stand.
+Ways = Sequence[tuple[Sequence[int], float, int]]
+Spell = Callable[[str], Ways]
+# Such a spelling, with the word's number and its symbol in the lm after the tokens or bytes.
+Row = tuple[Sequence[int], int, int, float, int]
 
 
 class Words(NamedTuple):
     tree: native.WordTree
-    names: Sequence[str]  # by the numbers that the search returns
-    tokens: frozenset[int]  # all that the tree needs of a graph
+    names: Sequence[str] = ()  # by the numbers that the search returns
+    tokens: frozenset[int] = frozenset()  # all that the tree needs of a graph
 
 
 def token_tree(
@@ -42,19 +37,18 @@ def token_tree(
     by_name = lm is not None and lm._is_over_strings
     labels: list[Symbol] = [names.get(token, token) if by_name else token for token in tokens]
     if lm is not None:
-        require_tokens(lm, labels, is_word, 'give a model of tokens, or unit="word"')
+        _symbols.require_tokens(lm, labels, is_word, 'give a model of tokens, or unit="word"')
     rows = [([tokens[n]], n, symbol, 0.0, _ANYWHERE) for n, symbol in _in_lm(labels, lm, "tokens")]
-    return Words(native.WordTree(rows, {}, _NONE, 0.0, _NONE, _native(lm)), (), frozenset())
+    return Words(native.WordTree(rows, {}, _NONE, 0.0, _NONE, _native(lm)))
 
 
 def lexicon_tree(lexicon: Lexicon, ids: Mapping[int, int], lm: NGram | None) -> Words:
     """A dictionary's words, or else the lm's. `ids` maps the lexicon's ids to the criterion's."""
     speller = lexicon._speller
 
-    def spell(word: str) -> Sequence[tuple[Sequence[int], float, int]]:
+    def by_tokens(word: str) -> Ways:
         if isinstance(speller, Dictionary):
-            slot = speller.words[word]
-            return [([ids[i] for i in row], weight, _ANYWHERE) for row, weight in slot]
+            return [([ids[i] for i in row], p, _ANYWHERE) for row, p in speller.words[word]]
         slots, unknown = speller.spell([word])
         tokens = [] if unknown else [ids[i] for slot in slots for i in slot[0][0]]
         return [(tokens, 0.0, _ANYWHERE)] if tokens else []
@@ -63,21 +57,21 @@ def lexicon_tree(lexicon: Lexicon, ids: Mapping[int, int], lm: NGram | None) -> 
     separator = ids.get(getattr(speller, "separator", _NONE), _NONE)
     # Characters with nothing between words are as good as words.
     if lm is not None and not (isinstance(speller, Characters) and separator == _NONE):
-        require_words(lm, lexicon.tokens, spells(lexicon), lexicon.silence)
+        _symbols.require_words(lm, list(lexicon.tokens), _symbols.spells(lexicon), lexicon.silence)
     if isinstance(speller, Dictionary):
         names = [word for word in speller.words if word not in (BEGIN, END, "<eps>")]
         if lm is not None:
-            require_overlap(lm, names, "words")
+            _symbols.require_overlap(lm, names, "words")
     else:
         names = _lm_words(lm)
 
-    texts, pieces = _texts_to_search(lexicon, ids), {}
-    if texts:
+    if texts := _texts_to_search(lexicon, ids):
         if isinstance(speller, Pieces) and speller.is_suffix and silence != _NONE:
             texts[silence], silence = b" ", _NONE  # It follows a word's own space.
-        pieces, separator = {i: list(text) for i, text in texts.items()}, _separator(texts)
+        separator = _separator(texts)
     write = speller.written if isinstance(speller, Pieces) else None
-    rows = list(_spellings(names, _any_split(texts, write) if texts else spell, lm))
+    rows = _rows(names, _by_bytes(texts, write) if texts else by_tokens, lm)
+    pieces = {token: list(text) for token, text in texts.items()}
     tree = native.WordTree(rows, pieces, silence, lexicon.silence_prob, separator, _native(lm))
     return Words(tree, names, frozenset(ids[i] for i in lexicon._used_ids))
 
@@ -100,16 +94,14 @@ def _separator(texts: Mapping[int, bytes]) -> int:
     return ord(" ") if any(b" " in text for text in texts.values()) else _NONE
 
 
-def _any_split(texts: Mapping[int, bytes], write: Callable[[str], bytes] | None = None) -> Spell:
-    """Spells a word as bytes, which the tree then matches with what the tokens write."""
+def _by_bytes(texts: Mapping[int, bytes], write: Callable[[str], bytes] | None = None) -> Spell:
+    """Spells a word as bytes, so that the search allows every split of it into `texts`."""
     parts = {part for text in texts.values() for part in text.split(b" ")}
-    letters = Spellings(
-        {letter for part in parts for letter in part.decode(errors="ignore")}
-    ).letters
+    alphabet = Spellings({letter for part in parts for letter in part.decode(errors="ignore")})
     longest = max(map(len, parts))
 
-    def spell(word: str) -> Sequence[tuple[Sequence[int], float, int]]:
-        text = write(word).strip(b" ") if write else "".join(letters(word)).encode()
+    def spell(word: str) -> Ways:
+        text = write(word).strip(b" ") if write else "".join(alphabet.letters(word)).encode()
         starts = [0]
         for end in range(1, len(text) + 1):
             if any(text[start:end] in parts for start in reversed(starts[-longest:])):
@@ -122,23 +114,23 @@ def _any_split(texts: Mapping[int, bytes], write: Callable[[str], bytes] | None 
 def piece_tree(pieces: Mapping[int, str], separator: str, lm: NGram | None) -> Words:
     """Every split into pieces of the lm's words, which the separator comes before."""
     texts = TokenTexts.of_pieces(pieces, separator).texts
-    bare, space = _any_split(texts), _separator(texts)
+    bare, space = _by_bytes(texts), _separator(texts)
 
-    def spell(word: str) -> Sequence[tuple[Sequence[int], float, int]]:
+    def with_prefix(word: str) -> Ways:
         # A prefix comes before the first word too, but a space need not.
         first = [(row, 0.0, _FIRST) for row, _, _ in bare(word)]
         later = [([space, *row], 0.0, _ANYWHERE) for row, _, _ in first]
         return later + first if separator == " " else later
 
     if lm is not None and space != _NONE:
-        require_words(lm, list(pieces.values()), pieces_spell(pieces, separator))
-    names = _lm_words(lm)
+        _symbols.require_words(lm, list(pieces.values()), pieces_spell(pieces, separator))
     # Where a space can only start a piece, it is the first symbol of each word.
     is_prefix = space != _NONE and not any(b" " in text[1:] for text in texts.values())
-    rows = list(_spellings(names, spell if is_prefix else bare, lm))
+    names = _lm_words(lm)
+    rows = _rows(names, with_prefix if is_prefix else bare, lm)
     symbols = {token: list(text) for token, text in texts.items()}
     tree = native.WordTree(rows, symbols, _NONE, 0.0, _NONE if is_prefix else space, _native(lm))
-    return Words(tree, names, frozenset())
+    return Words(tree, names)
 
 
 def pieces_spell(pieces: Mapping[int, str], separator: str) -> IsWord:
@@ -156,43 +148,38 @@ def _lm_words(lm: NGram | None) -> list[str]:
     return [str(word) for word in lm.vocabulary if word not in UNKNOWN]
 
 
-def _spellings(
-    words: Sequence[str], spell: Spell, lm: NGram | None
-) -> Iterator[tuple[Sequence[int], int, int, float, int]]:
-    unspelled = []
+def _rows(words: Sequence[str], spell: Spell, lm: NGram | None) -> list[Row]:
+    """The spellings of the words that the lm can score."""
+    rows, lost = [], []
     for n, symbol in _in_lm(words, lm, "words"):
-        if not (spellings := spell(words[n])):
-            unspelled.append(words[n])
-        for symbols, weight, place in spellings:
-            yield symbols, n, symbol, weight, place
-    if unspelled and len(words) - len(unspelled) <= FEW * len(words):
+        if not (ways := spell(words[n])):
+            lost.append(words[n])
+        for spelling, weight, place in ways:
+            rows.append((spelling, n, symbol, weight, place))
+    if lost and len(words) - len(lost) <= _symbols.FEW * len(words):
         raise ValueError(
-            f"lm is over other symbols: the tokens cannot spell {len(unspelled)} of its "
-            f"{len(words)} words, such as {unspelled[0]!r}; check the letter case"
+            f"lm is over other symbols: the tokens cannot spell {len(lost)} of its "
+            f"{len(words)} words, such as {lost[0]!r}; check the letter case"
         )
-    _report(unspelled, len(words), "the tokens cannot spell", "words of lm", "")
+    if lost:
+        _warn(f"the tokens cannot spell {len(lost)} of the {len(words)} words of lm", lost[0])
+    return rows
 
 
 def _in_lm(labels: Sequence[Symbol], lm: NGram | None, what: str) -> list[tuple[int, int]]:
     """The place and the lm's symbol of each label that the lm can score."""
     if lm is None:
         return [(n, 0) for n in range(len(labels))]
-    symbols = list(map(lm._find, labels))
-    if lm._unknown is not None:
-        return [(n, lm._unknown if each is None else each) for n, each in enumerate(symbols)]
-    missing = [label for label, symbol in zip(labels, symbols, strict=True) if symbol is None]
-    _report(missing, len(labels), "lm lacks", what, "; see vocabulary= of NGram.estimate")
+    symbols = [lm._unknown if symbol is None else symbol for symbol in map(lm._find, labels)]
+    if None in symbols:
+        cause = f"lm lacks {symbols.count(None)} of the {len(labels)} {what}"
+        _warn(cause, labels[symbols.index(None)], "; see vocabulary= of NGram.estimate")
     return [(n, symbol) for n, symbol in enumerate(symbols) if symbol is not None]
 
 
-def _report(lost: Sequence[Symbol], total: int, cause: str, what: str, advice: str) -> None:
-    if not lost:
-        return
-    warnings.warn(
-        f"{cause} {len(lost)} of the {total} {what}, such as {lost[0]!r}, so the search leaves "
-        f"them out{advice}",
-        stacklevel=2,
-    )
+def _warn(cause: str, example: Symbol, advice: str = "") -> None:
+    message = f"{cause}, such as {example!r}, so the search leaves them out{advice}"
+    warnings.warn(message, stacklevel=2)
 
 
 def _native(lm: NGram | None) -> native.LanguageModel | None:
