@@ -1,4 +1,8 @@
-"""Skips a dictionary's comments, and refuses what may be a title, a remark or another column."""
+"""Skips a dictionary's comments, and refuses what may be a title, a remark or another column.
+
+Any line of two fields could be an entry, so without a list of tokens a line is judged by whether
+its fields look like those of the other lines. docs/lexicons.md states each rule, with examples.
+"""
 
 import re
 import unicodedata

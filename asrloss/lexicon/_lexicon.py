@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from types import MappingProxyType
@@ -14,12 +16,11 @@ from typing import Any
 from asrloss._arguments import check_format, real
 from asrloss._spellings import Spellings, split_letters
 from asrloss._text import StrPath, normalize, split_fields
-from asrloss.lexicon._entries import Entries, check_entries, to_slots, without_collection
-from asrloss.lexicon._file import read_rows, to_entries
-from asrloss.lexicon._lang import SILENCES, Lang
-from asrloss.lexicon._spellers import Characters, Dictionary, Pieces, Slot, load_sentencepiece
+from asrloss.lexicon import _dictionary, _spellers
+from asrloss.lexicon._dictionary import Entries, find_file, read_symbol
+from asrloss.lexicon._spellers import Characters, Dictionary, Pieces, Slot, Speller
 from asrloss.lexicon._tokens import (
-    FixedIds,
+    TokenIds,
     Tokens,
     find_ids,
     fixed_ids,
@@ -28,12 +29,19 @@ from asrloss.lexicon._tokens import (
 )
 
 _STATE_VERSION = 1
-_TELLING_TRANSCRIPT, _TELLING_WORDS = 3, 10
+_TELLING_TRANSCRIPT, _TELLING_WORDS = 3, 10  # words enough to judge a lexicon by
+_SILENCE_FILES = ("phones/optional_silence.txt", "optional_silence.txt")
 _SPELLERS = {"dictionary": Dictionary, "characters": Characters, "pieces": Pieces}
 
 
 class Lexicon:
     """Spells words as tokens, with pronunciation variants and optional silence.
+
+    Give it to a criterion as `lexicon`, and the targets can be strings. The loss then sums over
+    every choice of pronunciations and silences. A choice for a transcript of n words, with silence
+    in k of the n + 1 places, has the weight
+
+        silence_prob^k (1 - silence_prob)^(n + 1 - k) P(pronunciation 1) ... P(pronunciation n).
 
     Args:
         entries: each word's pronunciations, as `{"a": [["AH"], ["EY"]]}`, or with their
@@ -46,17 +54,15 @@ class Lexicon:
         oov: what an unknown word becomes: a word of the lexicon or else a token, which is added
             if it is new. By default an unknown word is an error.
         encoding: that of every file read. By default UTF-8, or what a byte order mark names.
-    """
 
-    _speller: Dictionary | Characters | Pieces
-    _ids: dict[str, int]
-    _names: dict[int, str]
-    _blank: int | None
-    _used_ids: frozenset[int]
-    _silence_id: int | None
-    _silence_prob: float
-    _oov: str | None
-    _tally: tuple[int, int]  # the words, and the unknown ones, that are yet to be judged
+    Example:
+        >>> entries = {"a": [["AH"], ["EY"]], "cat": [["K", "AE", "T"]]}
+        >>> lexicon = asrloss.Lexicon(entries, silence="SIL")
+        >>> dict(lexicon.tokens)
+        {'AE': 1, 'AH': 2, 'EY': 3, 'K': 4, 'SIL': 5, 'T': 6}
+        >>> lexicon.encode("a cat")
+        [2, 4, 1, 6]
+    """
 
     def __init__(
         self,
@@ -68,9 +74,8 @@ class Lexicon:
         oov: str | None = None,
         encoding: str | None = None,
     ) -> None:
-        self._from_entries(
-            check_entries(entries), fixed_ids(tokens, encoding), silence, silence_prob, oov
-        )
+        checked = _dictionary.check_entries(entries)
+        self._from_entries(checked, fixed_ids(tokens, encoding), silence, silence_prob, oov)
 
     @classmethod
     def from_file(
@@ -85,17 +90,25 @@ class Lexicon:
         remove_stress: bool = False,
         encoding: str | None = None,
     ) -> Lexicon:
-        """Read lines of `word [probability] token token ...`.
+        r"""Read a pronunciation dictionary, with lines of `word [probability] token token ...`.
 
-        `probabilities` says whether a number after a word is its probability or its first token.
-        By default the file tells, and one that does not is refused. `remove_stress` reads AH0,
-        AH1 and AH2 as AH, and drops IPA's stress marks.
+        The formats of Kaldi, CMU, Sphinx, the Montreal Forced Aligner and wav2letter are read,
+        plain or gzipped. The arguments not listed here are those of `Lexicon`.
+
+        Args:
+            probabilities: whether a number after a word is its probability or its first token.
+                By default the file tells, and one that does not is refused.
+            remove_stress: read AH0, AH1 and AH2 as AH, and drop IPA's stress marks.
+
+        Example:
+            >>> from pathlib import Path
+            >>> _ = Path("lexicon.txt").write_text("a AH0\na(2) EY1\nat AE1 T\n")
+            >>> asrloss.Lexicon.from_file("lexicon.txt", remove_stress=True).pronunciations("a")
+            [('AH',), ('EY',)]
         """
         fixed = fixed_ids(tokens, encoding)
-        with without_collection():
-            rows, weights = read_rows(path, fixed or (), probabilities, encoding)
-            entries = to_entries(path, fixed or (), rows, weights, remove_stress)
-            del rows
+        with _without_collection():
+            entries = _dictionary.read_file(path, fixed, probabilities, remove_stress, encoding)
             return cls.__new__(cls)._from_entries(entries, fixed, silence, silence_prob, oov)
 
     @classmethod
@@ -109,17 +122,29 @@ class Lexicon:
         remove_stress: bool = False,
         encoding: str | None = None,
     ) -> Lexicon:
-        """Read a lang or dict directory of Kaldi or icefall, with its token ids if it has any.
+        r"""Read a lang or dict directory of Kaldi or icefall, with its token ids if it has any.
 
         "auto" takes `silence` from `optional_silence.txt` and `oov` from `oov.txt`, where those
-        exist. None does without.
+        exist. None does without. The other arguments are those of `from_file`.
+
+        Example:
+            >>> from pathlib import Path
+            >>> Path("lang").mkdir()
+            >>> _ = Path("lang/lexicon.txt").write_text("no N OW\nown OW N\n")
+            >>> _ = Path("lang/tokens.txt").write_text("<blk> 0\nOW 1\nN 2\n")
+            >>> asrloss.Lexicon.from_lang("lang").encode("no")
+            [2, 1]
         """
-        lang = Lang(directory, encoding)
-        silence = lang.symbol(*SILENCES) if silence == "auto" else silence
-        oov = lang.symbol("oov.txt") if oov == "auto" else oov
-        with without_collection():
-            entries = lang.entries(remove_stress)
-            return cls.__new__(cls)._from_entries(entries, lang.tokens, silence, silence_prob, oov)
+        if not Path(directory).is_dir():
+            raise ValueError(f"{directory} is not a directory; for a file use Lexicon.from_file")
+        fixed = fixed_ids(find_file(directory, "tokens.txt", "phones.txt"), encoding)
+        if silence == "auto":
+            silence = read_symbol(find_file(directory, *_SILENCE_FILES), encoding)
+        if oov == "auto":
+            oov = read_symbol(find_file(directory, "oov.txt"), encoding)
+        with _without_collection():
+            entries = _dictionary.read_lang(directory, fixed, remove_stress, encoding)
+            return cls.__new__(cls)._from_entries(entries, fixed, silence, silence_prob, oov)
 
     @classmethod
     def from_characters(
@@ -135,31 +160,33 @@ class Lexicon:
     ) -> Lexicon:
         """Spell any word by its characters, with the token `word_separator` between words.
 
-        `oov` is the token for each character that is not among `characters`.
+        `oov` is the token for each character that is not among `characters`. The other arguments
+        are those of `Lexicon`.
+
+        Example:
+            >>> lexicon = asrloss.Lexicon.from_characters("ab", word_separator="|")
+            >>> dict(lexicon.tokens), lexicon.encode("ab a")
+            ({'a': 1, 'b': 2, '|': 3}, [1, 2, 3, 1])
         """
         fixed = fixed_ids(tokens, encoding)
-        separator = _name("word_separator", word_separator)
-        silence, oov = _name("silence", silence), _name("oov", oov)
-        extra = [token for token in (separator, silence, oov) if token is not None]
+        extra = _check_names(word_separator=word_separator, silence=silence, oov=oov)
         alphabet: set[str] = set()
-        items = _letters(characters, fixed or ()) if isinstance(characters, str) else characters
-        for item in items:
+        for item in _letters(characters, fixed) if isinstance(characters, str) else characters:
             if not isinstance(item, str):
                 raise TypeError(f"characters must hold strings, not {item!r}")
             if len(item) == 1 or len(split_letters(item)) == 1:
                 alphabet.update(split_fields(item))
             # A model's whole vocabulary may be passed, with its "<pad>" and the like.
-            elif item not in extra and item not in (fixed or ()) and not is_reserved(item):
+            elif item not in extra and item not in fixed and not is_reserved(item):
                 raise ValueError(f"characters must hold single characters, not {item!r}")
         if not alphabet:
             raise ValueError("characters is empty")
         ids = number_tokens({*alphabet, *map(Spellings(alphabet), extra)}, fixed)
-        lookup = find_ids(ids, [*alphabet, *extra])
-        speller = Characters(
-            {c: _id(lookup, c, "the character") for c in sorted(alphabet)},
-            None if separator is None else _id(lookup, separator, "word_separator"),
-            None if oov is None else _id(lookup, oov, "oov"),
-        )
+        found = find_ids(ids, sorted(alphabet))
+        if lacking := alphabet.difference(found):
+            raise ValueError(f"the character {min(lacking)!r} is not in tokens")
+        separator = _id("word_separator", word_separator, ids)
+        speller = Characters(found, separator, _id("oov", oov, ids))
         return cls.__new__(cls)._assemble(speller, ids, silence, silence_prob, oov)
 
     @classmethod
@@ -176,7 +203,19 @@ class Lexicon:
         """Spell text as a SentencePiece model does, with the model's ids unless `tokens` is given.
 
         `model` is a path, the bytes of a model or a `SentencePieceProcessor`. `oov` is the token,
-        usually "<unk>", for what the model cannot spell.
+        usually "<unk>", for what the model cannot spell. The other arguments are those of
+        `Lexicon`.
+
+        Example:
+            >>> import sentencepiece
+            >>> sentencepiece.SentencePieceTrainer.train(
+            ...     sentence_iterator=iter(["a cat", "a hat"]),
+            ...     model_prefix="letters",
+            ...     model_type="char",
+            ...     minloglevel=2,
+            ... )
+            >>> asrloss.Lexicon.from_sentencepiece("letters.model").pronunciations("hat")
+            [('▁', 'h', 'a', 't')]
         """
         source = "model"
         if isinstance(model, str | os.PathLike):
@@ -184,34 +223,28 @@ class Lexicon:
         elif hasattr(model, "serialized_model_proto"):
             model = model.serialized_model_proto()
         if not isinstance(model, bytes):
-            raise TypeError(
-                f"model must be a path, bytes or a SentencePieceProcessor, not {model!r}"
-            )
+            kinds = "a path, bytes or a SentencePieceProcessor"
+            raise TypeError(f"model must be {kinds}, not {model!r}")
         try:
-            processor = load_sentencepiece(model)
+            processor = _spellers.load_sentencepiece(model)
         except RuntimeError:
             raise ValueError(f"{source} is not a SentencePiece model") from None
         pieces = [processor.id_to_piece(i) for i in range(len(processor))]
         ids = number_tokens(set(pieces), fixed_ids(pieces if tokens is None else tokens, encoding))
-        silence, oov = _name("silence", silence), _name("oov", oov)
-        lookup = find_ids(ids, [*pieces, oov or ""])
+        _check_names(silence=silence, oov=oov)
+        found = find_ids(ids, pieces)
         special = (processor.is_unknown, processor.is_control, processor.is_unused)
         usable = [i for i in range(len(pieces)) if not any(test(i) for test in special)]
-        mapped = {i: lookup[pieces[i]] for i in usable if pieces[i] in lookup}
+        mapped = {i: found[pieces[i]] for i in usable if pieces[i] in found}
         if 2 * len(mapped) < len(usable):
             raise ValueError(f"tokens has only {len(mapped)} of the model's {len(usable)} pieces")
-        speller = Pieces(model, mapped, None if oov is None else _id(lookup, oov, "oov"))
+        speller = Pieces(model, mapped, _id("oov", oov, ids))
         return cls.__new__(cls)._assemble(speller, ids, silence, silence_prob, oov)
 
     def _from_entries(
-        self,
-        entries: Entries,
-        fixed: FixedIds | None,
-        silence: str | None,
-        silence_prob: float,
-        oov: str | None,
+        self, entries: Entries, fixed: TokenIds, silence: str | None, prob: float, oov: str | None
     ) -> Lexicon:
-        silence, oov = _name("silence", silence), _name("oov", oov)
+        _check_names(silence=silence, oov=oov)
         used = set(chain.from_iterable(tokens for _, tokens, _ in entries))
         if silence is not None:
             used.add(_known_name("silence", silence, fixed or used))
@@ -220,33 +253,22 @@ class Lexicon:
             if (oov := _known_name("oov", oov, {*listed, *(fixed or used)})) not in listed:
                 used.add(oov)
         ids = number_tokens(used, fixed)
-        lookup = find_ids(ids, used)
-        words = to_slots(entries, lookup)
-        stand_in = None if oov is None else words.get(oov) or (((_id(lookup, oov, "oov"),), 0.0),)
-        return self._assemble(Dictionary(words, stand_in), ids, silence, silence_prob, oov)
+        words = _spellers.to_slots(entries, find_ids(ids, used))
+        stand_in = None if oov is None else words.get(oov) or (((_id("oov", oov, ids),), 0.0),)
+        return self._assemble(Dictionary(words, stand_in), ids, silence, prob, oov)
 
     def _assemble(
-        self,
-        speller: Dictionary | Characters | Pieces,
-        ids: dict[str, int],
-        silence: str | None,
-        silence_prob: float,
-        oov: str | None,
+        self, speller: Speller, ids: TokenIds, silence: str | None, prob: float, oov: str | None
     ) -> Lexicon:
-        if not 0 <= real("silence_prob", silence_prob) <= 1:
-            raise ValueError(f"silence_prob must be between 0 and 1, not {silence_prob}")
-        self._speller = speller
-        self._tally = (0, 0)
-        self._ids = dict(ids)
-        self._blank = ids.blank if isinstance(ids, FixedIds) else None
+        if not 0 <= real("silence_prob", prob) <= 1:
+            raise ValueError(f"silence_prob must be between 0 and 1, not {prob}")
+        self._speller, self._ids, self._blank = speller, dict(ids), ids.blank
         self._names = {i: token for token, i in ids.items()}
-        used = speller.used_ids()
-        self._silence_id = None
-        if silence is not None:
-            self._silence_id = _id(find_ids(ids, [silence]), silence, "silence")
-            used.add(self._silence_id)
-        self._used_ids = frozenset(used)
-        self._silence_prob, self._oov = float(silence_prob), oov
+        self._silence_id: int | None = _id("silence", silence, ids)
+        self._silence_prob, self._oov = float(prob), oov
+        used = (*speller.used_ids(), self._silence_id)
+        self._used_ids = frozenset(i for i in used if i is not None)
+        self._tally = (0, 0)  # the words, and the unknown ones, that are yet to be judged
         return self
 
     @property
@@ -275,7 +297,12 @@ class Lexicon:
         return self._oov
 
     def pronunciations(self, word: str) -> list[tuple[str, ...]]:
-        """A word's distinct pronunciations in the order given; `oov`'s for an unknown word."""
+        """A word's distinct pronunciations in the order given; `oov`'s for an unknown word.
+
+        Example:
+            >>> asrloss.Lexicon({"a": [["AH"], ["EY"]]}, oov="SPN").pronunciations("zebra")
+            [('SPN',)]
+        """
         slots, _ = self._spell(word)
         if len(split_fields(word)) != 1:
             raise ValueError(f"word must be one word, not {word!r}")
@@ -284,7 +311,12 @@ class Lexicon:
         return [tuple(self._names[i] for i in ids) for ids in variants]
 
     def encode(self, text: str) -> list[int]:
-        """The token ids of each word's first pronunciation, without silence."""
+        """The token ids of each word's first pronunciation, without silence.
+
+        Example:
+            >>> asrloss.Lexicon({"a": [["AH"], ["EY"]], "I": [["AY"]]}).encode("I a")
+            [2, 1]
+        """
         return [i for slot in self._spell(text)[0] for i in slot[0][0]]
 
     def _spell(self, text: str, utterance: int | None = None) -> tuple[list[Slot], int]:
@@ -344,32 +376,44 @@ class Lexicon:
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format("Lexicon", state, _STATE_VERSION)
         speller = _SPELLERS[state["kind"]](**state["speller"])
-        if not speller.used_ids() <= set((fixed_ids(state["tokens"]) or {}).values()):
+        ids = fixed_ids(state["tokens"])
+        if not speller.used_ids() <= set(ids.values()):
             raise ValueError("the saved lexicon spells words with tokens that it does not have")
-        self._assemble(
-            speller, state["tokens"], state["silence"], state["silence_prob"], state["oov"]
-        )
-        self._blank = state["blank"]
+        ids.blank = state["blank"]
+        self._assemble(speller, ids, state["silence"], state["silence_prob"], state["oov"])
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Searching millions of new tuples for cycles, again and again, doubles the time to load."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _place(utterance: int | None) -> str:
     return "" if utterance is None else f" in utterance {utterance}"
 
 
-def _name(argument: str, value: str | None) -> str | None:
-    if value is None:
-        return None
-    if not isinstance(value, str):
-        raise TypeError(f"{argument} must be a string or None, not {value!r}")
-    if not value or is_reserved(value):
-        raise ValueError(f"{argument} must be a real token, not {value!r}")
-    return value
+def _check_names(**arguments: str | None) -> list[str]:
+    """The tokens that these arguments name."""
+    for argument, value in arguments.items():
+        if not isinstance(value, str | None):
+            raise TypeError(f"{argument} must be a string or None, not {value!r}")
+        if value is not None and (not value or is_reserved(value)):
+            raise ValueError(f"{argument} must be a real token, not {value!r}")
+    return list(filter(None, arguments.values()))
 
 
-def _id(lookup: Mapping[str, int], token: str, role: str) -> int:
-    if token not in lookup:
-        raise ValueError(f"{role} {token!r} is not in tokens")
-    return lookup[token]
+def _id(argument: str, token: str | None, ids: TokenIds) -> Any:
+    """The id of the token that an argument names, and None for None."""
+    if (found := Spellings(ids)(token)) is not None and found not in ids:
+        raise ValueError(f"{argument} {token!r} is not in tokens")
+    return None if found is None else ids[found]
 
 
 def _known_name(argument: str, name: str, known: Collection[str]) -> str:

@@ -4,7 +4,8 @@ Each `spell` returns one slot for each word, and the unknown words. The slots ar
 if there are no unknown words or the speller has an `oov` to put in their place.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -12,11 +13,31 @@ from operator import itemgetter
 from typing import Any
 
 from asrloss._spellings import Spellings
+from asrloss.lexicon._dictionary import Entries
 
 SPACE = "\u2581"  # as SentencePiece writes it
 
 # The alternatives for one word: (token ids, log probability).
 Slot = tuple[tuple[tuple[int, ...], float], ...]
+
+
+def to_slots(entries: Entries, ids: Mapping[str, int]) -> dict[str, Slot]:
+    """Each word's distinct pronunciations in the order given, at their best weights."""
+    slots: dict[str, Slot] = {}
+    several: dict[str, dict[tuple[int, ...], float]] = {}
+    lookup = ids.__getitem__
+    for word, tokens, probability in entries:
+        try:
+            spelling, weight = tuple(map(lookup, tokens)), math.log(probability)
+        except KeyError as error:
+            raise ValueError(f"the token {error} of {word!r} is not in tokens") from None
+        if word not in slots:
+            slots[word] = ((spelling, weight),)
+        else:
+            variants = several.setdefault(word, dict(slots[word]))
+            variants[spelling] = max(weight, variants.get(spelling, weight))
+    slots.update((word, tuple(variants.items())) for word, variants in several.items())
+    return slots
 
 
 @dataclass
@@ -178,6 +199,9 @@ class Pieces:
     @cached_property
     def _spelling(self) -> Spellings:
         return Spellings(set("".join(map(self.processor.id_to_piece, self.ids))))
+
+
+Speller = Dictionary | Characters | Pieces
 
 
 def load_sentencepiece(model: bytes) -> Any:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 from asrloss._text import split_fields
 from asrloss.lexicon._lexicon import Lexicon
-from asrloss.lexicon._spellers import Characters, Dictionary, Pieces, Slot
+from asrloss.lexicon._spellers import Characters, Dictionary, Pieces, Slot, Speller
 from asrloss.lexicon._tokens import find_ids
 
 # What it costs a transcript to leave out a word, which outweighs any choice of pronunciations.
@@ -25,17 +26,14 @@ class Word(NamedTuple):
     last: int  # one past its last
 
 
-def find_words(texts: Sequence[bytes]) -> list[Word]:
+def _find_words(texts: Sequence[bytes]) -> list[Word]:
     """The words of tokens that write `texts`. A token can be part of several."""
     owners = [place for place, text in enumerate(texts) for _ in text]
-    return [
-        Word(
-            _STRAY_BYTE.sub("\ufffd", found[0].decode(errors="surrogateescape")),
-            owners[found.start()],
-            owners[found.end() - 1] + 1,
-        )
-        for found in re.finditer(rb"[^ \t\r\n]+", b"".join(texts))
-    ]
+    words = []
+    for found in re.finditer(rb"[^ \t\r\n]+", b"".join(texts)):
+        text = _STRAY_BYTE.sub("\ufffd", found[0].decode(errors="surrogateescape"))
+        words.append(Word(text, owners[found.start()], owners[found.end() - 1] + 1))
+    return words
 
 
 class TokenTexts:
@@ -70,7 +68,7 @@ class TokenTexts:
 
     def words(self, tokens: Sequence[int]) -> list[Word]:
         """The words that `tokens` write."""
-        words = find_words([self.texts.get(token, b"") for token in tokens])
+        words = _find_words([self.texts.get(token, b"") for token in tokens])
         if self._model is None:
             return words
         # A model can have rules that rewrite what it decodes. With a space, no word is a piece.
@@ -91,10 +89,7 @@ def read_transcript(lexicon: Lexicon, text: str, tokens: Sequence[int], merged: 
 
     With `merged`, equal neighbours have become one. A word that the path bypassed is left out.
     """
-    slots, names = lexicon._spell(text)[0], split_fields(text)
-    inner = [[Word(name, 0, 0)] for name in names]
-    if isinstance(lexicon._speller, Pieces):
-        inner = _words_of_slots(lexicon._speller, names)
+    speller, slots = lexicon._speller, lexicon._spell(text)[0]
     pause: Slot = (((), 0.0),)
     if lexicon._silence_id is not None:
         p = lexicon.silence_prob
@@ -102,12 +97,11 @@ def read_transcript(lexicon: Lexicon, text: str, tokens: Sequence[int], merged: 
         pause = tuple((ids, math.log(chance)) for ids, chance in options if chance > 0)
     stages = [pause, *(stage for slot in slots for stage in (slot, pause))]
     choices = _parse(stages, tokens, merged)
-    if choices is None:
-        choices = _parse([stage + _OMITTED for stage in stages], tokens, merged)
-    if choices is None:
+    choices = choices or _parse([stage + _OMITTED for stage in stages], tokens, merged)
+    if not choices:
         return Reading(list(tokens), list(range(len(tokens))), [])
 
-    separator = getattr(lexicon._speller, "separator", None)
+    inner, separator = _words_of_slots(speller, text), getattr(speller, "separator", None)
     spelled: list[int] = []
     words = []
     for stage, ids in enumerate(choices):
@@ -121,9 +115,12 @@ def read_transcript(lexicon: Lexicon, text: str, tokens: Sequence[int], merged: 
     return Reading(spelled, places_in_path(spelled, merged), words)
 
 
-def _words_of_slots(speller: Pieces, names: list[str]) -> list[list[Word]]:
-    """Words can share a piece. They keep their `names`, unless the model divides them otherwise."""
-    found = [find_words([text for _, text in group]) for group in speller.split(names)]
+def _words_of_slots(speller: Speller, text: str) -> list[list[Word]]:
+    """Words can share a piece. They keep their names, unless the model divides them otherwise."""
+    names = split_fields(text)
+    if not isinstance(speller, Pieces):
+        return [[Word(name, 0, 0)] for name in names]
+    found = [_find_words([part for _, part in group]) for group in speller.split(names)]
     if sum(map(len, found)) != len(names):
         return found
     given = iter(names)
@@ -132,34 +129,30 @@ def _words_of_slots(speller: Pieces, names: list[str]) -> list[list[Word]]:
 
 def places_in_path(tokens: Sequence[int], merged: bool) -> list[int]:
     """For each of a transcript's tokens, its place among those of the path."""
-    places: list[int] = []
-    for i, token in enumerate(tokens):
-        places.append(places[-1] + (not merged or token != tokens[i - 1]) if i else 0)
-    return places
+    steps = (not merged or before != token for before, token in pairwise(tokens))
+    return list(accumulate(steps, initial=0))[: len(tokens)]
 
 
-def _parse(stages: list[Slot], tokens: Sequence[int], merged: bool) -> list[tuple[int, ...]] | None:
-    """The best choice from each stage such that together they spell `tokens`."""
-    # For each stage and number of tokens spelled: the weight, the number before, and the choice.
-    tables: list[dict[int, tuple[float, int, tuple[int, ...]]]] = [{0: (0.0, 0, ())}]
+def _parse(stages: list[Slot], tokens: Sequence[int], merged: bool) -> list[tuple[int, ...]]:
+    """The best choice from each stage such that together they spell `tokens`; or nothing."""
+    # For each number of tokens spelled so far: the best weight, and its choices as a linked list.
+    best: dict[int, tuple[float, Any]] = {0: (0.0, None)}
     for stage in stages:
-        table: dict[int, tuple[float, int, tuple[int, ...]]] = {}
-        for start, (total, _, _) in tables[-1].items():
+        before, best = best, {}
+        for start, (total, chosen) in before.items():
             for ids, weight in stage:
                 end = _match(ids, tokens, start, merged)
-                if end is not None and (end not in table or total + weight > table[end][0]):
-                    table[end] = total + weight, start, ids
-        tables.append(table)
-    end, choices = len(tokens), []
-    if end not in tables[-1]:
-        return None
-    for table in reversed(tables[1:]):
-        _, end, ids = table[end]
+                if end is not None and (end not in best or total + weight > best[end][0]):
+                    best[end] = total + weight, (chosen, ids)
+    choices, (_, chosen) = [], best.get(len(tokens), (0.0, None))
+    while chosen:
+        chosen, ids = chosen
         choices.append(ids)
     return choices[::-1]
 
 
 def _match(ids: tuple[int, ...], tokens: Sequence[int], at: int, merged: bool) -> int | None:
+    """Where `ids` end if they start at `tokens[at]`, and None if they are not there."""
     for token in ids:
         if at < len(tokens) and tokens[at] == token:
             at += 1

@@ -2,8 +2,9 @@
 
 import math
 import re
-from dataclasses import dataclass, field
-from typing import NoReturn
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
@@ -26,170 +27,139 @@ _ROUNDING = 1e-3
 _MAX_BACKOFF = 1e30
 
 
-@dataclass
-class _Section:
-    """The n-grams of one length, in pieces, with their values in log10."""
+class _Ngrams(NamedTuple):
+    """Some n-grams of one length."""
 
-    declared: int
-    header_line: int
-    words: list[np.ndarray] = field(default_factory=list)
-    values: list[np.ndarray] = field(default_factory=list)  # log probability and back-off
-    lines: list[np.ndarray] = field(default_factory=list)
+    words: np.ndarray  # (count, n)
+    values: np.ndarray  # (count, 2): the log probability and the back-off weight, in base 10
+    lines: np.ndarray
 
 
 def read_arpa(path: StrPath, encoding: str | None) -> tuple[tuple[str, ...], Trie]:
     """The sorted vocabulary of an ARPA file, and its model in natural logarithms."""
-    reader = _Reader(path)
-    for number, block in iter_blocks(path, encoding):
-        reader.read(Rows(block, number))
-    reader.finish()
-    vocabulary = tuple(sorted(reader.index.keys() - {BEGIN, END}))
+    index: dict[str, int] = {}
+    sections = _read_sections(path, encoding, index)
+    if END not in index:
+        raise ValueError(f"{path}: the model has no {END}, so no sentence could end")
+    vocabulary = tuple(sorted(index.keys() - {BEGIN, END}))
     symbols = {word: i for i, word in enumerate((*vocabulary, END, BEGIN))}
-    renumber = np.array([symbols[word] for word in reader.index], np.int32)
-    return vocabulary, _build(path, reader.sections, renumber, len(symbols))
+    renumber = np.array([symbols[word] for word in index], np.int32)
+    for section in sections:
+        section.words[:] = renumber[section.words]
+    return vocabulary, _build(path, sections, len(symbols))
 
 
-class _Reader:
-    def __init__(self, path: StrPath) -> None:
-        self.path = path
-        self.index: dict[str, int] = {}
-        self.sections: list[_Section] = []
-        self.started = self.ended = False
-        self.length = 0  # of the n-grams being read; 0 in the header
-        self.last_line = 0
-
-    def read(self, rows: Rows) -> None:
-        """N-grams start with a number and are read in runs, and the few other lines one by one."""
-        others = np.flatnonzero(np.isnan(rows.numbers[rows.ids[rows.starts]])).tolist()
-        first = 0
-        for row in [*others, len(rows)]:
-            if first < row and self.started and not self.ended:
-                self._read_ngrams(rows, slice(first, row))
-            if row < len(rows):
-                self._read_line(rows[row], int(rows.lines[row]))
-            first = row + 1
-        self.last_line = int(rows.lines.max(initial=self.last_line))
-
-    def finish(self) -> None:
-        if not self.started:
-            raise ValueError(f"{self.path}: no line reads \\data\\, so this is not an ARPA file")
-        if not self.ended:
-            raise ValueError(
-                f"{self.path}: there is no \\end\\ after line {self.last_line}; "
-                "the file is cut short"
-            )
-        for length, section in enumerate(self.sections, 1):
-            if (count := sum(map(len, section.lines))) != section.declared:
-                self._fail(
-                    section.header_line,
-                    f"the header declares {section.declared} {length}-grams, but there are {count}",
-                )
-        if END not in self.index:
-            raise ValueError(f"{self.path}: the model has no {END}, so no sentence could end")
-
-    def _fail(self, line: int, cause: str) -> NoReturn:
-        raise ValueError(f"{self.path}, line {line}: {cause}")
-
-    def _read_line(self, fields: list[str], line: int) -> None:
-        text = " ".join(fields)
-        if not self.started:
-            if fields[0] in _IRSTLM:
-                self._fail(line, f"this is IRSTLM's {fields[0]}, {_IRSTLM[fields[0]]}")
-            self.started = text == "\\data\\"
-        elif self.ended:
-            if text == "\\data\\":
-                self._fail(line, "a second model starts here")
-        elif text == "\\end\\":
-            self.ended = True
-        elif heading := _HEADING.fullmatch(text):
-            self.length = int(heading[1])
-            if not 1 <= self.length <= len(self.sections):
-                self._fail(line, f"the header declares no {self.length}-grams")
-        elif self.length:
-            self._fail(line, f"{quote(fields[0])} is not a log probability")
-        else:
-            count, length = _COUNT.fullmatch(text), len(self.sections) + 1
-            if not count or int(count[1]) != length:
-                self._fail(
-                    line, f"expected 'ngram {length}=COUNT' or '\\1-grams:', not {quote(text)}"
-                )
-            if length > MAX_ORDER:
-                self._fail(line, f"the order is above the limit of {MAX_ORDER}")
-            self.sections.append(_Section(int(count[2]), line))
-
-    def _read_ngrams(self, rows: Rows, span: slice) -> None:
-        length, starts, widths = self.length, rows.starts[span], rows.widths[span]
-        if not length:
-            self._read_line(rows[span.start], rows.lines[span.start])
-
-        def refuse(broken: np.ndarray, fields: np.ndarray, cause: str) -> None:
-            if broken.any():
-                row = broken.argmax()
-                self._fail(rows.lines[span][row], f"{quote(rows.names[fields[row]])} {cause}")
-
-        if (wrong := (widths <= length) | (widths > length + 2)).any():
-            self._fail(
-                rows.lines[span][wrong.argmax()],
-                f"a {length}-gram has a log probability, {length} word(s) and an optional "
-                f"back-off, but this line has {widths[wrong.argmax()]} field(s)",
-            )
-        firsts, lasts = rows.ids[starts], rows.ids[starts + widths - 1]
-        log_prob = rows.numbers[firsts]
-        backoff = np.where(widths == length + 2, rows.numbers[lasts], 0.0)
-        refuse(log_prob > _ROUNDING, firsts, "is not a log probability")
-        refuse(~(backoff <= _MAX_BACKOFF), lasts, "is not a back-off weight")
-
-        grams = rows.ids[starts[:, None] + np.arange(1, length + 1)]
-        used, places = np.unique(grams, return_inverse=True)
-        count, index = len(self.index), self.index
-        numbered = [index.setdefault(rows.names[i], len(index)) for i in used.tolist()]
-        words = np.array(numbered, np.int32)[places.reshape(grams.shape)]
-        if length > 1 and len(index) > count:
-            stray = (words >= count) & ~np.isnan(rows.numbers[grams])
-            culprits = grams[np.arange(len(grams)), stray.argmax(axis=1)]
-            refuse(stray.any(1), culprits, "is not a word of the model; is a word missing here?")
-        section = self.sections[length - 1]
-        section.words.append(words)
-        section.values.append(np.c_[log_prob, backoff])
-        section.lines.append(rows.lines[span])
+def _refuse(path: StrPath, line: int, cause: str) -> NoReturn:
+    raise ValueError(f"{path}, line {line}: {cause}")
 
 
-def _build(path: StrPath, sections: list[_Section], renumber: np.ndarray, width: int) -> Trie:
-    grams = [
-        renumber[np.concatenate([np.zeros((0, n), np.int32), *section.words])]
-        for n, section in enumerate(sections, 1)
-    ]
-    # For the n-grams of each length, the node of the prefix that has been read so far.
-    nodes = [np.zeros(len(g), np.int64) for g in grams]
-    keys, values = [np.array([-1])], [np.zeros((1, 2))]
-    first = 1
-    for depth, section in enumerate(sections):
-        longer = [n for n in range(depth, len(sections)) if len(grams[n])]
-        if not longer:
+def _parts(path: StrPath, encoding: str | None) -> Iterator[tuple[int, str, Rows, slice]]:
+    """Each run of lines that start with a number, and each other line alone.
+
+    A part is given as the number and the text of its first line, and its place among some rows.
+    """
+    for number, block in iter_blocks(path, encoding):
+        rows = Rows(block, number)
+        others = np.flatnonzero(np.isnan(rows.numbers[rows.ids[rows.starts]]))
+        for first, last in pairwise(np.unique(np.r_[0, others, others + 1, len(rows)]).tolist()):
+            yield rows.lines[first], " ".join(rows[first]), rows, slice(first, last)
+
+
+def _read_sections(path: StrPath, encoding: str | None, index: dict[str, int]) -> list[_Ngrams]:
+    """The unigrams, the bigrams, and so on. Words are added to `index` as they are met."""
+    parts = _parts(path, encoding)
+    for line, text, _, _ in parts:
+        if (name := text.partition(" ")[0]) in _IRSTLM:
+            _refuse(path, line, f"this is IRSTLM's {name}, {_IRSTLM[name]}")
+        if text == "\\data\\":
             break
-        places = np.concatenate([nodes[n] * width + grams[n][:, depth] for n in longer])
-        level, places = (
-            np.unique(places, return_inverse=True) if depth else (np.arange(width), places)
-        )
-        ends = np.cumsum([len(grams[n]) for n in longer])
-        for n, part in zip(longer, np.split(places, ends[:-1]), strict=True):
-            nodes[n] = first + part
+    else:
+        raise ValueError(f"{path}: no line reads \\data\\, so this is not an ARPA file")
+
+    declared: list[tuple[int, int]] = []  # each count of the header, and its line
+    runs: list[list[_Ngrams]] = []
+    length, last = 0, line
+    for line, text, rows, span in parts:
+        n, last = len(declared) + 1, rows.lines[span][-1]
+        if text == "\\end\\":
+            break
+        if heading := _HEADING.fullmatch(text):
+            if not 1 <= (length := int(heading[1])) < n:
+                _refuse(path, line, f"the header declares no {length}-grams")
+        elif length:
+            runs[length - 1].append(_read_ngrams(path, rows, span, length, index))
+        elif not (count := _COUNT.fullmatch(text)) or int(count[1]) != n:
+            _refuse(path, line, f"expected 'ngram {n}=COUNT' or '\\1-grams:', not {quote(text)}")
+        elif n > MAX_ORDER:
+            _refuse(path, line, f"the order is above the limit of {MAX_ORDER}")
+        else:
+            declared.append((int(count[2]), line))
+            runs.append([_Ngrams(np.zeros((0, n), np.int32), np.zeros((0, 2)), np.zeros(0, int))])
+    else:
+        raise ValueError(f"{path}: there is no \\end\\ after line {last}; the file is cut short")
+
+    for line, text, _, _ in parts:
+        if text == "\\data\\":
+            _refuse(path, line, "a second model starts here")
+    sections = []
+    for n, (size, line) in enumerate(declared, 1):
+        sections.append(_Ngrams(*map(np.concatenate, zip(*runs.pop(0), strict=True))))
+        if (found := len(sections[-1].lines)) != size:
+            _refuse(path, line, f"the header declares {size} {n}-grams, but there are {found}")
+    return sections
+
+
+def _read_ngrams(path: StrPath, rows: Rows, span: slice, n: int, index: dict[str, int]) -> _Ngrams:
+    starts, widths, lines = rows.starts[span], rows.widths[span], rows.lines[span]
+
+    def refuse(broken: np.ndarray, fields: np.ndarray, cause: str) -> None:
+        if broken.any():
+            row = broken.argmax()
+            _refuse(path, lines[row], f"{quote(rows.names[fields[row]])} {cause}")
+
+    firsts, lasts = rows.ids[starts], rows.ids[starts + widths - 1]
+    log_prob = rows.numbers[firsts]
+    refuse(~(log_prob <= _ROUNDING), firsts, "is not a log probability")
+    if (wrong := np.flatnonzero((widths <= n) | (widths > n + 2))).size:
+        rule = f"a {n}-gram has a log probability, {n} word(s) and an optional back-off"
+        _refuse(path, lines[wrong[0]], f"{rule}, but this line has {widths[wrong[0]]} field(s)")
+    backoff = np.where(widths == n + 2, rows.numbers[lasts], 0.0)
+    refuse(~(backoff <= _MAX_BACKOFF), lasts, "is not a back-off weight")
+
+    grams = rows.ids[starts[:, None] + np.arange(1, n + 1)]
+    used, places = np.unique(grams, return_inverse=True)
+    known = len(index)
+    numbered = [index.setdefault(rows.names[i], len(index)) for i in used.tolist()]
+    words = np.array(numbered, np.int32)[places.reshape(grams.shape)]
+    if n > 1 and len(index) > known:
+        stray = (words >= known) & ~np.isnan(rows.numbers[grams])
+        culprits = grams[np.arange(len(grams)), stray.argmax(axis=1)]
+        refuse(stray.any(1), culprits, "is not a word of the model; is a word missing here?")
+    return _Ngrams(words, np.c_[log_prob, backoff], lines)
+
+
+def _build(path: StrPath, sections: list[_Ngrams], width: int) -> Trie:
+    """A level at a time, with a node for each n-gram and for each prefix of a longer one."""
+    # For the n-grams of each length, the node of the prefix that has been read so far.
+    nodes = [np.zeros(len(section.lines), np.int64) for section in sections]
+    keys, tables = [np.array([-1])], [np.zeros((1, 2))]
+    for depth, (_, values, lines) in enumerate(sections):
+        pairs = zip(nodes, sections[depth:], strict=True)
+        wanted = np.concatenate([prefix * width + each.words[:, depth] for prefix, each in pairs])
+        level, places = np.unique(wanted, return_inverse=True) if depth else (np.r_[:width], wanted)
+        own, *longer = np.split(places, np.cumsum(list(map(len, nodes)))[:-1])
+        nodes = [sum(map(len, keys)) + each for each in longer]
         with np.errstate(over="ignore"):  # to -inf, which it stands for
-            listed = np.concatenate([np.zeros((0, 2)), *section.values]) * math.log(10)
-        table = np.tile([np.nan, 0.0], (len(level), 1))
-        own = nodes[depth] - first
+            values *= math.log(10)
         if not depth and (ends := np.flatnonzero(own == width - 2)).size:
             # Hugging Face's guide adds a second </s>. As in KenLM, the first one counts.
-            listed[ends] = listed[ends[0]]
-        table[own] = listed
-        clash = (table[own] != listed).any(axis=1)
-        if clash.any():
-            raise ValueError(
-                f"{path}, line {np.concatenate(section.lines)[clash.argmax()]}: this "
-                f"{depth + 1}-gram is listed again with other values"
-            )
+            values[ends] = values[ends[0]]
+        table = np.tile([np.nan, 0.0], (len(level), 1))
+        table[own] = values
+        if (clash := (table[own] != values).any(axis=1)).any():
+            cause = f"this {depth + 1}-gram is listed again with other values"
+            _refuse(path, lines[clash.argmax()], cause)
         keys.append(level)
-        values.append(table)
-        first += len(level)
-    log_prob, backoff = np.concatenate(values).T.copy()
+        tables.append(table)
+    log_prob, backoff = np.concatenate(tables).T.copy()
     return Trie(len(sections), width, np.concatenate(keys), log_prob, backoff)

@@ -26,12 +26,14 @@ class BackOffBigram:
     negative, which holds in an interpolated model.
 
     Attributes:
-        graph: its labels are the token ids plus 1, and its scores are the whole weights.
+        graph: its labels are the token ids plus 1.
+        labels, scores: each arc's token id, negative where it has none, and its whole weight.
         surplus: the scores under which sums are exact.
     """
 
     def __init__(self, graph: Fsa, surplus: torch.Tensor) -> None:
         self.graph, self.surplus = graph, surplus
+        self.labels, self.scores = graph.labels - 1, graph.scores
         self._cache: dict[Any, Any] = {}
 
     @classmethod
@@ -55,15 +57,6 @@ class BackOffBigram:
             return None
         with np.errstate(divide="ignore"):
             return cls(graph, torch.from_numpy(scores + np.log(-np.expm1(shared))))
-
-    @property
-    def labels(self) -> torch.Tensor:
-        """The token id on each arc; negative where there is none."""
-        return self.graph.labels - 1
-
-    @property
-    def scores(self) -> torch.Tensor:
-        return self.graph.scores
 
     def grammars(self) -> tuple[native.Grammar, native.Grammar]:
         """One for transcripts, backing off only where it must, with its scores; and `graph`."""

@@ -1,7 +1,5 @@
 """A bigram language model that is trained with the loss."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 
@@ -15,7 +13,11 @@ from asrloss.fsa import Fsa
 
 
 class LearnedBigram(StoredModule):
-    """A full bigram over tokens, as the `lm` of `LFMMILoss`.
+    """A full bigram over tokens, which is trained as the `lm` of `LFMMILoss`.
+
+    Each row of the parameter `scores` is normalised when it is used:
+
+        log P(j | i) = scores[i, j] - logsumexp(scores[i, :])
 
     Args:
         num_tokens: V, the number of tokens, without the blank.
@@ -23,9 +25,17 @@ class LearnedBigram(StoredModule):
             numerator trains it, toward the statistics of the transcripts.
 
     Attributes:
-        scores: (V + 1, V + 1), zero at first and normalised row by row when used. Row 0 is the
-            start and row k follows the k-th token, counted from 1. Column 0 ends the sequence and
-            column k is the k-th token.
+        scores: (V + 1, V + 1), zero at first. Tokens are counted from 1, and 0 stands for the
+            start of the sequence as i, and for its end as j.
+
+    Example:
+        >>> lm = asrloss.LearnedBigram(num_tokens=3)
+        >>> lm().exp()[0].tolist()  # after the start: the end, or one of three tokens
+        [0.25, 0.25, 0.25, 0.25]
+        >>> criterion = asrloss.LFMMILoss(lm)
+        >>> criterion(torch.zeros(5, 1, criterion.num_outputs), [[1, 2]]).backward()
+        >>> bool(lm.scores.grad[1, 2] < 0)  # a step makes 2 likelier after 1
+        True
     """
 
     def __init__(self, num_tokens: int, discriminative: bool = True) -> None:
@@ -40,7 +50,7 @@ class LearnedBigram(StoredModule):
         self.scores = torch.nn.Parameter(torch.zeros(self.num_tokens + 1, self.num_tokens + 1))
 
     def forward(self) -> torch.Tensor:
-        """The log-probabilities, laid out as `scores`."""
+        """log P(j | i), of shape (V + 1, V + 1) and laid out as `scores`."""
         return self.scores.log_softmax(dim=1)
 
     def _arc_scores(self) -> torch.Tensor:

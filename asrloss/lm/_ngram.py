@@ -6,19 +6,18 @@ import math
 import operator
 import warnings
 from collections.abc import Iterable, Mapping
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 
-from asrloss._arguments import check_format
+from asrloss._arguments import check_format, choice
 from asrloss._spellings import Spellings
 from asrloss._text import StrPath, split_fields
 from asrloss.fsa._fsa import Fsa
 from asrloss.fsa._validate import MAX_LABEL
 from asrloss.lm import _trie
 from asrloss.lm._arpa import BEGIN, END, read_arpa
-from asrloss.lm._ngram_fsa import NO_LABEL, epsilon_fsa, exact_fsa
 
 Symbol = int | str
 
@@ -32,6 +31,20 @@ class NGram:
     """A back-off language model, made by `NGram.estimate` or `NGram.from_arpa`.
 
     A sequence is a list or 1-D tensor of token ids, a list of strings, or one string of words.
+    The probability of a symbol w after a history h is the one listed for the n-gram hw. If none
+    is listed, the model backs off to the history h' that lacks the oldest symbol of h:
+
+        P(w | h) = backoff(h) P(w | h')
+
+    Use a model of tokens as the `lm` of `LFMMILoss`, and one of words or tokens as that of
+    `BeamDecoder`.
+
+    Example:
+        >>> lm = asrloss.NGram.estimate(["the cat sat", "the cat ate"], order=2)
+        >>> lm.vocabulary
+        ('ate', 'cat', 'sat', 'the')
+        >>> round(lm.score("the cat sat"), 2), round(lm.score("sat cat the"), 2)
+        (-2.2, -9.85)
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -48,21 +61,32 @@ class NGram:
     ) -> NGram:
         """Estimate a model from sequences of token ids or of strings.
 
+        With Witten-Bell smoothing, a history h that was seen c(h) times, before t(h) different
+        symbols, gives
+
+            P(w | h) = (c(hw) + t(h) P(w | h')) / (c(h) + t(h)),
+
+        where h' lacks the oldest symbol of h. Below the unigrams lies the uniform distribution
+        over the vocabulary and the sentence end. See Witten and Bell, "The zero-frequency problem:
+        estimating the probabilities of novel events in adaptive text compression", 1991.
+
         Args:
             sequences: the training text.
             order: 1 for unigrams, 2 for bigrams, and so on.
-            smoothing: "witten-bell" interpolates all orders, so that every sequence over the
-                vocabulary is allowed. None gives relative frequencies and allows only the n-grams
-                seen, which keeps the graph sparse.
+            smoothing: "witten-bell" allows every sequence over the vocabulary. None gives
+                c(hw) / c(h) and so allows only the n-grams seen, which keeps the graph sparse.
             vocabulary: the symbols. By default the strings seen, or the ids from 1 to the largest
                 seen, and 0 if it was seen.
+
+        Example:
+            >>> lm = asrloss.NGram.estimate([[1, 2], [1]], order=2, smoothing=None)
+            >>> round(lm.score([1, 2]), 4), lm.score([2])  # log 1/2, and never seen
+            (-0.6931, -inf)
         """
         if isinstance(order, bool) or not isinstance(order, int | np.integer):
             raise TypeError(f"order must be an integer, not {order!r}")
-        if order < 1:
-            raise ValueError(f"order must be at least 1, not {order}")
-        if order > _trie.MAX_ORDER:
-            raise ValueError(f"order must be at most {_trie.MAX_ORDER}, not {order}")
+        if not 1 <= order <= _trie.MAX_ORDER:
+            raise ValueError(f"order must be at most {_trie.MAX_ORDER} and at least 1, not {order}")
         if smoothing not in ("witten-bell", None):
             raise ValueError(f'smoothing must be "witten-bell" or None, not {smoothing!r}')
         if isinstance(sequences, str) or not isinstance(sequences, Iterable):
@@ -83,7 +107,17 @@ class NGram:
 
     @classmethod
     def from_arpa(cls, path: StrPath, *, encoding: str | None = None) -> NGram:
-        """Read an ARPA file, plain or gzipped. Its symbols are strings."""
+        r"""Read an ARPA file, plain or gzipped. Its symbols are strings.
+
+        `encoding` is by default UTF-8, or what a byte order mark names.
+
+        Example:
+            >>> from pathlib import Path
+            >>> lines = [r"\data\ ", "ngram 1=2", r"\1-grams:", "-1 yes", "-1 </s>", r"\end\ "]
+            >>> _ = Path("lm.arpa").write_text("\n".join(lines))
+            >>> round(asrloss.NGram.from_arpa("lm.arpa").score("yes"), 3)  # log 1/100
+            -4.605
+        """
         return cls.__new__(cls)._assemble(*read_arpa(path, encoding))
 
     def _assemble(self, vocabulary: tuple[Symbol, ...], trie: _trie.Trie) -> NGram:
@@ -113,6 +147,11 @@ class NGram:
 
         A string outside the vocabulary counts as `<unk>` or `<UNK>` if the model has one, and is
         an error otherwise.
+
+        Example:
+            >>> lm = asrloss.NGram.estimate(["a cat", "a <unk>"], order=2)
+            >>> lm.score("a zebra") == lm.score(["a", "<unk>"])
+            True
         """
         words = []
         for symbol in _symbols(sequence, "sequence"):
@@ -121,7 +160,7 @@ class NGram:
             if word is None:
                 raise ValueError(f"sequence: {symbol!r} is not in the vocabulary")
             words.append(word)
-        return self._trie.score(words)
+        return self._trie.score(np.array([self._trie.begin, *words, self._trie.end]))
 
     def to_fsa(self, backoff: str = "exact", *, symbols: Mapping[Any, int] | None = None) -> Fsa:
         """The model as an acceptor with float64 scores.
@@ -133,53 +172,47 @@ class NGram:
                 sequence can have other paths as well.
             symbols: the label of each symbol, such as `lexicon.tokens`; a model over strings needs
                 it. Symbols that it lacks get no arcs, with a warning unless that is `<unk>`.
+
+        Example:
+            >>> lm = asrloss.NGram.estimate(["a b", "a"], order=2, smoothing=None)
+            >>> graph = lm.to_fsa(symbols={"a": 1, "b": 2})
+            >>> graph.labels.tolist(), graph.scores.exp().tolist()  # -1 ends the sentence
+            ([1, 2, -1, -1], [1.0, 0.5, 0.5, 1.0])
         """
-        if backoff not in ("exact", "epsilon"):
-            raise ValueError(f'backoff must be "exact" or "epsilon", not {backoff!r}')
-        labels = self._labels(symbols)
-        if backoff == "epsilon" and 0 in labels:
+        is_exact = choice("backoff", backoff, ("exact", "epsilon")) == "exact"
+        owners = self._owners(symbols)
+        if not is_exact and 0 in owners:
             raise ValueError(
                 f'label 0 is epsilon with backoff="epsilon", but it is the label of '
-                f"{self._vocabulary[labels.index(0)]!r}; pass symbols= with other labels"
+                f"{owners[0]!r}; pass symbols= with other labels"
             )
-        build = exact_fsa if backoff == "exact" else epsilon_fsa
-        return build(self._trie, np.array([*labels, -1, NO_LABEL], np.int32))
+        labels = np.full(self._trie.width, _trie.NO_LABEL, np.int32)
+        labels[[self._trie.end, *map(self._index.__getitem__, owners.values())]] = [-1, *owners]
+        return (_trie.exact_fsa if is_exact else _trie.epsilon_fsa)(self._trie, labels)
 
-    def _labels(self, symbols: Mapping[Any, int] | None) -> list[int]:
-        table: dict[Any, Any]
-        if symbols is None:
-            if self._is_over_strings:
-                raise ValueError(
-                    "this model is over strings; pass symbols=, a mapping from string to label"
-                )
-            table = {word: word for word in self._vocabulary}
-        elif not isinstance(symbols, Mapping):
+    def _owners(self, symbols: Mapping[Any, int] | None) -> dict[int, Any]:
+        """The symbol of the model that each label stands for."""
+        if symbols is None and self._is_over_strings:
+            raise ValueError("this model is over strings; pass symbols=, a label for each string")
+        symbols = {token: token for token in self._vocabulary} if symbols is None else symbols
+        if not isinstance(symbols, Mapping):
             raise TypeError(f"symbols must be a mapping, not {type(symbols).__name__}")
-        else:
-            table = {}
-            for symbol, label in symbols.items():
-                word = self._spelling(symbol)
-                table[word] = symbols.get(word, table.get(word, label))
+        # The exact spelling comes first, and then the earliest equivalent one.
+        table = {self._spelling(s): label for s, label in [*symbols.items()][::-1]} | dict(symbols)
         owners: dict[int, Symbol] = {}
-        for word in self._vocabulary:
-            if word in table:
-                label = table[word]
-                if not isinstance(label, int | np.integer) or not 0 <= label <= MAX_LABEL:
-                    raise ValueError(f"symbols: {label!r}, for {word!r}, is not a label")
-                if owners.setdefault(int(label), word) != word:
-                    raise ValueError(
-                        f"symbols: {owners[int(label)]!r} and {word!r} both have label {label}"
-                    )
-        missing = [w for w in self._vocabulary if w not in table and w not in UNKNOWN]
-        if missing:
-            message = (
-                f"symbols lacks {len(missing)} of the model's {len(self._vocabulary)} symbols, "
-                f"such as {missing[0]!r}"
-            )
+        for word in filter(table.__contains__, self._vocabulary):
+            label = table[word]
+            if not isinstance(label, int | np.integer) or not 0 <= label <= MAX_LABEL:
+                raise ValueError(f"symbols: {label!r}, for {word!r}, is not a label")
+            if (other := owners.setdefault(int(label), word)) != word:
+                raise ValueError(f"symbols: {other!r} and {word!r} both have label {label}")
+        if missing := [w for w in self._vocabulary if w not in table and w not in UNKNOWN]:
+            count = f"{len(missing)} of the model's {len(self._vocabulary)}"
+            message = f"symbols lacks {count} symbols, such as {missing[0]!r}"
             if all(word in UNKNOWN for word in owners.values()):
                 raise ValueError(message)
             warnings.warn(f"{message}; the graph leaves them out", stacklevel=3)
-        return [int(table.get(word, NO_LABEL)) for word in self._vocabulary]
+        return owners
 
     def __repr__(self) -> str:
         return f"NGram(order={self.order}, symbols={len(self._vocabulary)})"
@@ -209,13 +242,11 @@ def perplexity(lm: NGram, texts: Iterable[str]) -> tuple[float, int]:
     """
     trie, total, predicted, unknown = lm._trie, 0.0, 0, 0
     for text in texts:
-        node = trie.start
-        for symbol in [*map(lm._find, split_fields(text)), trie.end]:
-            if symbol is None:
-                node, unknown = 0, unknown + 1
-                continue
-            [log_prob], [ngram] = trie.step(np.array([node]), np.array([symbol]))
-            node, total, predicted = int(trie.context[ngram]), total + log_prob, predicted + 1
+        symbols = [trie.begin, *map(lm._find, split_fields(text)), trie.end]
+        runs = [list(run) for known, run in groupby(symbols, lambda s: s is not None) if known]
+        total += sum(trie.score(np.array(run)) for run in runs)
+        unknown += symbols.count(None)
+        predicted += sum(map(len, runs)) - 1
     mean = -total / max(1, predicted)
     return math.exp(mean) if mean < math.log(np.finfo(float).max) else math.inf, unknown
 

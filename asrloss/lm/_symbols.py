@@ -16,15 +16,12 @@ _LEAST_OVERLAP = 0.25
 _SPACES = (" ", "|", "<space>", SPACE)  # what models of characters write between words
 
 IsWord = Callable[[str], bool]
+Symbols = Sequence[Symbol]
 
 
 def spells(lexicon: Lexicon | None) -> IsWord:
     """Whether a symbol is a word of the lexicon. SentencePiece would spell its own pieces too."""
-
-    def is_word(symbol: str) -> bool:
-        return not (lexicon is None or SPACE in symbol or lexicon._speller.spell([symbol])[1])
-
-    return is_word
+    return lambda s: not (lexicon is None or SPACE in s or lexicon._speller.spell([s])[1])
 
 
 def require_tokens(lm: NGram, tokens: Collection[Symbol], is_word: IsWord, remedy: str) -> None:
@@ -48,9 +45,7 @@ def require_tokens(lm: NGram, tokens: Collection[Symbol], is_word: IsWord, remed
         raise _other_symbols(missing, len(tokens), "tokens", others)
 
 
-def require_words(
-    lm: NGram, tokens: Collection[Symbol], is_word: IsWord, silence: str | None = None
-) -> None:
+def require_words(lm: NGram, tokens: Symbols, is_word: IsWord, silence: str | None = None) -> None:
     """`lm` must not be a model of `tokens`, unless those are words too."""
     known, others = _divide(lm, tokens)
     if len(known) <= len(others):
@@ -65,14 +60,14 @@ def require_words(
         )
 
 
-def require_overlap(lm: NGram, labels: Sequence[Symbol], what: str) -> None:
+def require_overlap(lm: NGram, labels: Symbols, what: str) -> None:
     """`lm` must have a fair share of `labels`, or they of its symbols, in the same letter case."""
     labels = [label for label in labels if label not in UNKNOWN]
     missing = [label for label in labels if lm._find(label) is None]
     found = len(labels) - len(missing)
     if len(missing) <= found:
         return
-    symbols = _symbols(lm)
+    symbols = [symbol for symbol in lm.vocabulary if symbol not in UNKNOWN]
     folded = {str(symbol).casefold() for symbol in symbols}
     recased = [label for label in missing if str(label).casefold() in folded]
     if len(recased) > found:
@@ -84,20 +79,14 @@ def require_overlap(lm: NGram, labels: Sequence[Symbol], what: str) -> None:
         raise _other_symbols(missing, len(labels), what, symbols)
 
 
-def _other_symbols(
-    missing: Sequence[Symbol], count: int, what: str, symbols: Sequence[Symbol]
-) -> ValueError:
+def _other_symbols(missing: Symbols, count: int, what: str, symbols: Symbols) -> ValueError:
     return ValueError(
         f"lm is over other symbols: it lacks {len(missing)} of the {count} {what}, such as "
         f"{missing[0]!r}, and has {list(symbols[-3:])} and the like"
     )
 
 
-def _symbols(lm: NGram) -> list[Symbol]:
-    return [symbol for symbol in lm.vocabulary if symbol not in UNKNOWN]
-
-
 def _divide(lm: NGram, tokens: Collection[Symbol]) -> tuple[list[Symbol], list[Symbol]]:
     """The symbols of `lm` that are among `tokens`, and the others."""
-    named, symbols = set(map(lm._spelling, tokens)), _symbols(lm)
+    named, symbols = set(map(lm._spelling, tokens)), [s for s in lm.vocabulary if s not in UNKNOWN]
     return [s for s in symbols if s in named], [s for s in symbols if s not in named]

@@ -1,4 +1,4 @@
-"""A back-off language model as arrays.
+"""A back-off language model as arrays, and the graphs that it gives.
 
 Each node is an n-gram and node 0 is the empty one. With V words, the symbols are 0..V-1, then the
 sentence end, then the sentence start; the root has a child for every one. A node's key is
@@ -11,7 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from asrloss.fsa._fsa import Fsa
+
 MAX_ORDER = 100
+_MAX_EXACT_ARCS = 100_000_000
+NO_LABEL = -2  # of a symbol that gets no arcs
 
 
 class Trie:
@@ -41,11 +45,8 @@ class Trie:
                 lower, self.link[level] = self.step(self.link[parent], self.symbol[level])
                 lower += backoff[parent]
             log_prob[level] = np.where(np.isnan(log_prob[level]), lower, log_prob[level])
-            self.context[level] = np.where(
-                matters[level] & (length < order),
-                self.context[level],
-                self.context[self.link[level]],
-            )
+            is_context = matters[level] & (length < order)
+            self.context[level][~is_context] = self.context[self.link[level][~is_context]]
         self.start = int(self.context[1 + self.begin])
 
     def levels(self) -> Iterator[slice]:
@@ -70,23 +71,17 @@ class Trie:
             pending = pending[~found]
         return total, nodes
 
-    def score(self, words: list[int]) -> float:
-        """The log probability of a sentence, its end included."""
-        symbols = np.array([self.begin, *words, self.end])
+    def score(self, symbols: np.ndarray) -> float:
+        """The log probability of some symbols with no history. A sentence start costs nothing."""
         # All positions read their last order - 1 symbols at once, the oldest first.
         nodes = np.zeros(len(symbols), np.int64)
         for back in range(min(self.order, len(symbols)) - 1, 0, -1):
             nodes[back:] = self.context[self.step(nodes[back:], symbols[:-back])[1]]
-        return float(self.step(nodes[1:], symbols[1:])[0].sum())
+        return float(self.step(nodes, symbols)[0][symbols != self.begin].sum())
 
 
 def estimate(sentences: list[list[int]], num_words: int, order: int, smooth: bool) -> Trie:
-    """Relative frequencies, or with `smooth` their Witten-Bell interpolation.
-
-    A history h seen c(h) times, with t(h) different symbols after it, gives
-    P(w | h) = (c(hw) + t(h) P(w | h without its oldest symbol)) / (c(h) + t(h)),
-    and below the unigrams lies the uniform distribution over the words and the sentence end.
-    """
+    """Relative frequencies, or with `smooth` the Witten-Bell formula of `NGram.estimate`."""
     width = num_words + 2
     end, begin = width - 2, width - 1
     text = np.array([s for sentence in sentences for s in (begin, *sentence, end)], np.int64)
@@ -112,13 +107,10 @@ def estimate(sentences: list[list[int]], num_words: int, order: int, smooth: boo
         # An n-gram's suffix is the shorter one that ends at the same place: the next in the list.
         suffix = ending[np.flatnonzero(goes_on) + 1]
         positions = positions[goes_on] + 1
-        keys, example, ending, counts = np.unique(
-            (first + ending[goes_on]) * width + text[positions],
-            return_index=True,
-            return_inverse=True,
-            return_counts=True,
-        )
-        parent, lower = keys // width - first, probs[-1][suffix[example]]
+        longer = (first + ending[goes_on]) * width + text[positions]
+        keys, example, ending = np.unique(longer, return_index=True, return_inverse=True)
+        parent, counts = keys // width - first, np.bincount(ending)
+        lower = probs[-1][suffix[example]]
         first += len(all_keys[-1])
     backoffs.append(np.ones(len(all_keys[-1])))
     with np.errstate(divide="ignore"):
@@ -142,3 +134,86 @@ def restore(order: Any, width: int, *arrays: Any) -> Trie:
     ):
         raise ValueError("the saved n-grams are damaged")
     return Trie(order, width, keys, log_prob, backoff)
+
+
+def exact_fsa(trie: Trie, labels: np.ndarray) -> Fsa:
+    """The deterministic graph, in which every state has its own arc for each possible symbol.
+
+    There is a state for each context that can be reached. `labels` has an entry for each symbol.
+    """
+    contexts, row = _contexts(trie)
+    if np.isneginf(trie.backoff[contexts[1:]]).all():
+        return epsilon_fsa(trie, labels)  # Nothing backs off, so it has no epsilon.
+    symbols = np.flatnonzero(labels != NO_LABEL)
+    symbols = symbols[np.argsort(labels[symbols].astype(np.uint32))]
+    if len(contexts) * len(symbols) > _MAX_EXACT_ARCS:
+        raise ValueError(
+            f"the exact graph of {len(contexts):,} contexts and {len(symbols) - 1:,} symbols would "
+            f'have over {_MAX_EXACT_ARCS:,} arcs; use a lower order or backoff="epsilon"'
+        )
+    place = np.zeros(trie.width, np.int64)
+    place[symbols] = np.arange(len(symbols))
+    scores = np.empty((len(contexts), len(symbols)))
+    targets = np.empty(scores.shape, np.int32)
+    # A context's row is that of its suffix plus the back-off, under the n-grams that it lists.
+    for level in trie.levels():
+        nodes = level.start + np.flatnonzero(labels[trie.symbol[level]] != NO_LABEL)
+        cells = row[trie.parent[nodes]], place[trie.symbol[nodes]]
+        scores[cells], targets[cells] = trie.log_prob[nodes], row[nodes]
+        rows = slice(*np.searchsorted(contexts, [level.start, level.stop]))
+        suffix = row[trie.link[contexts[rows]]]
+        scores[rows] = scores[suffix] + trie.backoff[contexts[rows], None]
+        targets[rows] = targets[suffix]
+    possible = scores > -np.inf
+    arc_labels = np.broadcast_to(labels[symbols], scores.shape)[possible]
+    degree = possible.sum(axis=1)
+    return _reachable(row[trie.start], degree, targets[possible], arc_labels, scores[possible])
+
+
+def epsilon_fsa(trie: Trie, labels: np.ndarray) -> Fsa:
+    """The compact graph: an arc for each listed n-gram, and one with label 0 for each back-off."""
+    contexts, row = _contexts(trie)
+    nodes = 1 + np.flatnonzero(labels[trie.symbol[1:]] != NO_LABEL)
+    backing = contexts[1:]
+    sources = row[np.r_[trie.parent[nodes], backing]]
+    targets = row[np.r_[nodes, trie.link[backing]]]
+    arc_labels = np.r_[labels[trie.symbol[nodes]], np.zeros(len(backing), np.int32)]
+    scores = np.r_[trie.log_prob[nodes], trie.backoff[backing]]
+    # As unsigned numbers, labels sort as k2 sorts them: -1 comes last.
+    arcs = np.lexsort((arc_labels.astype(np.uint32), sources))
+    arcs = arcs[scores[arcs] > -np.inf]
+    degree = np.bincount(sources[arcs], minlength=len(contexts))
+    return _reachable(row[trie.start], degree, targets[arcs], arc_labels[arcs], scores[arcs])
+
+
+def _contexts(trie: Trie) -> tuple[np.ndarray, np.ndarray]:
+    """The nodes that are contexts, and for every node the index of its context among them."""
+    contexts = np.flatnonzero(trie.context == np.arange(len(trie.context)))
+    return contexts, np.searchsorted(contexts, trie.context)
+
+
+def _reachable(
+    start: int, degree: np.ndarray, targets: np.ndarray, labels: np.ndarray, scores: np.ndarray
+) -> Fsa:
+    """The part that `start` reaches, of a graph whose arcs are grouped by their source."""
+    ends = np.cumsum(degree)
+
+    def leaving(states: np.ndarray) -> np.ndarray:
+        counts = degree[states]
+        return np.repeat(ends[states] - np.cumsum(counts), counts) + np.arange(counts.sum())
+
+    number = np.full(len(degree), -1, np.int32)
+    frontier, visited, count = np.array([start]), [], 0
+    while len(frontier):
+        number[frontier] = count + np.arange(len(frontier))
+        count += len(frontier)
+        visited.append(leaving(frontier))
+        reached = np.zeros(len(degree), bool)
+        reached[targets[visited[-1]][labels[visited[-1]] != -1]] = True
+        frontier = np.flatnonzero(reached & (number < 0))
+    kept = np.concatenate(visited)
+    arcs = np.empty((len(kept), 3), np.int32)
+    arcs[:, 0] = np.repeat(number, degree)[kept]
+    arcs[:, 2] = labels[kept]
+    arcs[:, 1] = np.where(arcs[:, 2] == -1, count, number[targets[kept]])
+    return Fsa._from_arrays(arcs, count + 1, scores[kept])

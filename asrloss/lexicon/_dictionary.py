@@ -1,18 +1,27 @@
-"""Pronunciation dictionaries as Kaldi, CMU, Sphinx, MFA and wav2letter write them."""
+"""A pronunciation dictionary's entries, from a mapping, a file or a lang directory.
 
-import os
+The files are those of Kaldi, icefall, CMU, Sphinx, the Montreal Forced Aligner and wav2letter.
+"""
+
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from numbers import Real
+from pathlib import Path
+from typing import Any
 
 from asrloss._arguments import quote
 from asrloss._spellings import Spellings
-from asrloss._text import StrPath, iter_blocks
+from asrloss._text import StrPath, iter_blocks, iter_lines, split_fields
 from asrloss.fsa.io._fields import Rows
 from asrloss.lexicon import _layout as layout
-from asrloss.lexicon._entries import Entries
 from asrloss.lexicon._layout import Row, refuse, tokens_of
 from asrloss.lexicon._tokens import DISAMBIGUATION, RESERVED
 
+Entries = list[tuple[str, tuple[str, ...], float]]  # a word, a pronunciation and its probability
+Table = Collection[str]  # the tokens that the caller has listed, which may be none
+
+# In order of preference. The last has no probabilities, but it is all that Kaldi's data/lang has.
+_LEXICONS = ("lexiconp.txt", "lexicon.txt", "phones/align_lexicon.txt")
 # X-SAMPA has digits as tokens, so only a fraction or an exponent marks a number for certain.
 _DECIMAL = re.compile(r"[-+]?(\d*[.,]\d+(e[-+]?\d+)?|\d+\.|\d+e[-+]\d+)|-\d+", re.ASCII | re.I)
 _VARIANT = re.compile(r"(.+)\([0-9]+\)")
@@ -22,12 +31,78 @@ _CSV = re.compile(r'"[^"]+"|\S+[,;]|\S+ [0-9.]+[,;][^0-9]')
 _STRESS = re.compile(r"(?i)^(A[AEHOWXY]|AXR|E[HRY]|I[HXY]|O[WY]|U[HWX])[012](?=$|_)|[\u02c8\u02cc]")
 
 
-def read_rows(
-    path: StrPath, table: Collection[str], probabilities: bool | None, encoding: str | None
-) -> tuple[list[Row], dict[int, float]]:
-    """The entries, and the probability on each line. `table` is the caller's tokens, if any."""
+def check_entries(entries: Any) -> Entries:
+    """The entries of the mapping that `Lexicon` takes."""
+    if not isinstance(entries, Mapping):
+        raise TypeError(
+            f"entries must map words to pronunciations, not be {type(entries).__name__}; "
+            "for a file use Lexicon.from_file"
+        )
+    if not entries:
+        raise ValueError("entries is empty")
+    checked: Entries = []
+    for word, variants in entries.items():
+        if not isinstance(word, str):
+            raise TypeError(f"entries: a word must be a string, not {word!r}")
+        if split_fields(word) != [word]:
+            raise ValueError(f"entries: the word {word!r} is empty or holds a space")
+        where, before = f"entries[{word!r}]", len(checked)
+        for tokens in variants if isinstance(variants, Iterable) else [variants]:
+            is_sequence = isinstance(tokens, Sequence) and not isinstance(tokens, str)
+            if not is_sequence or not all(isinstance(token, str) for token in tokens):
+                rule = "a list of pronunciations, each a list of token strings"
+                raise TypeError(f"{where} must be {rule}, but holds {tokens!r}")
+            if not tokens or not all(token and token not in RESERVED for token in tokens):
+                raise ValueError(f"{where}: {tokens!r} is not a sequence of real tokens")
+            p = variants[tokens] if isinstance(variants, Mapping) else 1.0
+            if not isinstance(p, Real) or not 0 < float(p) <= 1:
+                raise ValueError(f"{where}: probability {p!r} is not above 0 and at most 1")
+            checked.append((word, tuple(tokens), float(p)))
+        if len(checked) == before:
+            raise ValueError(f"{where} has no pronunciation")
+    return checked
+
+
+def find_file(folder: StrPath, *names: str) -> Path | None:
+    """The first of `names` that a lang directory has, plain or gzipped."""
+    paths = (Path(folder, name + suffix) for name in names for suffix in ("", ".gz"))
+    path = next(filter(Path.exists, paths), None)
+    if path and Path(f"{path}.gz").exists():
+        raise ValueError(f"{path} and {path.name}.gz both exist; remove one")
+    return path
+
+
+def read_symbol(path: Path | None, encoding: str | None) -> str | None:
+    """What a file such as `oov.txt` names, if there is such a file."""
+    symbols = split_fields(" ".join(iter_lines(path, encoding))) if path else []
+    if len(symbols) > 1:
+        raise ValueError(f"{path}: must hold one symbol, not {len(symbols)}")
+    return symbols[0] if symbols else None
+
+
+def read_lang(folder: StrPath, table: Table, remove_stress: bool, encoding: str | None) -> Entries:
+    """The entries of the best dictionary that a lang directory has."""
+    if not (path := find_file(folder, *_LEXICONS)):
+        raise ValueError(f"{folder} has none of {', '.join(_LEXICONS)}")
+    if not path.name.startswith("align_"):
+        # With a table, a probability where none should be is an unknown token, and so an error.
+        probabilities = path.name.startswith("lexiconp") or (False if table else None)
+        return read_file(path, table, probabilities, remove_stress, encoding)
+    rows = []
+    for line, word, fields in Rows("\n".join(iter_lines(path, encoding))).split():
+        if fields[:1] != (word,):
+            raise ValueError(f"{path}, line {line}: each line must start with its word twice")
+        if word != "<eps>":  # optional silence
+            rows.append((line, word, fields[1:]))
+    return _to_entries(path, table, rows, {}, remove_stress)
+
+
+def read_file(
+    path: StrPath, table: Table, weighted: bool | None, remove_stress: bool, encoding: str | None
+) -> Entries:
+    """The entries of a file. `weighted` is whether it has probabilities, or None to find out."""
     rows: list[Row] = []
-    tabbed: dict[int, tuple[str, int]] = {}
+    tabbed: dict[int, tuple[str, int]] = {}  # as `layout.check_columns` takes it
     for first, block in iter_blocks(path, encoding):
         rows += Rows(block, first).split()
         for line, text in enumerate(block.split("\n") if "\t" in block else (), first):
@@ -36,21 +111,23 @@ def read_rows(
     rows = layout.without_comments(path, rows, table)
     if len(rows) > 1 and all(_CSV.match(" ".join([row[1], *row[2][:1]])) for row in rows):
         refuse(path, rows[0], "looks like CSV; separate the fields by spaces or tabs alone")
+
     distinct = set(tokens_of(rows))
-    decimals = set(filter(_DECIMAL.fullmatch, distinct)) if probabilities is not False else set()
+    decimals = set(filter(_DECIMAL.fullmatch, distinct)) if weighted is not False else set()
     numbers = decimals | {field for field in distinct if field.isascii() and field.isdigit()}
-    if probabilities is None:
-        probabilities = bool(numbers) and _is_weighted(path, rows, decimals, numbers)
+    if weighted is None:
+        weighted = bool(numbers) and _is_weighted(path, rows, decimals, numbers)
     hidden = {f for f in distinct if not _JOINERS.sub("", f).isprintable()}.difference(table)
-    broken = dict.fromkeys(hidden, "partly invisible; use plain spaces, or list it in tokens=")
-    broken |= dict.fromkeys(distinct.intersection(RESERVED), "which is not a real token")
-    broken |= dict.fromkeys(decimals, "not in the 0, 1 or 4 numbers; see probabilities=False")
-    weights, unusual = {}, set(broken)
+    faults = dict.fromkeys(hidden, "partly invisible; use plain spaces, or list it in tokens=")
+    faults |= dict.fromkeys(distinct.intersection(RESERVED), "which is not a real token")
+    faults |= dict.fromkeys(decimals, "not in the 0, 1 or 4 numbers; see probabilities=False")
+
+    probabilities, faulty = {}, set(faults)
     for place, row in enumerate(rows):
         line, word, fields = row
-        if probabilities and fields and fields[0] in numbers:
+        if weighted and fields and fields[0] in numbers:
             count = _count_numbers(path, row, decimals, numbers)
-            weights[line], fields = float(fields[0]), fields[count:]
+            probabilities[line], fields = float(fields[0]), fields[count:]
             rows[place] = line, word, fields
             if line in tabbed:
                 tabbed[line] = tabbed[line][0], 1 + count
@@ -58,28 +135,33 @@ def read_rows(
             refuse(path, row, "is joined by a no-break or other unusual space; use a plain one")
         if not fields:
             refuse(path, row, "has no pronunciation")
-        if unusual and not unusual.isdisjoint(fields):
-            refuse(path, row, next(f"has {quote(f)}, {broken[f]}" for f in fields if f in broken))
+        if faulty and not faulty.isdisjoint(fields):
+            refuse(path, row, next(f"has {quote(f)}, {faults[f]}" for f in fields if f in faults))
         if fields[0][0] == "[" and fields[1:] and fields[0] in ("[]", f"[{word}]"):
             refuse(path, row, f"has an HTK output symbol, {fields[0]:.40}; remove that column")
         if word in distinct and tabbed.get(line, ("",))[0].startswith("\t"):
             refuse(path, row, "is a token, and there is no word before the tab; add the word")
+
     if marks := set(filter(DISAMBIGUATION.fullmatch, distinct)):
         rows = _unmarked(path, rows, marks, table)
     if not table:
         layout.check_columns(path, rows, tabbed)
         layout.check_tokens(path, rows)
-    return rows, weights
+    return _to_entries(path, table, rows, probabilities, remove_stress)
 
 
-def to_entries(
-    path: StrPath, table: Collection[str], rows: list[Row], weights: dict[int, float], plain: bool
+def _to_entries(
+    path: StrPath,
+    table: Table,
+    rows: list[Row],
+    probabilities: dict[int, float],
+    remove_stress: bool,
 ) -> Entries:
-    """The entries in the table's own tokens. `plain` ones have no stress."""
+    """The entries in the table's own tokens. `probabilities` is by line number."""
     if not rows:
         raise ValueError(f"{path}: the lexicon has no words")
-    spelling, distinct = Spellings(table), set(tokens_of(rows) if table or plain else ())
-    names = {t: spelling(_STRESS.sub(r"\1", t) if plain else t) for t in distinct}
+    spelling, distinct = Spellings(table), set(tokens_of(rows) if table or remove_stress else ())
+    names = {t: spelling(_STRESS.sub(r"\1", t) if remove_stress else t) for t in distinct}
     known, entries = set(table), []
     # Kaldi's phones.txt has AH_B, AH_I, AH_E and AH_S for the lexicon's AH, and SIL beside SIL_S.
     add_places = bool(table) and not known.issuperset(filter(None, names.values()))
@@ -96,7 +178,7 @@ def to_entries(
                 refuse(path, row, f"has the token {quote(token)}, which is not in tokens")
         if word[-1] == ")" and (variant := _VARIANT.fullmatch(word)):
             word = variant[1]
-        entries.append((word, tokens, weights.get(line, 1.0)))
+        entries.append((word, tokens, probabilities.get(line, 1.0)))
     return entries
 
 
@@ -128,14 +210,14 @@ def _count_numbers(path: StrPath, row: Row, decimals: set[str], numbers: set[str
     return 4 if are_three and not are_whole else 1
 
 
-def _unmarked(path: StrPath, rows: list[Row], marks: set[str], table: Collection[str]) -> list[Row]:
+def _unmarked(path: StrPath, rows: list[Row], marks: set[str], table: Table) -> list[Row]:
     """Without Kaldi's `#1`, `#2`, ..., which only end lines, where they tell homophones apart."""
     is_listed = marks.issubset(table) and "#0" not in table
     if is_listed or "#0" in marks or any(not marks.isdisjoint(row[2][:-1]) for row in rows):
         return rows
     marked = {row[2]: row for row in reversed(rows) if row[2][-1] in marks}
     has_homophones = len({tokens[:-1] for tokens in marked}) < len(marked)
-    if not (has_homophones or "#0" in table or "disambig" in os.path.basename(path)):
+    if not (has_homophones or "#0" in table or "disambig" in Path(path).name):
         remedy = "delete it or name the file lexicon_disambig.txt; or list it in tokens="
         refuse(path, min(marked.values()), f"ends in a disambiguation symbol or a token; {remedy}")
     return [(*row[:2], row[2][:-1]) if row[2] in marked else row for row in rows]
