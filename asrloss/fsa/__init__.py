@@ -6,8 +6,17 @@ import torch as _torch
 
 from asrloss.engine._eager import eager as _eager
 from asrloss.fsa import fsa_properties, ragged
+from asrloss.fsa._aliases import (
+    create_fsa_vec,
+    get_tot_scores,
+    index,
+    index_select,
+    to_dot,
+    to_str,
+    to_str_simple,
+    to_tensor,
+)
 from asrloss.fsa._fsa import Fsa
-from asrloss.fsa._functions import to_dot, to_str, to_str_simple, to_tensor
 from asrloss.fsa.algorithms._builders import (
     ctc_graph,
     ctc_topo,
@@ -15,24 +24,22 @@ from asrloss.fsa.algorithms._builders import (
     linear_fsa_with_self_loops,
     linear_fst,
 )
-from asrloss.fsa.algorithms._combine import closure, concat, union
-from asrloss.fsa.algorithms._compose import compose, intersect, intersect_device
-from asrloss.fsa.algorithms._determinize import DeterminizeWeightPushingType, determinize
+from asrloss.fsa.algorithms._combine import cat, closure, concat, index_fsa, reverse, union
+from asrloss.fsa.algorithms._compose import compose, intersect, intersect_device, invert, project
 from asrloss.fsa.algorithms._epsilons import (
     add_epsilon_self_loops,
     remove_epsilon,
     remove_epsilon_and_add_self_loops,
     remove_epsilon_self_loops,
 )
-from asrloss.fsa.algorithms._paths import (
-    get_tot_scores,
-    prune_on_arc_post,
-    random_paths,
-    shortest_path,
+from asrloss.fsa.algorithms._optimize import (
+    DeterminizeWeightPushingType,
+    arc_sort,
+    connect,
+    determinize,
+    top_sort,
 )
-from asrloss.fsa.algorithms._reorder import arc_sort, connect, reverse, top_sort
-from asrloss.fsa.algorithms._select import cat, create_fsa_vec, index, index_fsa, index_select
-from asrloss.fsa.algorithms._sides import invert, project
+from asrloss.fsa.algorithms._paths import prune_on_arc_post, random_paths, shortest_path
 from asrloss.fsa.dense._ctc_loss import CtcLoss, ctc_loss
 from asrloss.fsa.dense._intersect import intersect_dense, intersect_dense_pruned
 from asrloss.fsa.dense._vector import DenseFsaVec

@@ -1,7 +1,5 @@
 """How attributes are combined when graphs are put in one vector, and when they are renamed."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

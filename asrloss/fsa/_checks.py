@@ -1,7 +1,5 @@
 """Checks of a caller's graphs, and how their errors name an arc."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -22,9 +20,7 @@ def check_one_graph(name: str, graph: Any) -> None:
 
 
 def highest_label(graphs: Fsa) -> int:
-    if "highest label" not in graphs._cache:
-        graphs._cache["highest label"] = int(graphs._arcs.numpy()[:, 2].max(initial=-1))
-    return graphs._cache["highest label"]
+    return graphs._cached("highest label", lambda g: int(g.arcs[:, 2].max(initial=-1)))
 
 
 def locate_highest_label(graphs: Fsa) -> tuple[int, int]:
@@ -37,7 +33,7 @@ def check_columns(name: str, graphs: Fsa, columns: int, scores_name: str) -> Non
         graph, arc = locate_highest_label(graphs)
         raise ValueError(
             f"{name}: arc {arc} of graph {graph} has label {highest}, "
-            f"but {scores_name} has only {columns} columns"
+            f"but {scores_name} has only {columns} classes"
         )
 
 

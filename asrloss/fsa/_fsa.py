@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +12,12 @@ import torch
 from asrloss._arguments import check_format, describe
 from asrloss._text import StrPath
 from asrloss.engine._eager import eager
-from asrloss.fsa import _arc_table, _attributes, fsa_properties
-from asrloss.fsa._find_properties import find_properties
-from asrloss.fsa._storage import PerArc, Storage
-from asrloss.fsa.io import _draw, _saved
-from asrloss.fsa.io import _text as _fsa_text
+from asrloss.fsa import _attributes
+from asrloss.fsa._storage import PerArc
+from asrloss.fsa._totals import Totals
+from asrloss.fsa.io import _read, _saved, _write
 from asrloss.fsa.io._symbols import Table
-from asrloss.fsa.ragged._gather import splits_of
+from asrloss.fsa.ragged._gather import position, splits_of
 from asrloss.fsa.ragged._shape import Device
 from asrloss.fsa.ragged._tensor import RaggedTensor, storable
 
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 _STATE_VERSION = 1
 
 
-class Fsa(Storage):
+class Fsa(Totals):
     """A weighted acceptor or transducer, or a vector of them.
 
     State 0 is the start. The last state is the only final one, and the arcs that enter it have
@@ -36,18 +35,20 @@ class Fsa(Storage):
     otherwise in the order given; `labels`, `aux_labels` and `scores` follow that order.
 
     Any attribute can be set. A tensor or ragged tensor must have a row for each arc, and follows
-    the arcs through every operation; anything else is handed on as it is.
+    the arcs through every operation; anything else is kept as it is.
 
     Args:
         arcs: int32 (num_arcs, 4), as k2 stores a graph: source, destination, label and the bits
             of the float32 score. `from_str` and `from_openfst` are the usual ways to make one.
         aux_labels: output labels, for a transducer: (num_arcs,), or ragged.
+
+    >>> graph = fsa.Fsa.from_str("0 1 5 -0.5\\n0 1 6 -1.0\\n1 2 -1 0.0\\n2")
+    >>> graph, graph.labels.tolist(), graph.scores.tolist()
+    (Fsa(shape=(3, None), num_arcs=3), [5, 6, -1], [-0.5, -1.0, 0.0])
     """
 
-    def __init__(
-        self, arcs: torch.Tensor | _arc_table.Arcs, aux_labels: PerArc | None = None
-    ) -> None:
-        self._assemble(*_arc_table.unpack(arcs))
+    def __init__(self, arcs: torch.Tensor | _saved.Arcs, aux_labels: PerArc | None = None) -> None:
+        self._assemble(*_saved.unpack(arcs))
         self._check()
         if aux_labels is not None:
             self.aux_labels = aux_labels
@@ -91,11 +92,14 @@ class Fsa(Storage):
             labels_sym, aux_labels_sym: for a column of symbols, a `SymbolTable`, a mapping or the
                 path of a table. It becomes the attribute of that name.
             encoding: that of the files. By default UTF-8, or what a byte order mark names.
+
+        >>> fsa.Fsa.from_str("0 1 5 7 -0.5\\n1 2 -1 -1 0\\n2").aux_labels.tolist()
+        [7, -1]
         """
         tables = {"labels_sym": labels_sym, "aux_labels_sym": aux_labels_sym}
         columns = acceptor, num_aux_labels, aux_label_names, ragged_label_names
-        graph, attributes = _fsa_text.read(s, *columns, openfst, tables, encoding)
-        fsa = Fsa._from_arrays(graph.arcs, graph.num_states, graph.scores)
+        *arrays, attributes = _read.read(s, *columns, openfst, tables, encoding)
+        fsa = Fsa._from_arrays(*arrays)
         for name, value in attributes.items():
             setattr(fsa, name, value)
         return fsa
@@ -116,17 +120,17 @@ class Fsa(Storage):
 
         Scores are the negated costs. The first line's state is the start and trades numbers with
         state 0. Each final state gets an arc with label -1 to one new last state. Four columns of
-        whole numbers can be an acceptor or a transducer, so they need `acceptor`.
+        whole numbers can be an acceptor or a transducer, so they need `acceptor`. The arguments
+        are those of `from_str`.
+
+        >>> print(fsa.Fsa.from_openfst("0 1 5 0.5\\n1 0.25"))
+        0 1 5 -0.5
+        1 2 -1 -0.25
+        2
         """
         columns = acceptor, num_aux_labels, aux_label_names, ragged_label_names
-        return Fsa.from_str(
-            s,
-            *columns,
-            True,
-            labels_sym=labels_sym,
-            aux_labels_sym=aux_labels_sym,
-            encoding=encoding,
-        )
+        tables = {"labels_sym": labels_sym, "aux_labels_sym": aux_labels_sym}
+        return Fsa.from_str(s, *columns, openfst=True, encoding=encoding, **tables)
 
     @staticmethod
     def from_dict(dict_in: Mapping[str, Any]) -> Fsa:
@@ -142,16 +146,24 @@ class Fsa(Storage):
     @staticmethod
     def load(path: StrPath) -> Fsa:
         """The graph in a file of `torch.save(fsa.as_dict(), path)`, or of k2's. No code is run."""
-        return _saved.load(path, Fsa.from_dict)
+        path = os.fspath(path)
+        try:
+            return Fsa.from_dict(_saved.read_dict(path))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{path}: {error}") from None
 
     @staticmethod
     def from_fsas(fsas: Iterable[Fsa]) -> Fsa:
         """Join single graphs into a vector, whose gradients flow back to their scores.
 
-        Beside a transducer, an acceptor has its own labels as aux labels. Any other per-arc
-        attribute that a graph lacks is filled in.
+        If any of them is a transducer, the acceptors get their own labels as aux labels. Any other
+        per-arc attribute that a graph lacks is filled in.
         """
-        members = graphs_of("fsas", fsas, vectors=False)
+        return Fsa._merge(graphs_of("fsas", fsas, vectors=False))
+
+    @staticmethod
+    def _merge(members: list[Fsa]) -> Fsa:
+        """All the graphs of `members` in one vector, with all their attributes."""
         vector = Fsa._join(members, (name for member in members for name in member._attributes))
         vector._notes = _attributes.agreed_notes(members)
         return vector
@@ -173,21 +185,9 @@ class Fsa(Storage):
         return vector
 
     @property
-    def arcs(self) -> _arc_table.Arcs:
+    def arcs(self) -> _saved.Arcs:
         """A read-only view of the arcs, with `values()` and `shape()` as in k2."""
-        return _arc_table.Arcs(self)
-
-    @property
-    def properties(self) -> int:
-        """The bits of `fsa_properties` that hold."""
-        cache = self._cache
-        if "properties" not in cache:
-            cache["properties"] = find_properties(self)
-        return cache["properties"]
-
-    @property
-    def properties_str(self) -> str:
-        return fsa_properties.to_str(self.properties)
+        return _saved.Arcs(self)
 
     def requires_grad_(self, requires_grad: bool = True) -> Fsa:
         """Set whether autograd records operations on `scores`, and return this graph."""
@@ -196,9 +196,8 @@ class Fsa(Storage):
 
     def _map(self, change: Callable[[Any], Any]) -> Fsa:
         """A graph with the same arcs, and with `change` applied to all that is per arc."""
-        fsa = Fsa._build(
-            self._arcs, self._arc_splits, self._num_states, change(self.scores), self._is_vector
-        )
+        arcs, arc_splits, num_states, is_vector = self._structure
+        fsa = Fsa._build(arcs, arc_splits, num_states, change(self.scores), is_vector)
         fsa._attributes = {name: change(value) for name, value in self._attributes.items()}
         fsa._notes = dict(self._notes)
         fsa._cache.update(self._cache)
@@ -279,30 +278,11 @@ class Fsa(Storage):
         normalized = RaggedTensor(self.arcs.shape(), scores).normalize(use_log=True)
         self.scores = normalized.values.to(self.device)
 
-    def get_tot_scores(self, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
-        """For each graph, the log-sum of its paths' scores, or the best of them."""
-        return _totals().get_tot_scores(self, use_double_scores, log_semiring)
-
-    def get_forward_scores(self, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
-        """For each state, the total score of the paths from the start to it."""
-        return _totals().get_forward_scores(self, use_double_scores, log_semiring)
-
-    def get_backward_scores(self, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
-        """For each state, the total score of the paths from it to the final state."""
-        return _totals().get_backward_scores(self, use_double_scores, log_semiring)
-
-    def get_arc_post(self, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
-        """For each arc, the total score of the paths through it, less that of all paths."""
-        return _totals().get_arc_post(self, use_double_scores, log_semiring)
-
     def __getitem__(self, i: int) -> Fsa:
         """One graph of a vector, whose gradients flow back to the vector's scores."""
         if not self._is_vector:
             raise TypeError("only a vector of graphs can be indexed; this Fsa is a single graph")
-        i, count = operator.index(i), len(self._num_states)
-        if not -count <= i < count:
-            raise IndexError(f"index {i} is out of range for a vector of {count} graphs")
-        i %= count
+        i = position(i, len(self._num_states), "graphs")
         span = slice(*self._arc_splits[i : i + 2].tolist())
         fsa = Fsa._from_arrays(self._arcs[span], int(self._num_states[i]), self.scores[span])
         fsa._attributes = {name: value[span].clone() for name, value in self._attributes.items()}
@@ -311,7 +291,7 @@ class Fsa(Storage):
 
     def arcs_as_tensor(self) -> torch.Tensor:
         """The arcs as k2 stores them, which `Fsa(...)` reads."""
-        return _arc_table.pack(self)
+        return _saved.pack(self)
 
     def as_dict(self) -> dict[str, Any]:
         """The graph in k2's form for `torch.save`. float64 scores get a key of their own."""
@@ -324,24 +304,22 @@ class Fsa(Storage):
 
         The int32 attributes follow the label in order of their names, and then the ragged ones.
         """
-        return self._text(openfst, simple=False)
+        if self._is_vector:
+            return "".join(f"FsaVec[{i}]:\n{self[i].to_str(openfst)}" for i in range(self.shape[0]))
+        return _write.write(self, openfst)
 
     def to_str_simple(self, openfst: bool = False) -> str:
         """As `to_str`, with no attribute but `aux_labels`, and that only if it is not ragged."""
-        return self._text(openfst, simple=True)
-
-    def _text(self, openfst: bool, simple: bool) -> str:
-        if not self._is_vector:
-            return _fsa_text.write(self, openfst, simple)
-        graphs = (self[i]._text(openfst, simple) for i in range(self.shape[0]))
-        return "".join(f"FsaVec[{i}]:\n{text}" for i, text in enumerate(graphs))
+        bare, aux_labels = self.detach(), self._attributes.get("aux_labels")
+        bare._attributes = {"aux_labels": aux_labels} if torch.is_tensor(aux_labels) else {}
+        return bare.to_str(openfst)
 
     def draw(self, filename: StrPath | None = None, title: str | None = None) -> graphviz.Digraph:
         """A drawing, which a notebook shows; saved too, in the format of `filename`'s suffix."""
-        return _draw.draw(self, filename, title)
+        return _write.draw(self, filename, title)
 
     def _repr_svg_(self) -> str | None:
-        return _draw.inline(self)
+        return _write.inline(self)
 
     def __str__(self) -> str:
         return self.to_str()
@@ -390,9 +368,3 @@ def graphs_of(name: str, fsas: Any, vectors: bool) -> list[Fsa]:
                 f"{name}[{i}] is on {member.device}, but {name}[0] on {members[0].device}"
             )
     return members
-
-
-def _totals() -> Any:
-    from asrloss.fsa import _totals  # It imports this module.
-
-    return _totals

@@ -1,38 +1,54 @@
 """What an Fsa holds: its arcs, their scores and its attributes."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from asrloss._arguments import describe
 from asrloss.engine._eager import refuse_transforms
+from asrloss.fsa import fsa_properties as bits
 from asrloss.fsa._validate import check_arcs
-from asrloss.fsa.ragged._gather import host, rows_of
+from asrloss.fsa.ragged._gather import host, rows_of, splits_of
 from asrloss.fsa.ragged._tensor import RaggedTensor
 
 PerArc = torch.Tensor | RaggedTensor
+_T = TypeVar("_T")
 
 _CACHED = 16  # entries of `_cache`; the oldest go first
 _SETTABLE = ("labels", "scores", "requires_grad")
 
 
+class Structure(NamedTuple):
+    """Graphs without their scores and attributes, as the engine's algorithms take them."""
+
+    arcs: np.ndarray
+    arc_splits: np.ndarray
+    num_states: np.ndarray
+    is_vector: bool
+
+    def number_states(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """With states numbered across the graphs: their splits, and each arc's two ends."""
+        state_splits = splits_of(self.num_states)
+        offsets = np.repeat(state_splits[:-1], np.diff(self.arc_splits))
+        return state_splits, self.arcs[:, 0] + offsets, self.arcs[:, 1] + offsets
+
+
 class Storage:
-    """The base of `Fsa`. The structure is on the host, and all else on the device of the scores."""
+    """The base of `Fsa`. The structure is on the CPU, and all else on the device of the scores."""
 
     aux_labels: Any  # one of the attributes, where the graph is a transducer
+    _arc_rows: torch.Tensor  # read it through `_arcs`
     _arc_splits: torch.Tensor  # int64 (num_graphs + 1,)
     _num_states: torch.Tensor  # int64 (num_graphs,)
     _is_vector: bool
     _scores: torch.Tensor
     _attributes: dict[str, Any]  # tensors and ragged tensors with a row for each arc
     _notes: dict[str, Any]  # all other attributes
-    _mirror: (
-        tuple[torch.Tensor, int] | None
-    )  # `labels` off the host, and its version when last read
+    _mirror: tuple[torch.Tensor, int] | None  # `labels` on a GPU, and the version last read
+    _derived: dict[Any, Any]  # read it through `_cache`
+    _derived_version: int
 
     # Tensors made in inference mode have no version counter and could never be trained.
     @torch.inference_mode(False)
@@ -45,7 +61,7 @@ class Storage:
         if not isinstance(scores, torch.Tensor):
             scores = torch.from_numpy(np.asarray(scores, getattr(scores, "dtype", np.float32)))
         self.__dict__.update(
-            _arcs=torch.from_numpy(table.reshape(-1, 3)),
+            _arc_rows=torch.from_numpy(table.reshape(-1, 3)),
             _arc_splits=torch.from_numpy(host(arc_splits).copy()),
             _num_states=torch.from_numpy(host(num_states).copy()),
             _is_vector=is_vector,
@@ -60,19 +76,17 @@ class Storage:
     @property
     def _arcs(self) -> torch.Tensor:
         """int32 (num_arcs, 3): source, destination and label, with what was written to `labels`."""
-        state = self.__dict__
-        if "_arcs" not in state:
-            raise AttributeError("_arcs")
-        if state.get("_mirror") is not None:
-            labels, version = state["_mirror"]
+        if self._mirror is not None:
+            labels, version = self._mirror
             if labels._version != version:
-                state["_arcs"][:, 2] = labels.cpu()
-                state["_mirror"] = labels, labels._version
-        return state["_arcs"]
+                self._arc_rows[:, 2] = labels.cpu()
+                self._mirror = labels, labels._version
+        return self._arc_rows
 
-    @_arcs.setter
-    def _arcs(self, arcs: torch.Tensor) -> None:
-        self.__dict__.update(_arcs=arcs, _mirror=None, _derived={}, _derived_version=arcs._version)
+    @property
+    def _structure(self) -> Structure:
+        splits, sizes = self._arc_splits.numpy(), self._num_states.numpy()
+        return Structure(self._arcs.numpy(), splits, sizes, self._is_vector)
 
     def _check(self, arcs: np.ndarray | None = None) -> None:
         arcs = self._arcs.numpy() if arcs is None else arcs
@@ -85,14 +99,18 @@ class Storage:
     @property
     def _cache(self) -> dict[Any, Any]:
         """What others derive from the arcs. It is emptied once `labels` has been written to."""
-        version, state = self._arcs._version, self.__dict__
-        if state.get("_derived_version") != version:
+        if self._derived_version != (version := self._arcs._version):
             self._check()
-            state.update(_derived={}, _derived_version=version)
-        if len(state["_derived"]) > _CACHED:
+            self._derived, self._derived_version = {}, version
+        if len(self._derived) > _CACHED:
             # A new dict, as another thread may be between its write and its read.
-            state["_derived"] = dict(list(state["_derived"].items())[-_CACHED:])
-        return state["_derived"]
+            self._derived = dict(list(self._derived.items())[-_CACHED:])
+        return self._derived
+
+    def _cached(self, key: Any, make: Callable[[Structure], _T]) -> _T:
+        if key not in (cache := self._cache):
+            cache[key] = make(self._structure)
+        return cache[key]
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -104,7 +122,17 @@ class Storage:
     @property
     def num_arcs(self) -> int:
         """The number of arcs, of all its graphs in a vector."""
-        return len(self._arcs)
+        return len(self._arc_rows)
+
+    @property
+    def properties(self) -> int:
+        """The bits of `fsa_properties` that hold."""
+        return self._cached("properties", _find_properties)
+
+    @property
+    def properties_str(self) -> str:
+        """The names of those bits."""
+        return bits.to_str(self.properties)
 
     @property
     def device(self) -> torch.device:
@@ -112,22 +140,23 @@ class Storage:
         return self._scores.device
 
     def is_cpu(self) -> bool:
+        """Whether `device` is the CPU."""
         return self.device.type == "cpu"
 
     def is_cuda(self) -> bool:
+        """Whether `device` is a GPU."""
         return self.device.type == "cuda"
 
     @property
     def labels(self) -> torch.Tensor:
         """int32 (num_arcs,). Assigning to it, or into it, relabels the graph."""
-        labels = self._arcs[:, 2]
         if self.is_cpu():
-            return labels
-        if self.__dict__.get("_mirror") is None:
+            return self._arcs[:, 2]
+        if self._mirror is None:
             with torch.inference_mode(False):
-                mirror = labels.to(self.device, copy=True)
-            self.__dict__["_mirror"] = mirror, mirror._version
-        return self.__dict__["_mirror"][0]
+                labels = self._arcs[:, 2].to(self.device, copy=True)
+            self._mirror = labels, labels._version
+        return self._mirror[0]
 
     @labels.setter
     def labels(self, value: torch.Tensor) -> None:
@@ -148,7 +177,7 @@ class Storage:
         self._check_per_arc("scores", value, (torch.float32, torch.float64))
         if value.device != self.device:
             self._attributes = {name: a.to(value.device) for name, a in self._attributes.items()}
-            self.__dict__.update(_arcs=self._arcs, _mirror=None)
+            self._arc_rows, self._mirror = self._arcs, None
         self._scores = value
 
     @property
@@ -209,38 +238,32 @@ class Storage:
         setattr(self, name, value)
 
     def __delattr__(self, name: str) -> None:
-        if name in self._attributes:
-            del self._attributes[name]
-        elif name in self._notes:
-            del self._notes[name]
-        else:
+        store = self._attributes if name in self._attributes else self._notes
+        if name not in store:
             raise AttributeError(f"this Fsa has no attribute {name!r} that can be deleted")
+        del store[name]
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self._attributes, *self._notes]
 
     def _as_attribute(self, name: str, value: Any) -> PerArc:
-        if isinstance(value, RaggedTensor):
-            if value.dim0 != self.num_arcs:
-                raise ValueError(
-                    f"{name} must have {self.num_arcs} rows, one for each arc, not {value.dim0}"
-                )
-            if name != "aux_labels":
-                return value
-            if value.num_axes != 2 or value.dtype not in (torch.int32, torch.int64):
-                raise TypeError(
-                    f"ragged aux_labels must be integers in two axes, "
-                    f"not {value.dtype} in {value.num_axes}"
-                )
-            _narrow(name, value.values)
-            return value.to(torch.int32)
-        if name == "aux_labels":
+        is_ragged = isinstance(value, RaggedTensor)
+        if name == "aux_labels" and not is_ragged:
             return self._as_labels(name, value)
-        if value.shape[:1] != (self.num_arcs,):
+        if ((value.dim0,) if is_ragged else value.shape[:1]) != (self.num_arcs,):
+            found = value.dim0 if is_ragged else describe(value)
             raise ValueError(
-                f"{name} must have {self.num_arcs} rows, one for each arc, but is {describe(value)}"
+                f"{name} must have {self.num_arcs} rows, one for each arc, not {found}"
             )
-        return value
+        if name != "aux_labels":
+            return value
+        if value.num_axes != 2 or value.dtype not in (torch.int32, torch.int64):
+            raise TypeError(
+                f"ragged aux_labels must be integers in two axes, "
+                f"not {value.dtype} in {value.num_axes}"
+            )
+        _narrow(name, value.values)
+        return value.to(torch.int32)
 
     def _check_per_arc(self, name: str, value: Any, dtypes: tuple[torch.dtype, ...]) -> None:
         if not isinstance(value, torch.Tensor) or value.dtype not in dtypes:
@@ -262,3 +285,27 @@ def _narrow(name: str, value: torch.Tensor) -> torch.Tensor:
     if labels is not value and (labels != value).any():
         raise ValueError(f"{name} must fit int32, but one is {int(value[labels != value][0])}")
     return labels
+
+
+def _find_properties(graphs: Structure) -> int:
+    state_splits, source, destination = graphs.number_states()
+    labels, siblings = graphs.arcs[:, 2], np.diff(source) == 0
+    label_step = np.diff(labels.astype(np.uint32).astype(np.int64))[siblings]
+    destination_step = np.diff(destination)[siblings]
+
+    has_arcs, moves = np.diff(graphs.arc_splits) > 0, source != destination
+    entered, left = np.zeros((2, state_splits[-1]), bool)
+    entered[destination[moves]] = entered[state_splits[:-1][has_arcs]] = True
+    left[source[moves]] = left[state_splits[1:][has_arcs] - 1] = True
+
+    tests = {
+        bits.NONEMPTY: has_arcs,
+        bits.TOPSORTED: destination >= source,
+        bits.TOPSORTED_AND_ACYCLIC: destination > source,
+        bits.ARC_SORTED: np.where(label_step == 0, destination_step, label_step) >= 0,
+        bits.ARC_SORTED_AND_DETERMINISTIC: label_step > 0,
+        bits.EPSILON_FREE: labels != 0,
+        bits.ACCESSIBLE: entered,
+        bits.COACCESSIBLE: left,
+    }
+    return bits.VALID + sum(bit for bit, holds in tests.items() if holds.all())

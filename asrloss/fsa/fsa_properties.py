@@ -1,19 +1,5 @@
 """The bits of `Fsa.properties`. A vector has a property if each of its graphs has it."""
 
-__all__ = [
-    "ACCESSIBLE",
-    "ALL",
-    "ARC_SORTED",
-    "ARC_SORTED_AND_DETERMINISTIC",
-    "COACCESSIBLE",
-    "EPSILON_FREE",
-    "NONEMPTY",
-    "TOPSORTED",
-    "TOPSORTED_AND_ACYCLIC",
-    "VALID",
-    "to_str",
-]
-
 VALID = 0x01
 NONEMPTY = 0x02  # It has an arc.
 TOPSORTED = 0x04  # No arc goes to a lower state.

@@ -10,7 +10,7 @@ import torch
 
 import asrloss.fsa as k2
 from asrloss.fsa import Fsa, RaggedTensor, fsa_properties
-from asrloss.fsa.algorithms._arc_maps import derive, derive_binary, derive_ragged, gather
+from asrloss.fsa.algorithms._arc_maps import Output
 
 CHAIN = [[0, 1, 3], [1, 2, 0], [2, 3, 0], [3, 4, -1]], [0, 4], [5]
 
@@ -37,7 +37,8 @@ def test_setting_and_deleting():
     assert [name for name, _ in fsa.named_non_tensor_attr()] == ["phones_filler", "labels_sym"]
     assert {"words", "labels_sym", "scores"} <= set(dir(fsa))
     fsa._is_repeat_token_ = torch.tensor([True, False, False, False])
-    assert derive(fsa, *CHAIN, [1, 0, -1, 3])._is_repeat_token_.tolist() == [0, 1, 0, 0]
+    chain = Output(*CHAIN, [1, 0, -1, 3]).following(fsa)
+    assert chain._is_repeat_token_.tolist() == [0, 1, 0, 0]
     del fsa._is_repeat_token_
     fsa.words = "now a note"
     del fsa.aux_labels, fsa.labels_sym
@@ -260,14 +261,14 @@ def test_gradients_are_added_in_order_and_in_double_precision():
     rng = np.random.default_rng(0)
     index, upstream = rng.integers(-1, 3, 100_000), rng.normal(size=100_000).astype(np.float32)
     values = torch.zeros(3, requires_grad=True)
-    gather(values, index).backward(torch.from_numpy(upstream))
+    k2.index_select(values, torch.from_numpy(index)).backward(torch.from_numpy(upstream))
     expected = [np.cumsum(upstream[index == i], dtype=np.float64)[-1] for i in range(3)]
     assert torch.equal(values.grad, torch.tensor(expected).float())
 
 
 def test_following_one_arc():
     fsa = decorated()
-    assert columns(derive(fsa, *CHAIN, [2, -1, 3, -1])) == {
+    assert columns(Output(*CHAIN, [2, -1, 3, -1]).following(fsa)) == {
         "scores": [4, 0, 8, 0],
         "aux_labels": [6, 0, 0, -1],
         "lm_scores": [40, 0, 80, 0],
@@ -275,11 +276,12 @@ def test_following_one_arc():
         "words": [[3], [], [], []],
     }
     fsa.convert_attr_to_ragged_("aux_labels")
-    assert derive(fsa, *CHAIN, [2, -1, 3, 3]).aux_labels.tolist() == [[6], [], [], [-1]]
+    chain = Output(*CHAIN, [2, -1, 3, 3]).following(fsa)
+    assert chain.aux_labels.tolist() == [[6], [], [], [-1]]
 
 
 def test_following_several_arcs():
-    result = derive_ragged(decorated(), *CHAIN, [0, 2, 2, 4, 6], [0, 2, 1, -1, 2, 3])
+    result = Output(*CHAIN, [0, 2, 1, -1, 2, 3], map_splits=[0, 2, 2, 4, 6]).summing(decorated())
     assert columns(result) == {
         "scores": [5, 0, 2, 12],
         "aux_labels": [[5, 6], [], [], [6]],
@@ -292,8 +294,8 @@ def test_following_several_arcs():
 def test_following_two_graphs():
     a, b = plain(), decorated()
     a.lm_scores, a.labels_sym = torch.ones(4), "first"
-    maps = [0, -1, 2, 3], [-1, 0, 1, 3]
-    result = derive_binary(a, b, *CHAIN, *maps, is_vector=False, skip=["aux_labels"])
+    output = Output(*CHAIN, [0, -1, 2, 3], extra=[-1, 0, 1, 3])
+    result = output.pairing(a, b, is_vector=False, skip=["aux_labels"])
     assert (result.labels_sym, result.phones_filler) == ("first", 9)
     assert columns(result) == {
         "scores": [1, 1, 6, 16],
@@ -302,7 +304,7 @@ def test_following_two_graphs():
         "words": [[], [1, 2], [], []],
     }
     with pytest.raises(ValueError, match="both graphs have aux_labels"):
-        derive_binary(a, b, *CHAIN, *maps, is_vector=False)
+        output.pairing(a, b, is_vector=False)
 
 
 @pytest.mark.parametrize(

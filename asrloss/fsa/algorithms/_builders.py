@@ -1,6 +1,4 @@
-"""Graphs made from labels. All their scores are 0, in float32."""
-
-from __future__ import annotations
+"""Graphs made from labels, in time linear in their size. All their scores are 0, in float32."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +11,8 @@ from asrloss.engine._runtime import native
 from asrloss.fsa._checks import name_arc
 from asrloss.fsa._fsa import Fsa
 from asrloss.fsa._validate import MAX_LABEL
+from asrloss.fsa.algorithms._arc_maps import Output, structure
 from asrloss.fsa.algorithms._epsilons import add_epsilon_self_loops
-from asrloss.fsa.algorithms._structure import Output, structure
 from asrloss.fsa.ragged._gather import rows_of, splits_of
 from asrloss.fsa.ragged._shape import Device
 from asrloss.fsa.ragged._tensor import RaggedTensor
@@ -23,13 +21,28 @@ Labels = Sequence[int] | Sequence[Sequence[int]] | torch.Tensor | RaggedTensor
 
 
 def linear_fsa(labels: Labels, device: Device | None = None) -> Fsa:
-    """The acceptor of one sequence; for a list of them or a ragged tensor, a vector."""
+    """The acceptor of one sequence of labels; for a list of them or a ragged tensor, a vector.
+
+    L labels give a chain of L + 2 states, whose last arc has label -1. All scores are 0.
+
+    >>> print(fsa.linear_fsa([4, 7]))
+    0 1 4 0.0
+    1 2 7 0.0
+    2 3 -1 0.0
+    3
+    """
     splits, values, is_vector = _rows("labels", labels, 0)
-    return _graph(Output(*native.fsa_linear(splits, values)), is_vector, device, labels)
+    return _graph(native.fsa_linear(splits, values), is_vector, device, labels)
 
 
 def linear_fsa_with_self_loops(fsas: Fsa) -> Fsa:
-    """The acceptor of each linear graph's labels but 0, with an epsilon loop on each state."""
+    """The acceptor of each linear graph's labels but 0, with an epsilon loop on each state.
+
+    Arc i of each graph must go from state i to i + 1. Scores and attributes are not kept.
+
+    >>> fsa.linear_fsa_with_self_loops(fsa.linear_fsa([4, 0, 7])).labels.tolist()
+    [0, 4, 0, 7, 0, -1]
+    """
     arcs, splits, _, is_vector = structure(fsas, "fsas")
     place = np.arange(len(arcs)) - splits[rows_of(splits)]
     strays = (arcs[:, 0] != place) | (arcs[:, 1] != place + 1)
@@ -37,12 +50,17 @@ def linear_fsa_with_self_loops(fsas: Fsa) -> Fsa:
         arc = name_arc(fsas, int(strays.argmax()))
         raise ValueError(f"fsas: {arc} is not a step of a linear graph: arc i must go to i + 1")
     kept = arcs[:, 2] > 0
-    output = Output(*native.fsa_linear(splits_of(kept)[splits], arcs[kept, 2]))
-    return add_epsilon_self_loops(_graph(output, is_vector, fsas.device, None))
+    arrays = native.fsa_linear(splits_of(kept)[splits], arcs[kept, 2])
+    return add_epsilon_self_loops(_graph(arrays, is_vector, fsas.device))
 
 
 def linear_fst(labels: Labels, aux_labels: Labels) -> Fsa:
-    """As `linear_fsa`, with an aux label for each label."""
+    """As `linear_fsa`, with an aux label for each label.
+
+    >>> graph = fsa.linear_fst([4, 7], [9, 0])
+    >>> graph.labels.tolist(), graph.aux_labels.tolist()
+    ([4, 7, -1], [9, 0, -1])
+    """
     splits, values, is_vector = _rows("labels", labels, 0)
     aux_splits, aux_values, aux_is_vector = _rows("aux_labels", aux_labels, 0)
     if is_vector != aux_is_vector or len(splits) != len(aux_splits):
@@ -52,42 +70,54 @@ def linear_fst(labels: Labels, aux_labels: Labels) -> Fsa:
         i = int((sizes != aux_sizes).argmax())
         row = f"[{i}]" if is_vector else ""
         raise ValueError(f"labels{row} has {sizes[i]} labels, but aux_labels{row} {aux_sizes[i]}")
-    fsa = _graph(Output(*native.fsa_linear(splits, values)), is_vector, None, labels)
-    fsa.aux_labels = torch.from_numpy(np.insert(aux_values, splits[1:], -1))
-    return fsa
+    outputs = np.insert(aux_values, splits[1:], -1)
+    return _graph(native.fsa_linear(splits, values), is_vector, None, labels, outputs)
 
 
 def ctc_graph(symbols: Labels, modified: bool = False, device: Device | None = None) -> Fsa:
     """A vector of transducers, each from the CTC alignments of a sequence of tokens to it.
 
-    Label 0 is the blank. If `modified`, equal neighbours need no blank between them.
+    L tokens give 2 L + 2 states. Label 0 is the blank, and no token. If `modified`, a repeated
+    token needs no blank before it. All scores are 0.
+
+    >>> graphs = fsa.ctc_graph([[1, 2]])
+    >>> asrloss.graph_score(graphs, torch.zeros(3, 1, 3)).exp()  # its alignments of 3 frames
+    tensor([5.])
     """
     splits, values, is_vector = _rows("symbols", symbols, 1)
     if not is_vector and len(values):
         raise TypeError(f"symbols must be a list of lists of tokens, not {describe(symbols)}")
     output = Output(*native.fsa_ctc_graph(splits if is_vector else splits[:1], values, modified))
-    fsa = _graph(output, True, device, symbols)
-    fsa.aux_labels = torch.from_numpy(output.extra)
-    return fsa
+    return _graph(output, True, device, symbols, output.extra)
 
 
 def ctc_topo(max_token: int, modified: bool = False, device: Device | None = None) -> Fsa:
     """The transducer from CTC alignments to tokens 1 to `max_token`.
 
     0 is the blank as a label, and epsilon as an aux label. The standard topology has about
-    `max_token`² arcs. The `modified` one, where equal neighbours need no blank, has 4 a token.
+    `max_token`² arcs. The `modified` one, where a repeated token needs no blank before it, has
+    4 arcs for each token. All scores are 0.
+
+    >>> alignment = fsa.linear_fsa([1, 1, 0, 1, 2])
+    >>> path = fsa.intersect(fsa.ctc_topo(2), alignment, treat_epsilons_specially=False)
+    >>> path.aux_labels.tolist()
+    [1, 0, 0, 1, 2, -1]
     """
     output = Output(*native.fsa_ctc_topo(integer("max_token", max_token), modified))
-    fsa = _graph(output, False, device, None)
-    fsa.aux_labels = torch.from_numpy(output.extra)
-    return fsa
+    return _graph(output, False, device, aux_labels=output.extra)
 
 
-def _graph(output: Output, is_vector: bool, device: Device | None, labels: Any) -> Fsa:
+def _graph(
+    output: Any, is_vector: bool, device: Device | None, given: Any = None, aux_labels: Any = None
+) -> Fsa:
+    """The graph of the engine's arrays; by default on the device of the labels `given`."""
     if device is None:
-        device = labels.device if isinstance(labels, torch.Tensor | RaggedTensor) else "cpu"
-    scores = torch.zeros(len(output.arcs), dtype=torch.float32, device=device)
-    return Fsa._build(*output[:3], scores, is_vector)
+        device = given.device if isinstance(given, torch.Tensor | RaggedTensor) else "cpu"
+    scores = torch.zeros(len(output[0]), dtype=torch.float32, device=device)
+    fsa = Fsa._build(*output[:3], scores, is_vector)
+    if aux_labels is not None:
+        fsa.aux_labels = torch.from_numpy(aux_labels)
+    return fsa
 
 
 def _plain(value: Any) -> Any:

@@ -1,27 +1,19 @@
-"""Intersection and composition."""
-
-from __future__ import annotations
+"""Intersection and composition, and swapping or dropping the two sides of a transducer."""
 
 from typing import Any, Literal, overload
 
 import numpy as np
 import torch
 
-from asrloss._arguments import describe
+from asrloss._arguments import choice, describe
 from asrloss.engine._runtime import native
-from asrloss.fsa._attributes import OLDER_TABLES
+from asrloss.fsa._attributes import OLDER_TABLES, gather
+from asrloss.fsa._checks import checked, name_arc
 from asrloss.fsa._fsa import Fsa
-from asrloss.fsa.algorithms._arc_maps import derive_binary, gather
-from asrloss.fsa.algorithms._sides import with_plain_outputs
-from asrloss.fsa.algorithms._structure import (
-    Output,
-    Structure,
-    arc_limit,
-    map_tensor,
-    paired,
-    structure,
-)
-from asrloss.fsa.ragged._gather import checked_index
+from asrloss.fsa._storage import Structure
+from asrloss.fsa.algorithms._arc_maps import Output, arc_limit, map_tensor, paired, structure
+from asrloss.fsa.ragged._gather import checked_index, host, rows_of, splits_of
+from asrloss.fsa.ragged._tensor import RaggedTensor
 
 WithMaps = tuple[Fsa, torch.Tensor, torch.Tensor]
 
@@ -52,16 +44,23 @@ def intersect(
     *,
     max_arcs: int | None = None,
 ) -> Fsa | WithMaps:
-    """One path for each pair of paths with the same labels, at the sum of their scores.
+    r"""One path for each pair of paths with the same labels, at the sum of their scores.
 
     The graphs need not be sorted. Vectors are paired graph by graph, and a single graph is shared.
-    The result may have dead ends, which `connect` removes.
+    The result may have dead ends, which `connect` removes. It has a state for each pair of states
+    that is reached, and the cost is linear in its size, up to a logarithm.
 
     Args:
         treat_epsilons_specially: whether label 0 reads nothing, or is a label like any other.
         ret_arc_maps: also return each arc's place in `a_fsa` and in `b_fsa`, or -1.
         max_arcs: a larger result is a ValueError. By default, about as many as the machine's
             memory can hold.
+
+    >>> choice = fsa.Fsa.from_str("0 1 5 -1.0\n0 1 6 -2.0\n1 2 -1 0.0\n2")
+    >>> print(fsa.intersect(choice, fsa.linear_fsa([6])))
+    0 1 6 -2.0
+    1 2 -1 0.0
+    2
     """
     a, b = structure(a_fsa, "a_fsa"), structure(b_fsa, "b_fsa")
     output = _match(a, b, treat_epsilons_specially, max_arcs)
@@ -99,7 +98,12 @@ def intersect_device(
 ) -> Fsa | WithMaps:
     """The vector of `a_fsas[b_to_a_map[i]]` intersected with `b_fsas[i]`; 0 is an ordinary label.
 
-    `sorted_match_a` is k2's choice of method, and changes nothing here.
+    `sorted_match_a` is k2's choice of method, and changes nothing here. The other arguments and the
+    cost are those of `intersect`.
+
+    >>> a, b = fsa.linear_fsa([[1], [2]]), fsa.linear_fsa([[2], [1], [2]])
+    >>> fsa.intersect_device(a, b, torch.tensor([1, 1, 1])).get_tot_scores(False, True)
+    tensor([0., -inf, 0.])
     """
     a, b = structure(a_fsas, "a_fsas"), structure(b_fsas, "b_fsas")
     chosen = checked_index("b_to_a_map", b_to_a_map, len(a.num_states), least=0)
@@ -126,9 +130,16 @@ def compose(
 
     Args:
         inner_labels: the name of an attribute to keep the matched labels in.
+
+    >>> both = fsa.compose(fsa.linear_fst([1, 2], [7, 0]), fsa.linear_fst([7], [9]))
+    >>> both.labels.tolist(), both.aux_labels.tolist()
+    ([1, 2, -1], [9, 0, -1])
     """
-    _check_name(inner_labels)
-    a_fsa, outputs, _ = with_plain_outputs("a_fsa", a_fsa)
+    if not isinstance(inner_labels, str | None):
+        raise TypeError(f"inner_labels must be an attribute's name, not {describe(inner_labels)}")
+    if inner_labels is not None and not _is_free(inner_labels):
+        raise ValueError(f"inner_labels cannot be {inner_labels!r}: that name is not free")
+    a_fsa, outputs, _ = _with_plain_outputs("a_fsa", a_fsa)
     a, b = structure(a_fsa), structure(b_fsa, "b_fsa")
     inverted = a.arcs.copy()
     inverted[:, 2] = outputs
@@ -144,11 +155,8 @@ def compose(
         OLDER_TABLES["aux_labels"]: b_fsa._notes.get(OLDER_TABLES[b_side]),
     }
     skip = ["aux_labels", *tables, *([inner_labels] if inner_labels else [])]
-    is_vector = a.is_vector or b.is_vector
-    result = derive_binary(
-        a_fsa, b_fsa, *output[:3], output.arc_map, output.extra, is_vector=is_vector, skip=skip
-    )
-    result.aux_labels = gather(getattr(b_fsa, b_side), output.extra)
+    result = output.pairing(a_fsa, b_fsa, a.is_vector or b.is_vector, skip)
+    result.aux_labels = gather(getattr(b_fsa, b_side), host(output.extra))
     if inner_labels is not None:
         setattr(result, inner_labels, matched)
         inner = a_fsa._notes.get("aux_labels_sym", b_fsa._notes.get("labels_sym"))
@@ -157,21 +165,12 @@ def compose(
     return result
 
 
-def _check_name(name: Any) -> None:
-    if name is None:
-        return
-    if not isinstance(name, str):
-        raise TypeError(f"inner_labels must be the name of an attribute, not {describe(name)}")
-    if name in ("", "aux_labels") or name.startswith("_") or hasattr(Fsa, name):
-        raise ValueError(f"inner_labels cannot be {name!r}: that name is not free for an attribute")
+def _is_free(name: str) -> bool:
+    return name not in ("", "aux_labels") and not name.startswith("_") and not hasattr(Fsa, name)
 
 
 def _match(
-    a: Structure,
-    b: Structure,
-    epsilon_is_special: bool,
-    max_arcs: int | None,
-    pairs: np.ndarray | None = None,
+    a: Structure, b: Structure, epsilon_is_special: bool, max_arcs: int | None, pairs: Any = None
 ) -> Output:
     if pairs is None:
         pairs = paired({"a_fsa": len(a.num_states), "b_fsa": len(b.num_states)})
@@ -181,7 +180,69 @@ def _match(
 
 
 def _deliver(a: Fsa, b: Fsa, output: Output, is_vector: bool, with_maps: bool) -> Fsa | WithMaps:
-    result = derive_binary(a, b, *output[:3], output.arc_map, output.extra, is_vector=is_vector)
+    result = output.pairing(a, b, is_vector)
     if not with_maps:
         return result
     return result, map_tensor(output.arc_map, result), map_tensor(output.extra, result)
+
+
+@overload
+def invert(fsa: Fsa, ret_arc_map: Literal[False] = False) -> Fsa: ...
+@overload
+def invert(fsa: Fsa, ret_arc_map: Literal[True]) -> tuple[Fsa, torch.Tensor]: ...
+def invert(fsa: Fsa, ret_arc_map: bool = False) -> Fsa | tuple[Fsa, torch.Tensor]:
+    """A transducer with its labels and aux labels swapped, in time linear in its size.
+
+    An arc with several aux labels becomes a chain. Its first arc has the score and attributes, and
+    the others have -1 in the arc map. A top-sorted graph stays so.
+
+    >>> inverse = fsa.invert(fsa.linear_fst([1, 2], [7, 0]))
+    >>> inverse.labels.tolist(), inverse.aux_labels.tolist()
+    ([7, 0, -1], [1, 2, -1])
+    """
+    plain, outputs, arc_map = _with_plain_outputs("fsa", fsa)
+    result = plain.clone() if plain is fsa else plain
+    result.aux_labels = torch.from_numpy(outputs)
+    result.invert_()
+    return (result, map_tensor(arc_map, fsa)) if ret_arc_map else result
+
+
+def project(fsa: Fsa, side: str = "input") -> Fsa:
+    """The acceptor of a transducer's labels (`"input"`) or of its aux labels (`"output"`).
+
+    >>> fsa.project(fsa.linear_fst([1, 2], [7, 8]), "output").labels.tolist()
+    [7, 8, -1]
+    """
+    is_output = choice("side", side, ("input", "output")) == "output"
+    is_transducer = "aux_labels" in checked("fsa", fsa)._attributes
+    result = invert(fsa) if is_output and is_transducer else fsa.clone()
+    result._attributes.pop("aux_labels", None)
+    for table in ("aux_labels_sym", OLDER_TABLES["aux_labels"]):
+        result._notes.pop(table, None)
+    return result
+
+
+def _with_plain_outputs(name: str, fsa: Fsa) -> tuple[Fsa, np.ndarray, np.ndarray]:
+    """An equivalent graph, its aux labels in a form that is valid for labels, and an arc map.
+
+    An arc with several aux labels becomes a chain, as does a final arc with any but -1.
+    """
+    if "aux_labels" not in checked(name, fsa)._attributes:
+        raise ValueError(
+            f"{name} is an acceptor, with no aux_labels; to treat it as a transducer, "
+            f"set {name}.aux_labels = {name}.labels.clone()"
+        )
+    graphs, aux = structure(fsa), fsa.aux_labels
+    final = graphs.arcs[:, 2] == -1
+    is_ragged = isinstance(aux, RaggedTensor)
+    values = host(aux.values if is_ragged else aux)
+    owners = rows_of(aux._last) if is_ragged else np.arange(len(values))
+    if (values < -1).any():
+        i = int((values < -1).argmax())
+        raise ValueError(f"{name}: {name_arc(fsa, owners[i])} has the aux label {values[i]}")
+    if not is_ragged and (values[final] <= 0).all():
+        return fsa, np.where(final, -1, np.maximum(values, 0)), owners
+    kept = values > 0
+    splits = splits_of(np.bincount(owners[kept], minlength=len(final)))
+    output = Output(*native.fsa_expand(graphs, splits, values[kept]))
+    return output.following(fsa), output.extra, output.arc_map

@@ -1,17 +1,18 @@
 """Adding and removing arcs with label 0."""
 
-from __future__ import annotations
+import math
+from typing import Literal, NamedTuple, overload
 
-from typing import Literal, overload
-
+import numpy as np
 import torch
 
 from asrloss.engine._runtime import native
+from asrloss.fsa._checks import name_arc
 from asrloss.fsa._fsa import Fsa
-from asrloss.fsa.algorithms._arc_maps import gather
-from asrloss.fsa.algorithms._epsilon_sums import EpsilonSums
-from asrloss.fsa.algorithms._marks import find_marks
-from asrloss.fsa.algorithms._structure import Output, arc_limit, host_scores, map_tensor, structure
+from asrloss.fsa.algorithms import _arc_maps
+from asrloss.fsa.algorithms._arc_maps import Output, map_tensor, structure
+from asrloss.fsa.ragged._gather import add_up, rows_of, splits_of, take
+from asrloss.fsa.ragged._tensor import RaggedTensor
 
 
 @overload
@@ -19,29 +20,48 @@ def add_epsilon_self_loops(fsa: Fsa, ret_arc_map: Literal[False] = False) -> Fsa
 @overload
 def add_epsilon_self_loops(fsa: Fsa, ret_arc_map: Literal[True]) -> tuple[Fsa, torch.Tensor]: ...
 def add_epsilon_self_loops(fsa: Fsa, ret_arc_map: bool = False) -> Fsa | tuple[Fsa, torch.Tensor]:
-    """Give each state but the final one a first arc to itself, with label 0 and score 0."""
+    """Give each state but the final one a first arc to itself, with label 0 and score 0.
+
+    The arc map has -1 for these loops. The cost is linear in states and arcs.
+
+    >>> fsa.add_epsilon_self_loops(fsa.linear_fsa([5])).labels.tolist()
+    [0, 5, 0, -1]
+    """
     output = Output(*native.fsa_add_epsilon_self_loops(structure(fsa)))
     result = output.following(fsa)
     return (result, map_tensor(output.arc_map, fsa)) if ret_arc_map else result
 
 
 def remove_epsilon_self_loops(fsa: Fsa) -> Fsa:
-    """Drop each arc with label 0 from a state to itself, whatever its score and attributes."""
+    r"""Drop each arc with label 0 from a state to itself, whatever its score and attributes.
+
+    >>> fsa.remove_epsilon_self_loops(fsa.Fsa.from_str("0 0 0\n0 1 5\n1 2 -1\n2")).labels.tolist()
+    [5, -1]
+    """
     return Output(*native.fsa_remove_epsilon_self_loops(structure(fsa))).following(fsa)
 
 
 def remove_epsilon(fsa: Fsa, *, log_semiring: bool = False, max_arcs: int | None = None) -> Fsa:
-    """A connected graph without label 0, in which each label sequence keeps its best score.
+    r"""A connected graph without label 0, in which each label sequence keeps its best score.
 
     Each new arc is an old one with the best path of epsilons before it. Floating-point attributes
     are summed along that path; integer ones, such as `aux_labels`, become ragged, without fillers.
     No cycle of epsilons may score above 0.
+
+    Each state that remains costs O(E log E) in the E epsilons that it reaches, and more within
+    their cycles. The result can have an arc for each pair of a state and an arc.
 
     Args:
         log_semiring: keep each sequence's sum over paths instead, and its gradient. Paths of
             epsilons share an arc only if their attributes agree. The cycles of epsilons through a
             state must have probability below 1, and no attributes.
         max_arcs: as for `intersect`.
+
+    >>> graph = fsa.Fsa.from_str("0 1 0 -1.0\n0 1 0 -1.0\n1 2 5 0.0\n2 3 -1 0.0\n3")
+    >>> fsa.remove_epsilon(graph).scores
+    tensor([-1., 0.])
+    >>> fsa.remove_epsilon(graph, log_semiring=True).scores  # log(2 / e)
+    tensor([-0.3069, 0.0000])
     """
     result = _remove(fsa, log_semiring, max_arcs)
     if "aux_labels" in result._attributes:
@@ -56,25 +76,107 @@ def remove_epsilon_and_add_self_loops(
 
     Args:
         remove_filler: whether attributes that become ragged lose their fillers.
+
+    >>> fsa.remove_epsilon_and_add_self_loops(fsa.linear_fsa([0, 0, 5])).labels.tolist()
+    [0, 5, 0, -1]
     """
     if (structure(fsa).arcs[:, 2] != 0).all():
         return add_epsilon_self_loops(fsa)
     if not remove_filler:
         fsa = fsa.clone()
-        for name, value in list(fsa._attributes.items()):
+        for name, value in fsa.named_tensor_attr():
             if isinstance(value, torch.Tensor) and not value.is_floating_point():
                 fsa.convert_attr_to_ragged_(name, remove_eps=False)
     return add_epsilon_self_loops(_remove(fsa, log_semiring, max_arcs))
 
 
 def _remove(fsa: Fsa, log_semiring: bool, max_arcs: int | None) -> Fsa:
-    graphs = structure(fsa)
-    most = arc_limit(max_arcs, fsa.num_arcs)
+    graphs, most = structure(fsa), _arc_maps.arc_limit(max_arcs, fsa.num_arcs)
     if not log_semiring:
-        return Output(*native.fsa_remove_epsilon(graphs, host_scores(fsa), most)).summing(fsa)
-    arrays, sums = native.fsa_remove_epsilon_log(graphs, find_marks(fsa), most)
+        arrays = native.fsa_remove_epsilon(graphs, _arc_maps.host_scores(fsa), most)
+        return Output(*arrays).summing(fsa)
+    arrays, sums = native.fsa_remove_epsilon_log(graphs, _arc_maps.find_marks(fsa), most)
     output = Output(*arrays)
     result = output.summing(fsa)
-    scores = EpsilonSums(*sums).evaluate(fsa, output.arc_splits) + gather(fsa.scores, output.extra)
+    scores = _EpsilonSums(*sums).evaluate(fsa, output.arc_splits) + take(fsa.scores, output.extra)
     result.scores = scores.to(fsa.scores.dtype)
     return result
+
+
+class _EpsilonSums(NamedTuple):
+    """The engine's plan for differentiable log-sums over paths of epsilons, cycles included.
+
+    `cpp/algorithms/algorithms.h` explains the fields.
+    """
+
+    num_nodes: int
+    edges: np.ndarray
+    nodes: np.ndarray
+    cycle_sizes: np.ndarray
+    cycle_arcs: np.ndarray
+    inner_arcs: np.ndarray
+    inner_cells: np.ndarray
+
+    def evaluate(self, fsa: Fsa, arc_splits: np.ndarray) -> torch.Tensor:
+        """float64: for each new arc, the sum over the epsilons that it takes the place of.
+
+        `arc_splits` divides the new arcs into graphs.
+        """
+        scores = fsa.scores.double()
+        spoiled = ~(scores < math.inf)
+        if not spoiled.any():
+            return self._sum(fsa, scores)
+        # One plan serves all the graphs, so NaN or +inf must go round it to stay in its own.
+        owners = rows_of(fsa._arc_splits.numpy())
+        poison = add_up(scores.masked_fill(~spoiled, 0), owners, len(arc_splits) - 1)
+        sums = self._sum(fsa, scores.masked_fill(spoiled, -math.inf))
+        return sums + take(poison, rows_of(arc_splits))
+
+    def _sum(self, fsa: Fsa, scores: torch.Tensor) -> torch.Tensor:
+        edges = self.edges[np.argsort(self.edges[:, 0], kind="stable")]
+        arcs = np.c_[edges[:, :2], np.zeros(len(edges), np.int32)]
+        weights = take(torch.cat([scores, self._sum_cycles(fsa, scores)]), edges[:, 2])
+        plan = Fsa._build(arcs, [0, len(arcs)], [self.num_nodes + 1], weights, True)
+        return take(plan.get_forward_scores(True, True), self.nodes)
+
+    def _sum_cycles(self, fsa: Fsa, scores: torch.Tensor) -> torch.Tensor:
+        """For each cell, the sum over all paths between its two states."""
+        if len(self.cycle_sizes) == 0:
+            return scores.new_zeros(0)
+        starts = splits_of(self.cycle_sizes.astype(np.int64) ** 2)
+        splits = splits_of(np.bincount(self.inner_cells, minlength=starts[-1]))
+        by_cell = self.inner_arcs[np.argsort(self.inner_cells, kind="stable")]
+        steps = RaggedTensor._from_splits(splits, take(scores, by_cell)).logsumexp()
+        cells, sums = [], []
+        for size in np.unique(self.cycle_sizes).tolist():
+            sets = np.flatnonzero(self.cycle_sizes == size)
+            cells.append((starts[sets, None] + np.arange(size * size)).ravel())
+            matrices = take(steps, cells[-1]).reshape(-1, size, size)
+            sums.append(_star(matrices, fsa, self.cycle_arcs[sets]).flatten())
+        return take(torch.cat(sums), np.argsort(np.concatenate(cells)))
+
+
+def _star(paths: torch.Tensor, fsa: Fsa, arcs: np.ndarray) -> torch.Tensor:
+    """I + A + A² + ... for a batch of matrices A, all as logarithms, so that no range is lost.
+
+    This is Kleene's algorithm. After step k, `paths` sums the paths of one arc or more that pass
+    through no state above k: those that go into k, round it any number of times, and on.
+    """
+    size = paths.shape[1]
+    for k in range(size):
+        loop = paths[:, k, k, None, None]
+        if (loop >= 0).any():
+            arc = int(arcs[int((loop >= 0).flatten().int().argmax())])
+            raise ValueError(
+                f"{name_arc(fsa, arc)} is on cycles of epsilons whose probability is 1 or more, so "
+                "their sum is infinite; remove_epsilon_self_loops drops loops that only wait"
+            )
+        rounds = -torch.log(-torch.expm1(loop))
+        paths = _add(paths, paths[:, :, k, None] + rounds + paths[:, None, k, :])
+    return _add(paths, torch.eye(size, dtype=paths.dtype, device=paths.device).log())
+
+
+def _add(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """`logaddexp`, without its NaN gradient where both are -inf."""
+    void = x.isneginf() & y.isneginf()
+    return torch.logaddexp(x.masked_fill(void, 0), y).masked_fill(void, -math.inf)

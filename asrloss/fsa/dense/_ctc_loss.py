@@ -1,7 +1,5 @@
 """k2's CTC loss, which takes any graph of alignments."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 
@@ -35,6 +33,10 @@ def ctc_loss(
 
     Returns:
         float64 for float64 `log_probs`, and otherwise float32.
+
+    >>> dense = fsa.DenseFsaVec(torch.full((1, 2, 2), 0.5).log(), torch.tensor([[0, 0, 2]]))
+    >>> fsa.ctc_loss(fsa.ctc_graph([[1]]), dense)  # -log(3 / 4)
+    tensor(0.2877)
     """
     choice("reduction", reduction, _REDUCTIONS)
     delay_penalty = scale("delay_penalty", delay_penalty)
@@ -71,7 +73,12 @@ def _starts_token(lattice: Fsa) -> torch.Tensor:
 
 
 class CtcLoss(StoredModule):
-    """`ctc_loss` as a module."""
+    """`ctc_loss` as a module, with the same arguments.
+
+    >>> dense = fsa.DenseFsaVec(torch.full((1, 2, 2), 0.5).log(), torch.tensor([[0, 0, 2]]))
+    >>> fsa.CtcLoss(output_beam=10)(fsa.ctc_graph([[1]]), dense)  # -log(3 / 4)
+    tensor(0.2877)
+    """
 
     def __init__(
         self, output_beam: float, reduction: str = "sum", use_double_scores: bool = True
@@ -89,12 +96,6 @@ class CtcLoss(StoredModule):
         delay_penalty: float = 0.0,
         target_lengths: Integers | None = None,
     ) -> torch.Tensor:
-        return ctc_loss(
-            decoding_graph,
-            dense_fsa_vec,
-            self.output_beam,
-            delay_penalty,
-            self.reduction,
-            self.use_double_scores,
-            target_lengths,
-        )
+        """The loss of each graph against its segment, reduced."""
+        settings = self.output_beam, delay_penalty, self.reduction, self.use_double_scores
+        return ctc_loss(decoding_graph, dense_fsa_vec, *settings, target_lengths)

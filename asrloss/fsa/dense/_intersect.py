@@ -1,7 +1,5 @@
 """Intersection of graphs with a network's output."""
 
-from __future__ import annotations
-
 import copy
 import operator
 from typing import Any
@@ -31,15 +29,21 @@ def intersect_dense(
     """The lattices of all the paths that take exactly their segment's frames.
 
     Their `get_tot_scores` is computed as `graph_score` does it, with no arcs. Those are built when
-    something else is asked of the result, in order of segment, frame and graph arc.
+    something else is asked of the result, in order of segment, frame and graph arc. Either
+    costs O(T E) for T frames and E arcs. The graphs may have cycles.
 
     Args:
-        a_fsas: one graph for all segments, or one for each. Label l reads column l.
+        a_fsas: one graph for all segments, or one for each. Label l reads class l.
         output_beam: unused, since nothing is pruned.
         max_states, max_arcs: building more than this is an error.
         a_to_b_map: for each graph, the index of its segment.
         seqframe_idx_name: names an attribute for each arc's row in `b_fsas.scores`.
         frame_idx_name: names an attribute for each arc's frame within its segment.
+
+    >>> dense = fsa.DenseFsaVec(torch.full((1, 2, 2), 0.5).log(), torch.tensor([[0, 0, 2]]))
+    >>> lattice = fsa.intersect_dense(fsa.ctc_graph([[1]]), dense)
+    >>> lattice.get_tot_scores(False, log_semiring=True).exp()  # 3 of the 4 alignments
+    tensor([0.7500])
     """
     search = _search(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)._replace(
         max_states=_limit("max_states", max_states, 1), max_arcs=_limit("max_arcs", max_arcs, 1)
@@ -80,6 +84,8 @@ def intersect_dense_pruned(
 ) -> Fsa:
     """The lattices that a beam search leaves; an empty graph where it finds no path.
 
+    Each frame costs the arcs that leave its active states. NaN or +inf is a ValueError.
+
     Args:
         search_beam: after each frame, keep the states that score this close to the best,
         min_active_states: but at least this many of those reached,
@@ -87,6 +93,12 @@ def intersect_dense_pruned(
         output_beam: in the end, keep the arcs on a path that scores this close to the best.
         allow_partial: if no state after the last frame has a final arc, give each one.
         a_fsas, seqframe_idx_name, frame_idx_name: as for `intersect_dense`.
+
+    >>> log_probs = torch.tensor([[[0.1, 0.8, 0.1], [0.1, 0.2, 0.7]]]).log()
+    >>> dense = fsa.DenseFsaVec(log_probs, torch.tensor([[0, 0, 2]]))
+    >>> lattice = fsa.intersect_dense_pruned(fsa.ctc_topo(2), dense, 20, 8, 30, 10000)
+    >>> fsa.shortest_path(lattice, True).aux_labels.tolist()
+    [1, 2, -1]
     """
     search = _search(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)
     _check_count(a_fsas, b_fsas)

@@ -1,7 +1,5 @@
 """Builds the arcs of the lattice of graphs against frames."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +8,8 @@ import torch
 from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
 from asrloss.fsa._fsa import Fsa
-from asrloss.fsa.algorithms._arc_maps import derive, gather
+from asrloss.fsa.algorithms._arc_maps import Output
+from asrloss.fsa.ragged._gather import take
 
 NO_LIMIT = 2**31 - 2
 
@@ -51,12 +50,12 @@ def build_lattice(graphs: Fsa, frames: Frames, search: Search) -> Fsa:
         torch.get_num_threads(),
     )
     arcs, sizes = arcs.reshape(-1, 3), np.diff(splits)
-    lattice = derive(graphs, arcs, splits, num_states, arc_map, is_vector=True).to(frames.device)
+    lattice = Output(arcs, splits, num_states, arc_map).following(graphs, True).to(frames.device)
 
-    _, length, columns = scores.shape
+    _, length, classes = scores.shape
     firsts = np.array([sequence * length + start for sequence, start, _ in frames.rows], np.int64)
-    entries = (np.repeat(firsts, sizes) + times) * columns + arcs[:, 2]
-    emitted = gather(scores.reshape(-1), np.where(arcs[:, 2] < 0, -1, entries))
+    entries = (np.repeat(firsts, sizes) + times) * classes + arcs[:, 2]
+    emitted = take(scores.reshape(-1), np.where(arcs[:, 2] < 0, -1, entries))
     lattice.scores = lattice.scores + emitted.to(frames.device)
 
     if search.frame_idx_name is not None:

@@ -13,11 +13,11 @@ from asrloss._arguments import describe
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames
 from asrloss.engine._segments import Segments
-from asrloss.fsa.algorithms._arc_maps import gather
+from asrloss.fsa.ragged._gather import take
 
 
 class DenseFsaVec:
-    """One dense graph for each segment: a state per frame, and an arc per column.
+    """One dense graph for each segment: a state per frame, and an arc per class.
 
     Args:
         log_probs: (N, T, C), in any floating-point type; normalised or not. It is not copied, so
@@ -25,6 +25,10 @@ class DenseFsaVec:
         supervision_segments: integer rows of (sequence, start, length), in any order. They may
             overlap.
         allow_truncate: by how many frames a segment may pass T. Such a segment is clipped.
+
+    >>> dense = fsa.DenseFsaVec(torch.zeros(2, 9, 5), torch.tensor([[0, 0, 9], [1, 2, 4]]))
+    >>> dense.dim0(), dense.duration.tolist()
+    (2, [9, 4])
     """
 
     @eager
@@ -82,7 +86,7 @@ class DenseFsaVec:
 
     @property
     def scores(self) -> torch.Tensor:
-        """A differentiable copy in k2's layout, where label l has column l + 1.
+        """A differentiable copy in k2's layout, where label l has index l + 1.
 
         Each segment has a row per frame, and then one that allows only label -1.
         """
@@ -91,7 +95,7 @@ class DenseFsaVec:
         spans = [np.r_[np.arange(size) + n * length + start, -1] for n, start, size in frames.rows]
         rows = np.concatenate([np.zeros(0, np.int64), *spans])
         last = torch.from_numpy(rows < 0)[:, None]
-        values = gather(frames.scores.reshape(sequences * length, columns), rows)
+        values = take(frames.scores.reshape(sequences * length, columns), rows)
         ends = values.new_zeros(len(rows), 1).masked_fill(~last, -math.inf)
         return torch.cat([ends, values.masked_fill(last, -math.inf)], 1).to(self.device)
 
@@ -101,9 +105,11 @@ class DenseFsaVec:
         return self._checked.device
 
     def is_cpu(self) -> bool:
+        """Whether `device` is the CPU."""
         return self.device.type == "cpu"
 
     def is_cuda(self) -> bool:
+        """Whether `device` is a GPU."""
         return self.device.type == "cuda"
 
     def to(self, device: torch.device | str) -> DenseFsaVec:
@@ -119,4 +125,4 @@ class DenseFsaVec:
         return DenseFsaVec, (frames.scores.to(self.device), rows)
 
     def __repr__(self) -> str:
-        return f"DenseFsaVec({self.dim0()} segments, {self._checked.columns} columns)"
+        return f"DenseFsaVec({self.dim0()} segments, {self._checked.columns} classes)"

@@ -33,6 +33,10 @@ class SymbolTable(Generic[Symbol]):
 
     Args:
         eps: the symbol of label 0.
+
+    >>> words = fsa.SymbolTable.from_str("yes 1\\nno 2")
+    >>> words["no"], words[1], words[0], words.add("maybe")
+    (2, 'yes', '<eps>', 3)
     """
 
     def __init__(self, *, eps: Hashable = "<eps>") -> None:
@@ -117,8 +121,7 @@ class SymbolTable(Generic[Symbol]):
                 raise ValueError(f"{symbol!r} is {self[symbol]} in one table, {label} in the other")
         return merged
 
-    def __getitem__(self, item: Any) -> Any:
-        return self.get(item)
+    __getitem__ = get
 
     def __contains__(self, item: Any) -> bool:
         item = self._spelling(_key(item))

@@ -4,8 +4,7 @@ Each of the two is the other's derivative. Sums are taken on the host, in double
 the order of the rows, because the atomic additions of a GPU differ from run to run.
 """
 
-from __future__ import annotations
-
+import operator
 from typing import Any
 
 import numpy as np
@@ -40,6 +39,13 @@ def checked_index(name: str, values: Any, size: int, least: int = -1) -> np.ndar
     return index
 
 
+def position(i: Any, count: int, what: str) -> int:
+    """The `i` of a caller's `sequence[i]`, which may count from the end."""
+    if not -count <= operator.index(i) < count:
+        raise IndexError(f"index {i} is out of range for {count} {what}")
+    return int(i) % count
+
+
 def splits_of(sizes: Any) -> np.ndarray:
     """Where each row starts, and where the last one ends."""
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
@@ -58,10 +64,10 @@ def select_rows(splits: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.nd
     return chosen, np.repeat(starts - chosen[:-1], sizes) + np.arange(chosen[-1])
 
 
-def take(values: torch.Tensor, index: np.ndarray, filler: float = 0) -> torch.Tensor:
+def take(values: torch.Tensor, index: Any, filler: float = 0) -> torch.Tensor:
     """`values[index]`, with `filler` where the index is -1."""
     refuse_transforms()
-    return _Take.apply(values, index, filler)
+    return _Take.apply(values, host(index), filler)
 
 
 def add_up(values: torch.Tensor, rows: np.ndarray, count: int) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import operator
 import re
@@ -12,7 +13,14 @@ import numpy as np
 import torch
 
 from asrloss._arguments import check_format, describe
-from asrloss.fsa.ragged._gather import checked_index, integers, rows_of, select_rows, splits_of
+from asrloss.fsa.ragged._gather import (
+    checked_index,
+    integers,
+    position,
+    rows_of,
+    select_rows,
+    splits_of,
+)
 
 Device = torch.device | str | int
 
@@ -22,8 +30,15 @@ _STATE_VERSION = 1
 class RaggedShape:
     """How the elements of a ragged tensor are grouped. It never changes.
 
+    Axis 0 counts the rows, and the last axis the elements. Each axis after the first is described
+    by its row splits, the offsets at which its lists start.
+
     Args:
-        s: text such as `"[ [x x] [] [x] ]"`.
+        s: nested brackets, with an `x` for each element.
+
+    >>> shape = fsa.RaggedShape("[ [x x] [] [x] ]")
+    >>> shape.row_splits(1).tolist(), shape.row_ids(1).tolist()
+    ([0, 2, 2, 3], [0, 0, 2])
     """
 
     # One array for each axis after the first. They stay on the host, whatever the device.
@@ -44,7 +59,11 @@ class RaggedShape:
 
     @staticmethod
     def regular_ragged_shape(dim0: int, dim1: int) -> RaggedShape:
-        """The shape of `dim0` rows of `dim1` elements each."""
+        """The shape of `dim0` rows of `dim1` elements each.
+
+        >>> fsa.ragged.regular_ragged_shape(2, 3)
+        [ [ x x x ] [ x x x ] ]
+        """
         if min(operator.index(dim0), operator.index(dim1)) < 0:
             raise ValueError(f"dim0 and dim1 must not be negative, but are {dim0} and {dim1}")
         return RaggedShape._make([np.arange(dim0 + 1, dtype=np.int64) * int(dim1)])
@@ -120,13 +139,11 @@ class RaggedShape:
         On axis 0, -1 gives an empty row. On the others an item stays in its own list, so the
         lists must come in order.
         """
-        shape, elements = self._index(axis, indexes)
+        shape, elements = self._select(axis, self._positions(axis, indexes))
         return shape, self._tensor(elements) if need_value_indexes else None
 
-    def _index(self, axis: int, indexes: Any) -> tuple[RaggedShape, np.ndarray]:
-        axis = self._axis(axis, 0)
-        chosen = checked_index("indexes", indexes, self.tot_size(axis), 0 if axis else -1)
-        return self._select(axis, chosen)
+    def _positions(self, axis: int, indexes: Any) -> np.ndarray:
+        return checked_index("indexes", indexes, self.tot_size(axis), 0 if axis else -1)
 
     def _select(self, axis: int, chosen: np.ndarray) -> tuple[RaggedShape, np.ndarray]:
         result = self._splits[:axis]
@@ -152,11 +169,6 @@ class RaggedShape:
             begin, end = int(splits[begin]), int(splits[end])
         return self._make(result, self._device), slice(begin, end)
 
-    def _row(self, i: int) -> int:
-        if not -self.dim0 <= operator.index(i) < self.dim0:
-            raise IndexError(f"index {i} is out of range for {self.dim0} rows")
-        return int(i) % self.dim0
-
     def _axis(self, axis: int, least: int, spare: int = 0, name: str = "axis") -> int:
         most = self.num_axes - 1 - spare
         if not least <= operator.index(axis) <= most:
@@ -172,7 +184,7 @@ class RaggedShape:
         return items
 
     def __getitem__(self, i: int) -> RaggedShape:
-        i = self._row(i)
+        i = position(i, self.dim0, "rows")
         return self._range(0, i, i + 1)[0].remove_axis(0)
 
     def __eq__(self, other: object) -> bool:
@@ -198,10 +210,7 @@ class RaggedShape:
 
 def from_row_splits(layers: Any) -> RaggedShape:
     """A checked shape from the row splits of each axis after the first."""
-    shape = create_ragged_shape2(layers[0])
-    for splits in layers[1:]:
-        shape = shape.compose(create_ragged_shape2(splits))
-    return shape
+    return functools.reduce(RaggedShape.compose, map(create_ragged_shape2, layers))
 
 
 def create_ragged_shape2(
@@ -209,7 +218,16 @@ def create_ragged_shape2(
     row_ids: torch.Tensor | None = None,
     cached_tot_size: int = -1,
 ) -> RaggedShape:
-    """A shape of two axes, from where its rows start or from the row of each element."""
+    """A shape of two axes, from where its rows start or from the row of each element.
+
+    Args:
+        row_splits: (num_rows + 1,) integers that start at 0 and never decrease.
+        row_ids: (num_elements,) integers that never decrease. If both are given they must agree.
+        cached_tot_size: the number of elements, which is only checked; or -1.
+
+    >>> fsa.ragged.create_ragged_shape2(torch.tensor([0, 2, 2, 3]))
+    [ [ x x ] [ ] [ x ] ]
+    """
     if row_splits is None and row_ids is None:
         raise ValueError("row_splits or row_ids must be given")
     rows = None if row_ids is None else integers("row_ids", row_ids)

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from asrloss._arguments import check_format, choice, describe
-from asrloss.fsa.ragged import _rows as rows
-from asrloss.fsa.ragged._gather import checked_index, host, rows_of, splits_of, take
+from asrloss.fsa.ragged._gather import add_up, host, position, rows_of, splits_of, take
 from asrloss.fsa.ragged._shape import Device, RaggedShape, flatten, from_row_splits, parse_nested
 
 _STATE_VERSION = 1
@@ -23,6 +22,14 @@ class RaggedTensor:
     `RaggedTensor(data, dtype=None, device=None)` takes nested lists, text such as
     `"[ [1 2] [3] ]"`, or a tensor of two or more axes. Whole numbers are int32 by default, and
     others float32. `RaggedTensor(shape, value)` keeps the 1-D tensor `value` itself as `values`.
+
+    Reductions such as `sum` give one value for each innermost list.
+
+    >>> rows = fsa.RaggedTensor([[1, 2], [], [3]])
+    >>> rows.values.tolist(), rows.shape
+    ([1, 2, 3], [ [ x x ] [ ] [ x ] ])
+    >>> rows.sum().tolist()
+    [3, 0, 3]
     """
 
     def __init__(
@@ -73,34 +80,42 @@ class RaggedTensor:
 
     @property
     def shape(self) -> RaggedShape:
+        """How `values` are grouped."""
         return self._shape
 
     @property
     def dim0(self) -> int:
+        """The number of rows."""
         return self._shape.dim0
 
     @property
     def num_axes(self) -> int:
+        """The depth of the nesting: at least 2."""
         return self._shape.num_axes
 
     @property
     def dtype(self) -> torch.dtype:
+        """The type of `values`."""
         return self._values.dtype
 
     @property
     def device(self) -> torch.device:
+        """Where `values` are."""
         return self._values.device
 
     @property
     def is_cuda(self) -> bool:
+        """Whether `values` are on a GPU."""
         return self._values.is_cuda
 
     @property
     def grad(self) -> torch.Tensor | None:
+        """The gradient of `values`."""
         return self._values.grad
 
     @property
     def requires_grad(self) -> bool:
+        """Whether autograd records operations on `values`."""
         return self._values.requires_grad
 
     @requires_grad.setter
@@ -108,16 +123,20 @@ class RaggedTensor:
         self.requires_grad_(value)
 
     def requires_grad_(self, requires_grad: bool = True) -> RaggedTensor:
+        """Set `requires_grad`, and return this tensor."""
         self._values.requires_grad_(requires_grad)
         return self
 
     def numel(self) -> int:
+        """The number of elements."""
         return len(self._values)
 
     def tot_size(self, axis: int) -> int:
+        """The number of items on `axis`, over all the lists that hold them."""
         return self._shape.tot_size(axis)
 
     def tolist(self) -> list[Any]:
+        """The elements as nested Python lists."""
         return self._shape._nest(self._values.tolist())
 
     def to(
@@ -130,9 +149,11 @@ class RaggedTensor:
         return self if values is self._values else RaggedTensor(self._shape, values)
 
     def clone(self) -> RaggedTensor:
+        """A copy, whose gradients flow back to this tensor."""
         return RaggedTensor(self._shape, self._values.clone())
 
     def detach(self) -> RaggedTensor:
+        """A tensor that shares `values`, but not their gradient."""
         return RaggedTensor(self._shape, self._values.detach())
 
     def index(self, indexes: Any, axis: int = 0, need_value_indexes: bool = False) -> Any:
@@ -142,9 +163,9 @@ class RaggedTensor:
         result alone is returned.
         """
         if isinstance(indexes, RaggedTensor):
-            chosen = self._rows(checked_index("indexes", indexes.values, self.dim0))
+            chosen = self._rows(self._shape._positions(0, indexes.values))
             return RaggedTensor(indexes.shape.compose(chosen.shape), chosen.values)
-        shape, elements = self._shape._index(axis, indexes)
+        shape, elements = self._shape._select(axis, self._shape._positions(axis, indexes))
         result = RaggedTensor(shape, take(self._values, elements))
         return result, shape._tensor(elements) if need_value_indexes else None
 
@@ -165,9 +186,11 @@ class RaggedTensor:
         return RaggedTensor(self._shape.remove_axis(self._shape._axis(axis, 0, 1)), self._values)
 
     def remove_values_leq(self, cutoff: float) -> RaggedTensor:
+        """The same lists, with only the elements above `cutoff`."""
         return self._without(self._values <= cutoff)
 
     def remove_values_eq(self, target: float) -> RaggedTensor:
+        """The same lists, without the elements that equal `target`."""
         return self._without(self._values == target)
 
     def _without(self, dropped: torch.Tensor) -> RaggedTensor:
@@ -180,29 +203,72 @@ class RaggedTensor:
         return self._shape._splits[-1]
 
     def sum(self, initial_value: float = 0) -> torch.Tensor:
-        """The sum of each innermost list."""
-        return rows.total(self._last, self._values) + initial_value
+        """The sum of each innermost list and `initial_value`."""
+        return self._sums(self._values) + initial_value
 
-    def logsumexp(self, initial_value: float = -math.inf) -> torch.Tensor:
-        """The log-sum of each innermost list. Where it is -inf, its gradient is zero."""
-        return rows.logsumexp(self._last, self._floats("logsumexp"), initial_value)
+    def _sums(self, values: torch.Tensor) -> torch.Tensor:
+        return add_up(values, rows_of(self._last), len(self._last) - 1)
+
+    def _spread(self, per_list: torch.Tensor) -> torch.Tensor:
+        """For each element, the value of its innermost list."""
+        return take(per_list, rows_of(self._last))
 
     def max(self, initial_value: float | None = None) -> torch.Tensor:
         """The largest of each innermost list and `initial_value`."""
-        return take(self._values, *rows.extreme(self._last, self._values, initial_value, True))
+        return take(self._values, *self._extreme("amax", initial_value))
 
     def min(self, initial_value: float | None = None) -> torch.Tensor:
         """The smallest of each innermost list and `initial_value`."""
-        return take(self._values, *rows.extreme(self._last, self._values, initial_value, False))
+        return take(self._values, *self._extreme("amin", initial_value))
 
     def argmax(self, initial_value: float | None = None) -> torch.Tensor:
         """Where in `values` each `max` last occurs; -1 if it is not in the list."""
-        return self._shape._tensor(rows.extreme(self._last, self._values, initial_value, True)[0])
+        return self._shape._tensor(self._extreme("amax", initial_value)[0])
+
+    def _extreme(self, kind: str, initial: float | None) -> tuple[np.ndarray, float]:
+        """Each list's last extreme element, or -1 if `initial` beats them all; and `initial`."""
+        rows, values = torch.from_numpy(rows_of(self._last)), self._values.detach().cpu()
+        if initial is None and values.is_floating_point():
+            initial = -math.inf if kind == "amax" else math.inf
+        elif initial is None:
+            initial = torch.iinfo(self.dtype).min if kind == "amax" else torch.iinfo(self.dtype).max
+        best = values.new_full((len(self._last) - 1,), initial)
+        best.scatter_reduce_(0, rows, values, kind)
+        winners = ((values == best[rows]) | values.isnan()).nonzero()[:, 0]
+        positions = rows.new_full(best.shape, -1).scatter_reduce_(0, rows[winners], winners, "amax")
+        return positions.numpy(), initial
+
+    def logsumexp(self, initial_value: float = -math.inf) -> torch.Tensor:
+        """The log-sum of each innermost list. Where it is -inf, its gradient is zero."""
+        peak, rest, void = self._log_sums(self._floats("logsumexp"))
+        sums = (peak + rest).masked_fill(void, -math.inf)
+        return (
+            sums if initial_value == -math.inf else sums.logaddexp(sums.new_tensor(initial_value))
+        )
 
     def normalize(self, use_log: bool) -> RaggedTensor:
-        """Each innermost list scaled to sum to one, or with `use_log` shifted to log-sum to 0."""
-        values = rows.normalize(self._last, self._floats("normalize"), use_log)
-        return RaggedTensor(self._shape, values)
+        """Each innermost list scaled to sum to one, or with `use_log` shifted to log-sum to 0.
+
+        A list with no mass stays as it is, and has no gradient.
+        """
+        values = self._floats("normalize")
+        if use_log:
+            peak, rest, void = self._log_sums(values)
+            result = values - self._spread(peak) - self._spread(rest)
+        else:
+            mass = self._sums(values)
+            void = mass == 0
+            result = values / self._spread(mass.masked_fill(void, 1))
+        return RaggedTensor(self._shape, torch.where(self._spread(void), values.detach(), result))
+
+    def _log_sums(self, values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Each list's peak, the log of its sum relative to that, and whether it has no mass."""
+        peak = self.max().detach()
+        void = peak == -math.inf
+        peak = peak.masked_fill(peak.isinf(), 0)
+        mass = self._sums((values - self._spread(peak)).exp())
+        # The logarithm of 0 would put NaN in the gradient.
+        return peak, mass.masked_fill(void, 1).log(), void
 
     def _floats(self, action: str) -> torch.Tensor:
         if not self._values.is_floating_point():
@@ -214,22 +280,25 @@ class RaggedTensor:
         count = len(self._last) - 1
         if not isinstance(value, torch.Tensor) or value.shape != (count,):
             raise ValueError(f"value must be a tensor of shape ({count},), not {describe(value)}")
-        added = take(value.to(self.device), rows_of(self._last))
-        return RaggedTensor(self._shape, self._values + alpha * added)
+        return RaggedTensor(self._shape, self._values + alpha * self._spread(value.to(self.device)))
 
     def pad(self, mode: str, padding_value: float) -> torch.Tensor:
         """A matrix, padded with a "constant" or, in "replicate" mode, each row's last element."""
         replicate = choice("mode", mode, ("constant", "replicate")) == "replicate"
         if self.num_axes != 2:
             raise ValueError(f"pad needs two axes, not {self.num_axes}")
-        positions = rows.padded_positions(self._last, replicate)
+        starts, ends = self._last[:-1, None], self._last[1:, None]
+        positions = starts + np.arange(self._shape.max_size(1))
+        padding = np.where(ends > starts, ends - 1, -1) if replicate else -1
+        positions = np.where(positions < ends, positions, padding)
         return take(self._values, positions.ravel(), padding_value).reshape(positions.shape)
 
     def sort_(
         self, descending: bool = False, need_new2old_indexes: bool = False
     ) -> torch.Tensor | None:
         """Sort each innermost list, stably; on request, return each element's old position."""
-        order = rows.sorted_order(self._last, self._values, descending)
+        order = self._values.detach().cpu().argsort(descending=descending, stable=True).numpy()
+        order = order[np.argsort(rows_of(self._last)[order], kind="stable")]
         if self.requires_grad:
             self._values = take(self._values, order)
         else:
@@ -246,7 +315,14 @@ class RaggedTensor:
         if self.num_axes > 3:
             raise ValueError(f"unique needs two or three axes, not {self.num_axes}")
         groups = self._shape._splits[0] if self.num_axes == 3 else np.array([0, self.dim0])
-        groups, kept, repeats = rows.distinct(groups, self._last, self._values)
+        items, bounds, group_of = self._values.tolist(), self._last.tolist(), rows_of(groups)
+        seen: dict[tuple[int, ...], int] = {}
+        firsts = [
+            seen.setdefault((group, *items[bounds[row] : bounds[row + 1]]), row)
+            for row, group in enumerate(group_of.tolist())
+        ]
+        kept, repeats = np.unique(host(firsts), return_counts=True)
+        groups = np.searchsorted(kept, groups)
         return (
             self.index(kept, self.num_axes - 2)[0],
             self._from_splits(groups, self._shape._tensor(repeats)) if need_num_repeats else None,
@@ -255,7 +331,12 @@ class RaggedTensor:
 
     @staticmethod
     def cat(srcs: Sequence[RaggedTensor], axis: int = 0) -> RaggedTensor:
-        """Put the rows one after another (`axis=0`), or join those of equal number (`axis=1`)."""
+        """Put the rows one after another (`axis=0`), or join those of equal number (`axis=1`).
+
+        >>> rows = fsa.RaggedTensor([[1, 2], [3]])
+        >>> fsa.ragged.cat([rows, rows], axis=1).tolist()
+        [[1, 2, 1, 2], [3, 3]]
+        """
         if axis not in (0, 1):
             raise ValueError(f"axis must be 0 or 1, not {axis!r}")
         if len(srcs) == 0:
@@ -286,7 +367,7 @@ class RaggedTensor:
             return self._rows(host(span))
         if isinstance(key, list) or getattr(key, "ndim", 0) > 0:
             return self.index(key)[0]
-        i = self._shape._row(key)
+        i = position(key, self.dim0, "rows")
         row = self.arange(0, i, i + 1)
         return row._values if self.num_axes == 2 else row.remove_axis(0)
 
@@ -306,7 +387,7 @@ class RaggedTensor:
         return f"RaggedTensor({self.tolist()}{device}, dtype={self.dtype})"
 
     def __getstate__(self) -> dict[str, Any]:
-        splits = [self._shape.row_splits(axis) for axis in range(1, self.num_axes)]
+        splits = list(map(self._shape._tensor, self._shape._splits))
         return {"version": _STATE_VERSION, "row_splits": splits, "values": storable(self._values)}
 
     def __setstate__(self, state: dict[str, Any] | tuple[Any, ...]) -> None:

@@ -1,25 +1,90 @@
 """Reads graphs from text, in the forms of k2 and OpenFst."""
 
+import os
 import re
-from collections.abc import Callable, Mapping
-from typing import NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
+import torch
 
-from asrloss._arguments import quote
-from asrloss._text import parse_number, split_fields
+from asrloss._arguments import describe, integer, quote
+from asrloss._text import StrPath, iter_blocks, parse_number, split_fields, split_lines
 from asrloss.fsa._validate import MAX_LABEL, check_arcs, state_limit
 from asrloss.fsa.io._fields import Rows
-from asrloss.fsa.io._formats import Graph
-from asrloss.fsa.io._symbols import SymbolTable
+from asrloss.fsa.io._symbols import SymbolTable, Table, as_table
+from asrloss.fsa.ragged._tensor import RaggedTensor
 
-LIST = re.compile(r"\[([-0-9 \t]*)\]")
+_LIST = re.compile(r"\[([-0-9 \t]*)\]")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _TABLES = ("labels_sym", "aux_labels_sym")
 _NO_LABEL = -2
+_MAX_AUX_LABELS = 1000
 
 
-class Parser:
+def read(
+    s: StrPath,
+    acceptor: bool | None,
+    num_aux_labels: int | None,
+    aux_label_names: Sequence[str] | None,
+    ragged_label_names: Sequence[str],
+    openfst: bool,
+    given_tables: Mapping[str, Table | None],
+    encoding: str | None,
+) -> tuple[np.ndarray, int, np.ndarray, dict[str, Any]]:
+    """The arcs, number of states, scores and attributes, for the arguments of `Fsa.from_str`."""
+    ragged = _names("ragged_label_names", ragged_label_names)
+    plain = None if aux_label_names is None else _names("aux_label_names", aux_label_names)
+    counts = {}  # the number of aux labels, by the argument that gives it
+    if acceptor is not None:
+        if not isinstance(acceptor, bool):
+            raise TypeError(f"acceptor must be True, False or None, not {acceptor!r}")
+        counts[f"{acceptor=}"] = int(not acceptor)
+    if num_aux_labels is not None:
+        counts[f"{num_aux_labels=}"] = integer("num_aux_labels", num_aux_labels)
+        if num_aux_labels > _MAX_AUX_LABELS:
+            raise ValueError(f"{num_aux_labels=} is above the limit of {_MAX_AUX_LABELS}")
+    if plain is not None:
+        counts[f"{aux_label_names=}"] = len(plain)
+    if len(set(counts.values())) > 1:
+        raise ValueError(" contradicts ".join(counts))
+    if isinstance(s, str):
+        text, prefix = "\n".join(split_lines(s)), ""
+    elif isinstance(s, os.PathLike):
+        text = "\n".join(block for _, block in iter_blocks(s, encoding))
+        prefix = f"{os.fspath(s)}, "
+    else:
+        raise TypeError(f"s must be text or a pathlib.Path, not {type(s).__name__}")
+
+    tables = {k: as_table(k, t, encoding) for k, t in given_tables.items() if t is not None}
+    num_aux = next(iter(counts.values()), 1 if "aux_labels_sym" in tables else None)
+    if num_aux == 0 and "aux_labels_sym" in tables:
+        raise ValueError(f"{next(iter(counts))} contradicts aux_labels_sym")
+    if num_aux is None and not ragged and not tables and _LIST.search(text):
+        ragged = ["aux_labels"]
+    parser = _Parser(text, prefix, openfst, len(ragged), tables)
+    arcs, num_states, scores, lists = parser.parse(num_aux)
+    if plain is None:
+        plain = [f"aux_labels{i + 1 if i else ''}" for i in range(arcs.shape[1] - 3)]
+    if len({"labels", "scores", *plain, *ragged}) != 2 + len(plain) + len(ragged):
+        raise ValueError(
+            f"{prefix}each column needs a name of its own, but they are {plain + ragged}; "
+            "see aux_label_names and ragged_label_names"
+        )
+    with torch.inference_mode(False):
+        values = [*(torch.from_numpy(c.copy()) for c in arcs.T[3:]), *map(RaggedTensor, lists)]
+    if "aux_labels_sym" in tables:
+        tables[f"{plain[0]}_sym"] = tables.pop("aux_labels_sym")
+    return arcs[:, :3], num_states, scores, dict(zip(plain + ragged, values, strict=True)) | tables
+
+
+def _names(argument: str, names: Any) -> list[str]:
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{argument} must be a list of strings, not {describe(names)}")
+    return list(names)
+
+
+class _Parser:
     """Reads one graph a column at a time. `rows` is always an array of places among the lines.
 
     Args:
@@ -38,29 +103,28 @@ class Parser:
         self.prefix, self.openfst, self.num_lists, self.tables = prefix, openfst, num_lists, tables
         # By line number: how many fields come before the lists, and their labels.
         self.lists: dict[int, tuple[int, list[list[int]]]] = {}
-        if (num_lists or not tables) and LIST.search(text):
+        if (num_lists or not tables) and _LIST.search(text):
             text = "\n".join(map(self._take_lists, enumerate(text.split("\n"), 1)))
         self.text = Rows(text)
         self.whole = np.array([_whole(name) for name in self.text.names], np.int64)
 
-    def parse(self, num_aux: int | None) -> Graph:
-        """The graph, whose arcs have `num_aux` aux labels, or as many as the columns show."""
+    def parse(self, num_aux: int | None) -> tuple[np.ndarray, int, np.ndarray, list[Any]]:
+        """The arcs, in order of their source; the number of states; the scores; and the lists.
+
+        An arc is its source, destination and label, and then `num_aux` aux labels, or as many as
+        the text shows. The lists are each arc's labels, for each ragged attribute.
+        """
         widths = self.text.widths
         if not len(widths):
             arcs = np.zeros((0, 3 + (num_aux or 0)), np.int32)
-            lists: list[list[list[int]]] = [[]] * self.num_lists
-            return Graph(arcs[:, :3], 0, np.zeros(0, np.float32), arcs[:, 3:], lists)
+            return arcs, 0, np.zeros(0, np.float32), [[]] * self.num_lists
         start = self._states(np.array([0]), 0)[0]
         rows, finals = np.flatnonzero(widths > 2), np.flatnonzero(widths <= 2)
         num_aux = self._count_aux_labels(rows) if num_aux is None else num_aux
         kind = {0: "an acceptor", 1: "a transducer"}.get(num_aux, f"num_aux_labels={num_aux}")
-        self._refuse(
-            rows,
-            ~np.isin(widths[rows] - num_aux, (3, 4)),
-            lambda fields: (
-                f"an arc of {kind} has {3 + num_aux} or {4 + num_aux} fields, not {len(fields)}"
-            ),
-        )
+        cause = f"an arc of {kind} has {3 + num_aux} or {4 + num_aux} fields"
+        misfits = ~np.isin(widths[rows] - num_aux, (3, 4))
+        self._refuse(rows, misfits, lambda f: f"{cause}, not {len(f)}")
         by_arc = self._lists_of(rows, num_aux)
         arcs = np.empty((len(rows), 3 + num_aux), np.int32)
         for column in range(3 + num_aux if len(rows) else 0):
@@ -80,25 +144,21 @@ class Parser:
             ends[:] = np.where(ends == start, 0, np.where(ends == 0, start, ends))
         else:
             final = self._final_state(finals)
-            check_arcs(arcs[:, :3], final, lambda i: self._place(self.text.lines[rows[i]]))
+            check_arcs(
+                arcs[:, :3], final, lambda i: f"{self.prefix}line {self.text.lines[rows[i]]}"
+            )
 
         order = np.argsort(arcs[:, 0], kind="stable")
         lists = [[by_arc[i][k] for i in order] for k in range(self.num_lists)]
-        arcs = arcs[order]
-        return Graph(arcs[:, :3], final + 1, scores[order].astype(np.float32), arcs[:, 3:], lists)
-
-    def _place(self, line: int) -> str:
-        return f"{self.prefix}line {line}"
+        return arcs[order], final + 1, scores[order].astype(np.float32), lists
 
     def _fail(self, line: int, cause: str) -> NoReturn:
-        raise ValueError(f"{self._place(line)}: {cause}")
+        raise ValueError(f"{self.prefix}line {line}: {cause}")
 
-    def _refuse(
-        self, rows: np.ndarray, broken: np.ndarray, cause: Callable[[list[str]], str]
-    ) -> None:
-        """Fail at the first broken row, with the cause that its fields give."""
-        if broken.any():
-            row = rows[broken.argmax()]
+    def _refuse(self, rows: np.ndarray, bad: np.ndarray, cause: Callable[[list[str]], str]) -> None:
+        """Fail at the first bad row, with the cause that its fields give."""
+        if bad.any():
+            row = rows[bad.argmax()]
             self._fail(self.text.lines[row], cause(self.text[row]))
 
     def _ids(self, rows: np.ndarray, column: int) -> np.ndarray:
@@ -109,14 +169,11 @@ class Parser:
         is_name = not self.prefix and len(self.text.ids) == 1
         hint = "; to read a file, pass a pathlib.Path" if is_name else ""
         self._refuse(rows, states < 0, lambda f: f"{quote(f[column])} is not a state number{hint}")
-        self._refuse(
-            rows,
-            states > limit,
-            lambda fields: (
-                f"state {fields[column]} is too large for a graph of this size (the limit is "
-                f"{limit}); number the states from 0 without gaps"
-            ),
+        cause = (
+            f"is too large for a graph of this size (the limit is {limit}); "
+            "number the states from 0 without gaps"
         )
+        self._refuse(rows, states > limit, lambda f: f"state {f[column]} {cause}")
         return states
 
     def _labels(self, rows: np.ndarray, column: int) -> np.ndarray:
@@ -140,20 +197,17 @@ class Parser:
         weighted, scores = rows[has_weight], np.zeros(len(rows))
         values = self.text.numbers[self._ids(weighted, column)]
         values = 0.0 - values if self.openfst else values
+        unreadable, infinite = np.isnan(values), values > _FLOAT32_MAX
+        self._refuse(weighted, unreadable, lambda f: f"weight {quote(f[column])} is not a number")
         self._refuse(
-            weighted, np.isnan(values), lambda f: f"weight {quote(f[column])} is not a number"
-        )
-        self._refuse(
-            weighted,
-            values > _FLOAT32_MAX,
-            lambda fields: f"weight {quote(fields[column])} would be a score of +inf",
+            weighted, infinite, lambda f: f"weight {quote(f[column])} would be a score of +inf"
         )
         scores[has_weight] = np.where(values >= -_FLOAT32_MAX, values, -np.inf)
         return scores
 
     def _take_lists(self, numbered: tuple[int, str]) -> str:
         line, text = numbered
-        parts = LIST.split(text)
+        parts = _LIST.split(text)
         if len(parts) > 1:
             before = len(split_fields(parts[0]))
             if before < 3:
@@ -220,14 +274,11 @@ class Parser:
             cause = "the text ends without a line that holds the final state alone"
             self._fail(self.text.lines[-1], cause)
         state = int(self._states(rows, 0)[0])
-        self._refuse(
-            rows,
-            (rows != rows[0]) | (self.text.widths[rows] > 1),
-            lambda _: (
-                "k2's form has one final state, alone on its line; "
-                "for several or weighted final states use Fsa.from_openfst"
-            ),
+        cause = (
+            "k2's form has one final state, alone on its line; "
+            "for several or weighted final states use Fsa.from_openfst"
         )
+        self._refuse(rows, (rows != rows[0]) | (self.text.widths[rows] > 1), lambda _: cause)
         if state == 0:
             cause = "state 0 is the start state and cannot be the final state"
             self._fail(self.text.lines[rows[0]], cause)

@@ -1,13 +1,16 @@
-"""Graphs as Graphviz drawings."""
+"""Graphs as text, in the forms of k2 and OpenFst, and as Graphviz drawings."""
 
-from __future__ import annotations
-
+import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
 
 from asrloss._text import StrPath
 from asrloss.fsa._attributes import OLDER_TABLES
 from asrloss.fsa._storage import Storage
+from asrloss.fsa.ragged._tensor import RaggedTensor
 
 if TYPE_CHECKING:
     import graphviz
@@ -16,7 +19,35 @@ if TYPE_CHECKING:
 _INLINE_ARCS = 300
 
 
-def draw(fsa: Storage, filename: StrPath | None, title: str | None) -> graphviz.Digraph:
+def write(fsa: Storage, openfst: bool) -> str:
+    """One graph as text that reads back. A weight always looks like one, never like a label."""
+    if fsa.shape[0] == 0:
+        return ""
+    values = [value for _, value in sorted(fsa._attributes.items()) if value.dtype == torch.int32]
+    columns = [v.cpu().numpy() for v in values if isinstance(v, torch.Tensor) and v.ndim == 1]
+    ragged = [v.tolist() for v in values if isinstance(v, RaggedTensor) and v.num_axes == 2]
+    arcs = np.column_stack([fsa._arcs.numpy(), *columns]).tolist()
+    scores = fsa.scores.numpy(force=True)
+    weights = (0 - scores if openfst else scores).astype(str).tolist()
+    # OpenFst's first line names the start state, so it needs one even if no arc leaves it.
+    lines = ["0 Infinity"] if openfst and not (arcs and arcs[0][0] == 0) else []
+    finals = set()
+    for arc, weight, *lists in zip(arcs, weights, *ragged, strict=True):
+        fields = [*arc, *(field for labels in lists for field in ("[", *labels, "]"))]
+        if openfst and arc[2] == -1:
+            if arc[0] in finals or any(max(labels, default=0) > 0 for labels in (arc[3:], *lists)):
+                raise ValueError(
+                    f"state {arc[0]} has several final arcs, or one with an aux label, "
+                    "which OpenFst text cannot express"
+                )
+            finals.add(arc[0])
+            fields = arc[:1]
+        fields.append(weight.replace("inf", "Infinity") if openfst else weight)
+        lines.append(" ".join(map(str, fields)))
+    return "\n".join([*lines, ""] if openfst else [*lines, str(fsa.shape[0] - 1), ""])
+
+
+def draw(fsa: Storage, filename: StrPath | None, title: str | None) -> "graphviz.Digraph":
     try:
         import graphviz
     except ImportError as error:
@@ -58,14 +89,12 @@ def inline(fsa: Storage) -> str | None:
     """SVG for a notebook, or None where it should show the graph's `repr` instead."""
     if fsa._is_vector or fsa.num_arcs > _INLINE_ARCS:
         return None
-    try:
+    with contextlib.suppress(ImportError):
         import graphviz
-    except ImportError:
-        return None
-    try:
-        return draw(fsa, None, None).pipe(format="svg", encoding="utf-8")
-    except graphviz.ExecutableNotFound:
-        return None
+
+        with contextlib.suppress(graphviz.ExecutableNotFound):
+            return draw(fsa, None, None).pipe(format="svg", encoding="utf-8")
+    return None
 
 
 def _spell(label: int | list[int], symbols: Any) -> str:

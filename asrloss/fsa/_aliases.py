@@ -1,0 +1,127 @@
+"""k2's other names: functions that mirror a method, and those of its older releases.
+
+Those of `k2.ragged` are in `ragged/__init__.py`, as that package lies below this module.
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from asrloss._arguments import describe
+from asrloss.fsa import ragged
+from asrloss.fsa._checks import checked
+from asrloss.fsa._fsa import Fsa
+from asrloss.fsa._totals import flag
+from asrloss.fsa.algorithms._combine import index_fsa
+from asrloss.fsa.ragged._gather import checked_index, take
+from asrloss.fsa.ragged._tensor import RaggedTensor
+
+if TYPE_CHECKING:
+    import graphviz
+
+
+def create_fsa_vec(fsas: Iterable[Fsa]) -> Fsa:
+    """Join single graphs into a vector; the same as `Fsa.from_fsas`.
+
+    >>> fsa.create_fsa_vec([fsa.linear_fsa([1]), fsa.linear_fsa([2, 3])])
+    Fsa(shape=(2, None, None), num_arcs=5)
+    """
+    return Fsa.from_fsas(fsas)
+
+
+def to_str(fsa: Fsa, openfst: bool = False) -> str:
+    """The same as `fsa.to_str(openfst)`.
+
+    >>> print(fsa.to_str(fsa.linear_fst([5], [7])))
+    0 1 5 7 0.0
+    1 2 -1 -1 0.0
+    2
+    """
+    return checked("fsa", fsa).to_str(openfst)
+
+
+def to_str_simple(fsa: Fsa, openfst: bool = False) -> str:
+    """The same as `fsa.to_str_simple(openfst)`.
+
+    >>> graph = fsa.linear_fsa([5])
+    >>> graph.phones = torch.tensor([3, 0], dtype=torch.int32)
+    >>> print(fsa.to_str_simple(graph))
+    0 1 5 0.0
+    1 2 -1 0.0
+    2
+    """
+    return checked("fsa", fsa).to_str_simple(openfst)
+
+
+def to_tensor(fsa: Fsa) -> torch.Tensor:
+    """The same as `fsa.arcs_as_tensor()`.
+
+    >>> fsa.to_tensor(fsa.linear_fsa([5])).tolist()
+    [[0, 1, 5, 0], [1, 2, -1, 0]]
+    """
+    return checked("fsa", fsa).arcs_as_tensor()
+
+
+def to_dot(fsa: Fsa, title: str | None = None) -> "graphviz.Digraph":
+    """The same as `fsa.draw(title=title)`. It needs the `draw` extra.
+
+    >>> '0 -> 1 [label="5/0"]' in fsa.to_dot(fsa.linear_fsa([5])).source
+    True
+    """
+    return checked("fsa", fsa).draw(title=title)
+
+
+def get_tot_scores(
+    fsas: Fsa,
+    log_semiring: bool,
+    use_float_scores: bool | None = None,
+    *,
+    use_double_scores: bool | None = None,
+) -> torch.Tensor:
+    r"""`Fsa.get_tot_scores` in k2's older form, where either argument gives the precision.
+
+    >>> graph = fsa.Fsa.from_str("0 1 5 -2.0\n0 1 6 -1.0\n1 2 -1 0.0\n2")
+    >>> fsa.get_tot_scores(graph, log_semiring=False, use_float_scores=True)
+    tensor([-1.])
+    """
+    if use_float_scores is not None:
+        double = not flag("use_float_scores", use_float_scores)
+        if use_double_scores not in (None, double):
+            raise ValueError(f"{use_float_scores=} contradicts {use_double_scores=}")
+        use_double_scores = double
+    if use_double_scores is None:
+        raise TypeError("get_tot_scores needs use_float_scores or use_double_scores")
+    return checked("fsas", fsas).get_tot_scores(use_double_scores, log_semiring)
+
+
+def index_select(src: torch.Tensor, index: torch.Tensor, default_value: float = 0) -> torch.Tensor:
+    """`src[index]`, with `default_value` where the index is -1. Its gradient is repeatable.
+
+    >>> fsa.index_select(torch.tensor([10, 20]), torch.tensor([1, -1, 0]))
+    tensor([20,  0, 10])
+    """
+    if not isinstance(src, torch.Tensor) or src.ndim == 0:
+        raise TypeError(f"src must be a tensor with at least one axis, not {describe(src)}")
+    return take(src, checked_index("index", index, len(src)), default_value)
+
+
+def index(src: Fsa | torch.Tensor | RaggedTensor, indexes: Any) -> Any:
+    """The graphs of a vector, or the rows of a tensor or ragged tensor, that `indexes` names.
+
+    With ragged `indexes`, the rows named by each of its innermost lists are joined, or summed if
+    they are a floating-point tensor's.
+
+    >>> fsa.index(fsa.RaggedTensor([[1], [2, 3]]), fsa.RaggedTensor([[1, 0], []])).tolist()
+    [[2, 3, 1], []]
+    """
+    if isinstance(src, Fsa):
+        return index_fsa(src, indexes)
+    if isinstance(src, RaggedTensor):
+        if isinstance(indexes, RaggedTensor):
+            return src.index(indexes).remove_axis(indexes.num_axes - 1)
+        return src.index(indexes)[0]
+    if not isinstance(indexes, RaggedTensor):
+        return index_select(src, indexes)
+    chosen = ragged.index(src, indexes)
+    return chosen.sum() if src.is_floating_point() else chosen
