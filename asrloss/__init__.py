@@ -4,6 +4,9 @@ The names below, `asrloss.fsa` and the `asrloss` command are the public interfac
 """
 
 from asrloss import _startup, fsa  # noqa: F401  (_startup must come before torch)
+from asrloss._pickling import keep_importable as _keep_importable
+from asrloss._pickling import publish as _publish
+from asrloss._pickling import unpickle as _unpickle  # noqa: F401  (pickles call it)
 from asrloss._version import __version__
 from asrloss.checking._gradcheck import gradcheck
 from asrloss.decoding._decoder import BeamDecoder, Hypothesis
@@ -70,9 +73,14 @@ __all__ = [
     "workspace_size",
 ]
 
-# Pickles must name each class by its public path, so that the private modules are free to move.
-for _name in __all__:
-    if isinstance(globals()[_name], type):
-        globals()[_name].__module__ = __name__
-
 _registry.find_built_in()
+_publish(__name__)
+_keep_importable(
+    __name__,
+    "asrloss.checking._gradcheck",
+    "asrloss.engine._devices",
+    "asrloss.engine._workspace",
+    "asrloss.fsa._score",
+    "asrloss.losses._ctc",
+    "asrloss.losses._workspace",
+)

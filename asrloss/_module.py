@@ -19,7 +19,7 @@ class StoredModule(torch.nn.Module):
         self._derived: dict[str, Any] = {}
 
     def _set_options(self, **options: Any) -> None:
-        """Defaults stay on the class, which serves older pickles and keeps reprs short."""
+        """Defaults stay on the class, and so out of pickles and reprs."""
         for name, value in options.items():
             default = getattr(type(self), name)
             if value is not default and (default is None or value != default):

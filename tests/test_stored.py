@@ -1,8 +1,5 @@
 """What earlier releases stored still opens, whole. Add samples; never write these again."""
 
-import pickletools
-import zipfile
-
 import pytest
 import torch
 from locations import SAMPLES
@@ -52,13 +49,3 @@ def test_a_checkpoint():
     scores, segments = recogniser({"inputs": inputs, "supervisions": supervisions})
     loss = recogniser.objective.criterion(scores, ["a bee"], segments)
     assert loss.item() == pytest.approx(0.398719, rel=1e-4)
-
-
-def test_pickles_name_no_private_module(objects, tmp_path):
-    torch.save(objects, tmp_path / "again.pt")
-    with zipfile.ZipFile(tmp_path / "again.pt") as archive:
-        opcodes = list(pickletools.genops(archive.read("again/data.pkl")))
-    modules = {name.split()[0] for opcode, name, _ in opcodes if opcode.name == "GLOBAL"}
-    ours = {module for module in modules if module.startswith("asrloss")}
-    assert "asrloss" in ours
-    assert ours <= {"asrloss", "asrloss.fsa", "asrloss.fsa.ragged"}

@@ -4,6 +4,7 @@ import inspect as _inspect
 
 import torch as _torch
 
+import asrloss._pickling as _pickling
 from asrloss.engine._eager import eager as _eager
 from asrloss.fsa import fsa_properties, ragged
 from asrloss.fsa._aliases import (
@@ -96,13 +97,16 @@ __all__ = [
     "union",
 ]
 
-# Pickles must name each class and function by its public path, so that the private modules are
-# free to move.
 for _name in __all__:
     if _inspect.isfunction(globals()[_name]):  # torch.compile cannot follow arcs into the engine
         globals()[_name] = _eager(globals()[_name])
-    if callable(globals()[_name]):
-        globals()[_name].__module__ = __name__
+
+_pickling.publish(ragged.__name__)
+_pickling.publish(__name__)
+_pickling.keep_importable(__name__, "asrloss.fsa._symbols")
+_pickling.keep_importable(
+    ragged.__name__, "asrloss.fsa._ragged_shape", "asrloss.fsa._ragged_tensor"
+)
 
 # `Fsa.as_dict` can hold these, and `torch.load` by default reads only classes that it was told of.
 _torch.serialization.add_safe_globals([RaggedShape, RaggedTensor, ragged.RaggedFloat, SymbolTable])

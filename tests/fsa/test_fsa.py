@@ -7,15 +7,7 @@ import pytest
 import torch
 from small_graphs import ACCEPTOR, TRANSDUCER, arcs
 
-import asrloss.fsa
 from asrloss.fsa import Fsa, create_fsa_vec
-
-
-def test_public_classes_go_by_their_public_module():
-    for module in (asrloss.fsa, asrloss.fsa.ragged):
-        for name in module.__all__:
-            value = getattr(module, name)
-            assert not isinstance(value, type) or "._" not in value.__module__
 
 
 def test_from_a_tensor():

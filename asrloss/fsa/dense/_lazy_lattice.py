@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from asrloss._pickling import reduce_as
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
@@ -59,7 +60,7 @@ class LazyLattice(Fsa):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Copies and pickles are plain graphs."""
-        return Fsa, (torch.zeros(0, 4, dtype=torch.int32, device="cpu"),), self.__getstate__()
+        return reduce_as(Fsa, self.__getstate__())
 
     @property
     def shape(self) -> tuple[Any, ...]:

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from asrloss._arguments import describe
+from asrloss._arguments import check_format, describe
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames
 from asrloss.engine._segments import Segments
 from asrloss.fsa.ragged._gather import take
+
+_STATE_VERSION = 1
 
 
 class DenseFsaVec:
@@ -118,11 +120,14 @@ class DenseFsaVec:
         frames.device = torch.empty(0, device=device).device
         return self if frames.device == self.device else self._of(frames)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """As a call of the constructor, so that a pickle holds nothing private."""
+    def __getstate__(self) -> dict[str, Any]:
         frames = self._frames
         rows = torch.tensor(frames.rows, dtype=torch.int64, device="cpu").reshape(-1, 3)
-        return DenseFsaVec, (frames.scores.to(self.device), rows)
+        return {"version": _STATE_VERSION, "scores": frames.scores.to(self.device), "rows": rows}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format("DenseFsaVec", state, _STATE_VERSION)
+        vars(self).update(vars(DenseFsaVec(state["scores"], state["rows"])))
 
     def __repr__(self) -> str:
         return f"DenseFsaVec({self.dim0()} segments, {self._checked.columns} classes)"

@@ -133,7 +133,7 @@ def read_dict(path: StrPath) -> Any:
         try:
             return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
-            named = re.search(r"GLOBAL (\S+)", str(error))
+            named = re.search(r"(?:GLOBAL |got <class ')([\w.]+)", str(error))
             raise ValueError(
                 f"holds {named[1] if named else 'something'}, which is not loaded because "
                 "that could run code; save fsa.as_dict(), with tensors and plain values only"
