@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
@@ -54,4 +54,3 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Location = Annotated[Path, AfterValidator(absolute)]
 # Keyword arguments for somebody else's class.
 Options = Annotated[dict[str, JsonValue], BeforeValidator(lambda value: _guess_types(value or {}))]
-Topology = Literal["standard", "modified", "selfless", "minimal", "chain"]

@@ -38,7 +38,7 @@ def _wide(criterion: Any, generator: torch.Generator) -> Batch:
 
 def _masked(criterion: Any, generator: torch.Generator) -> Batch:
     scores = torch.randn(80, 2, criterion.num_outputs, generator=generator)
-    # One column in every fifth frame, which leaves paths round the masks.
+    # One output in every fifth frame, which leaves paths round the masks.
     frames = torch.arange(4, 76, 5)
     for n, mask in enumerate([-1e9, torch.finfo(torch.float32).min]):
         scores[frames, n, frames % criterion.num_outputs] = mask

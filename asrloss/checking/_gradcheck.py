@@ -43,6 +43,7 @@ def gradcheck(
 ) -> bool:
     """Checks a criterion's gradients, for scores and parameters, by finite differences.
 
+    Each derivative of the backward pass is compared with (L(x + eps) - L(x - eps)) / (2 * eps).
     A module is checked as a float64 copy, so it is left as it was. A part that a criterion of
     this library detaches on purpose is held fixed. The check fails if the loss is not finite or
     does not depend on the scores, since it would then prove nothing.
@@ -50,8 +51,9 @@ def gradcheck(
     Args:
         criterion: A module or function that returns one loss or a tensor of losses. It is called
             with `scores` and the next three arguments, up to the last that is not None.
-        scores: Converted to float64. For a criterion of this library, leave them out to have
-            small ones made up, with lengths, and with targets unless those are given.
+        scores: Of any shape that the criterion takes, such as (T, N, C); converted to float64. For
+            a criterion of this library, leave them out to have small ones made up, with lengths,
+            and with targets unless those are given.
         parameters: Further float64 leaves that the loss depends on, such as a graph's scores.
             A module's own parameters need not be listed.
         eps: The step of the central differences.
@@ -66,6 +68,17 @@ def gradcheck(
 
     Raises:
         torch.autograd.gradcheck.GradcheckError: It fails. The message names the worst entry.
+
+    Example:
+        >>> asrloss.gradcheck(asrloss.ASGLoss(5, num_replabels=1))
+        True
+
+        The gradient of torch's CTC is right only behind a `log_softmax`:
+
+        >>> scores = torch.linspace(-3, 0, 24).reshape(6, 1, 4)
+        >>> arguments = torch.tensor([[1, 2]]), [6], [2]
+        >>> asrloss.gradcheck(torch.nn.CTCLoss(), scores, *arguments, raise_exception=False)
+        False
     """
     _check_settings(criterion, eps, atol, rtol, max_entries)
     leaves = {f"parameters[{k}]": leaf for k, leaf in enumerate(parameters)}

@@ -1,167 +1,119 @@
 """The checks that `asrloss check` runs on this machine."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from asrloss import (
-    ASGLoss,
-    ConvTransduce1d,
-    CTCLoss,
-    DurationCRFLoss,
-    Fsa,
-    GraphLoss,
-    LearnedBigram,
-    LFMMILoss,
-    MinimumRiskLoss,
-    NGram,
-    OTCLoss,
-    Segments,
-    STCLoss,
-    WordPieceLoss,
-    fsa,
-    graph_score,
-)
+from asrloss import ConvTransduce1d, Fsa, Lexicon, graph_score
 from asrloss.checking import _batches
 from asrloss.checking._batches import NUM_TOKENS
+from asrloss.checking._contract import GUARANTEES, Contract
 from asrloss.checking._gradcheck import gradcheck
 from asrloss.engine._devices import find_gpu
+from asrloss.losses.base._registry import BUILT_IN, Factory, accepted, arguments_of, look_up
 
 GRADIENT_TOLERANCE = 1e-4
 LOSS_TOLERANCE = 1e-5
 CPU = torch.device("cpu")
 
+# By name. Each raises if it fails, and gives the error of float32's gradient if it measures that.
+Checks = dict[str, Callable[[], float | None]]
 
-@dataclass(frozen=True)
-class Outcome:
+
+class Outcome(NamedTuple):
     """`failures` is empty on a pass. `gradient_error` is the worst of float32 against float64."""
 
-    subject: str
-    failures: tuple[str, ...]
-    gradient_error: float | None
+    failures: list[str]
+    gradient_error: float
 
 
-def _trigram() -> NGram:
-    sequences = _batches.transcripts([12] * 8, torch.Generator().manual_seed(0))
-    return NGram.estimate([*sequences, [NUM_TOKENS]], 3)
-
-
-def _stock_hypotheses(scores: Tensor, segments: Segments, nbest: int) -> list[list[list[int]]]:
-    """Fixed, so that float32 and float64 weigh the same ones."""
-    return [[[1, 2], [1, 3, 2], [4], [5, 5, 1]][:nbest]] * len(segments)
-
-
-_word_pieces = partial(WordPieceLoss, [*"abcd", "ab", "bc", "bcd"], reduction="none")
-_ctc = partial(CTCLoss, num_tokens=NUM_TOKENS, reduction="none")
-_asg = partial(ASGLoss, NUM_TOKENS, reduction="none")
-_lfmmi = partial(LFMMILoss, num_tokens=NUM_TOKENS, reduction="none")
-
-
-def _priors() -> nn.Module:
-    criterion = _ctc(prior_scale=0.5)
-    criterion.log_prior = torch.linspace(0, -3, NUM_TOKENS + 1).log_softmax(0)
-    return criterion
-
-
-CRITERIA: Mapping[str, Callable[[], nn.Module]] = {
-    "CTC": _ctc,
-    "CTC, modified": partial(_ctc, topology="modified"),
-    "CTC, chain": partial(_ctc, topology="chain"),
-    "CTC, selfless": partial(_ctc, topology="selfless"),
-    "CTC, minimal": partial(_ctc, topology="minimal"),
-    "CTC, delay penalty": partial(_ctc, delay_penalty=0.05),
-    "CTC, label priors": _priors,
-    "CTC, from logits": partial(_ctc, from_logits=True),
-    "ASG": _asg,
-    "ASG, replabels": partial(_asg, num_replabels=2),
-    "ASG, garbage": partial(_asg, num_replabels=1, garbage=True),
-    "LF-MMI": _lfmmi,
-    "LF-MMI, modified": partial(_lfmmi, topology="modified"),
-    "LF-MMI, chain": partial(_lfmmi, topology="chain"),
-    "LF-MMI, generative bigram": lambda: _lfmmi(LearnedBigram(NUM_TOKENS, discriminative=False)),
-    "LF-MMI, trigram": lambda: _lfmmi(_trigram()),
-    "LF-MMI, biphones": partial(_lfmmi, topology="chain", biphones=True),
-    "LF-MMI, ready-made graph": lambda: _lfmmi(denominator=fsa.ctc_topo(NUM_TOKENS)),
-    "LF-MMI, leaky HMM": partial(_lfmmi, leaky_hmm=0.1, open_ends=True),
-    "LF-MMI, boosted": partial(_lfmmi, boost=0.5),
-    "LF-MMI, cross-entropy": partial(_lfmmi, xent_regularize=0.1),
-    "LF-MMI, L2": partial(_lfmmi, l2_regularize=1e-3),
-    "GraphLoss": lambda: GraphLoss(
-        lambda target: fsa.ctc_graph([target]),
-        fsa.ctc_topo(NUM_TOKENS),
-        num_tokens=NUM_TOKENS,
-        reduction="none",
-    ),
-    "Word pieces": _word_pieces,
-    "Word pieces, bigram": partial(_word_pieces, "optional", allow_repeats=False, ngram=2),
-    "Duration CRF": partial(DurationCRFLoss, NUM_TOKENS, 3, reduction="none"),
-    "Minimum risk": lambda: MinimumRiskLoss(_ctc(), decoder=_stock_hypotheses, reduction="none"),
-    "STC": partial(STCLoss, 0.3, num_tokens=NUM_TOKENS, reduction="none"),
-    "OTC": partial(OTCLoss, -0.5, -2.0, num_tokens=NUM_TOKENS, reduction="none"),
-}
-
-
-def run_checks(device: torch.device = CPU) -> Iterator[Outcome]:
-    """Checks each criterion, `graph_score` and the layer, and yields each outcome when known.
-
-    On a GPU the reference for a criterion is float64 on the CPU, in place of finite differences.
-    """
-    for name, build in CRITERIA.items():
-        compare = partial(_against_float64, build, device)
-        checks: dict[str, Callable[[], float | None]] = {}
-        if find_gpu(device) is None:
-            checks["finite differences"] = partial(_finite_differences, build)
-        else:
-            checks["float64"] = partial(compare, torch.float64, _batches.BATCHES["100 x randn"])
-        for label, batch in _batches.BATCHES.items():
-            if (name, label) == ("LF-MMI, L2", "huge masks"):  # their squares overflow float32
-                continue
-            checks[f"float32, {label}"] = partial(compare, torch.float32, batch)
-        yield _outcome(name, checks)
-    for semiring in ("log", "tropical"):
-        yield _outcome(
-            f"graph_score, {semiring}",
-            {
-                "finite differences": partial(_graph_finite_differences, semiring, device),
-                "float32, two branches": partial(_two_branches, semiring, device),
-            },
-        )
-    for name, viterbi in (("ConvTransduce1d", False), ("ConvTransduce1d, viterbi", True)):
-        layer = ConvTransduce1d([[1], [1, 2], [3, 3]], 5, 2, 0, learn_params=True, viterbi=viterbi)
-        yield _outcome(
-            name,
-            {
-                "finite differences": partial(_layer_finite_differences, layer.to(device), device),
-                "float32, 100 x randn": partial(_layer_float32, layer, device),
-            },
-        )
-
-
-def _outcome(subject: str, checks: Mapping[str, Callable[[], float | None]]) -> Outcome:
-    failures, errors = [], []
-    for label, check in checks.items():
+def run(checks: Checks) -> Outcome:
+    failed: dict[str, list[str]] = {}
+    worst = 0.0
+    for name, check in checks.items():
         try:
-            errors.append(check())
+            worst = max(worst, check() or 0.0)
         except Exception as error:  # Whatever a broken build raises, the rest is still checked.
-            failures.append(f"{label}: {type(error).__name__}: {error}")
-    worst = max((error for error in errors if error is not None), default=None)
-    return Outcome(subject, tuple(failures), worst)
+            failed.setdefault(f"{type(error).__name__}: {error}", []).append(name)
+    return Outcome([f"{'; '.join(names)}: {error}" for error, names in failed.items()], worst)
 
 
-def _randomised(criterion: nn.Module, generator: torch.Generator) -> nn.Module:
+def subjects(device: torch.device, names: Sequence[str] = ()) -> Iterator[tuple[str, Checks]]:
+    """The title and checks of each example of these criteria. By default, all that is built in."""
+    for name in names or BUILT_IN:
+        registration = BUILT_IN.get(name) or look_up(name)
+        for title, example in registration.examples.items():
+            checks = _criterion_checks(partial(make_example, example), device)
+            skipped = registration.skip.get(title, ())
+            yield title, {key: check for key, check in checks.items() if key not in skipped}
+    if not names:
+        yield from _other_subjects(device)
+
+
+def make_example(example: Factory, **options: Any) -> Any:
+    """The criterion, over six tokens, with random parameters and a loss for each utterance."""
+    named, _ = arguments_of(example)
+    own = getattr(example, "keywords", {})
+    offered = {"reduction": "none", **options}
+    if "lexicon" not in own:
+        offered["num_tokens"] = NUM_TOKENS
+        if "num_tokens" not in named or (
+            "lexicon" in named and named["lexicon"].default is not None
+        ):
+            offered["lexicon"] = Lexicon({f"w{k}": [[f"t{k}"]] for k in range(NUM_TOKENS)})
+    criterion = example(**accepted(example, offered) | own)
+    if not hasattr(criterion, "decode") or getattr(criterion, "num_outputs", None) is None:
+        raise TypeError("it has no decode or no num_outputs; check it with asrloss.gradcheck")
+    return _randomised(criterion)
+
+
+def _criterion_checks(make: Factory, device: torch.device) -> Checks:
+    """On a GPU the reference is float64 on the CPU, in place of finite differences."""
+    compare = partial(_against_float64, make, device)
+    checks: Checks = {}
+    if find_gpu(device) is None:
+        checks["finite differences"] = partial(_finite_differences, make)
+    else:
+        checks["float64"] = partial(compare, torch.float64, _batches.BATCHES["100 x randn"])
+    for name, batch in _batches.BATCHES.items():
+        checks[f"float32, {name}"] = partial(compare, torch.float32, batch)
+    contract = cache(partial(Contract, make, device))
+    for name, guarantee in GUARANTEES.items():
+        checks[name] = partial(lambda method: method(contract()), guarantee)
+    return checks
+
+
+def _other_subjects(device: torch.device) -> Iterator[tuple[str, Checks]]:
+    for semiring in ("log", "tropical"):
+        checks: Checks = {
+            "finite differences": partial(_graph_finite_differences, semiring, device),
+            "float32, two branches": partial(_two_branches, semiring, device),
+        }
+        yield f"graph_score, {semiring}", checks
+    for title, viterbi in (("ConvTransduce1d", False), ("ConvTransduce1d, viterbi", True)):
+        layer = ConvTransduce1d([[1], [1, 2], [3, 3]], 5, 2, 0, learn_params=True, viterbi=viterbi)
+        layer = _randomised(layer).to(device)
+        checks = {
+            "finite differences": partial(_layer_finite_differences, layer, device),
+            "float32, 100 x randn": partial(_layer_float32, layer, device),
+        }
+        yield title, checks
+
+
+def _randomised(module: Any) -> Any:
     """Parameters start at zero, where reading the wrong one would go unseen."""
-    with torch.no_grad():
-        for parameter in criterion.parameters():
-            parameter.copy_(torch.randn(parameter.shape, generator=generator))
-    return criterion
+    generator = torch.Generator().manual_seed(1)
+    for parameter in module.parameters():
+        parameter.detach().copy_(torch.randn(parameter.shape, generator=generator))
+    return module
 
 
-def _finite_differences(build: Callable[[], nn.Module]) -> None:
-    gradcheck(_randomised(build(), torch.Generator().manual_seed(0)), max_entries=64)
+def _finite_differences(make: Factory) -> None:
+    gradcheck(make(), max_entries=64)
 
 
 def _require_close(what: str, found: Tensor, exact: Tensor, size: Tensor, limit: float) -> float:
@@ -172,14 +124,13 @@ def _require_close(what: str, found: Tensor, exact: Tensor, size: Tensor, limit:
 
 
 def _against_float64(
-    build: Callable[[], nn.Module],
+    make: Factory,
     device: torch.device,
     dtype: torch.dtype,
-    make: Callable[[nn.Module, torch.Generator], _batches.Batch],
+    make_batch: Callable[[nn.Module, torch.Generator], _batches.Batch],
 ) -> float:
-    generator = torch.Generator().manual_seed(0)
-    criterion = _randomised(build(), generator)
-    batch = make(criterion, generator)
+    criterion = make()
+    batch = make_batch(criterion, torch.Generator().manual_seed(0))
     results = []
     for form in ((device, dtype), (CPU, torch.float64)):
         module = copy.deepcopy(criterion).to(*form)
@@ -230,8 +181,7 @@ def _two_branches(semiring: str, device: torch.device) -> float:
 
 
 def _layer_finite_differences(layer: nn.Module, device: torch.device) -> None:
-    generator = torch.Generator().manual_seed(0)
-    gradcheck(_randomised(layer, generator), torch.randn(1, 5, 4, generator=generator).to(device))
+    gradcheck(layer, torch.randn(1, 5, 4, generator=torch.Generator().manual_seed(0)).to(device))
 
 
 def _layer_float32(layer: nn.Module, device: torch.device) -> float:

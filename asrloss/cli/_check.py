@@ -4,21 +4,24 @@ import click
 import torch
 
 from asrloss import build_info
-from asrloss.checking._suite import CPU, run_checks
+from asrloss.checking._suite import CPU, run, subjects
 from asrloss.engine._devices import find_gpu
 
 
 @click.command()
+@click.argument("criteria", nargs=-1)
 @click.option(
     "--device",
     type=click.Choice(["cpu", "cuda"]),
     help="Check only this one. By default, the CPU and then the current GPU, if there is one.",
 )
-def check(device: str | None) -> None:
-    """Check every criterion's gradients on this machine.
+def check(criteria: tuple[str, ...], device: str | None) -> None:
+    """Check every built-in criterion on this machine, or only CRITERIA.
 
-    Each is compared with finite differences in float64, then in float32 with float64, on scores
-    of extreme range too. The exit status is 1 if any check fails.
+    Those are names, such as lfmmi, or your own classes, as module:Class. Gradients are compared
+    with finite differences in float64, then in float32 with float64, on scores of extreme range
+    too. Then come the other guarantees, such as that padding is never read. The exit status is 1
+    if any check fails.
     """
     build = build_info()
     click.echo(f"asrloss {build['version']}, torch {torch.__version__}")
@@ -28,11 +31,11 @@ def check(device: str | None) -> None:
     cuda = f"built with {build['cuda_toolkit']} for {' '.join(build['cuda_architectures'])}"
     click.echo(f"CUDA: {cuda if build['cuda'] else 'not built'}")
 
-    failed = [] if device == "cuda" else _check_on(CPU, "")
+    failed = [] if device == "cuda" else _check_on(CPU, "", criteria)
     if device != "cpu":
         gpu, name = current_gpu()
         if gpu is not None:
-            failed += [f"{subject} on {gpu}" for subject in _check_on(gpu, name)]
+            failed += [f"{subject} on {gpu}" for subject in _check_on(gpu, name, criteria)]
         elif device == "cuda":
             raise click.ClickException(f"no GPU was checked: {name}")
         else:
@@ -52,16 +55,17 @@ def current_gpu() -> tuple[torch.device | None, str]:
     return device, torch.cuda.get_device_name(device)
 
 
-def _check_on(device: torch.device, heading: str) -> list[str]:
+def _check_on(device: torch.device, heading: str, criteria: tuple[str, ...]) -> list[str]:
     """Prints a table, and returns the subjects that failed."""
     click.echo(f"\n{heading:31} {'result':8}float32 gradient error")
     failed = []
-    for outcome in run_checks(device):
+    for subject, checks in subjects(device, criteria):
+        outcome = run(checks)
         if outcome.failures:
-            failed.append(outcome.subject)
-            click.echo(f"{outcome.subject:31} {click.style('FAILED', fg='red')}")
+            failed.append(subject)
+            click.echo(f"{subject:31} {click.style('FAILED', fg='red')}")
             for failure in outcome.failures:
                 click.echo(f"  {failure}")
         else:
-            click.echo(f"{outcome.subject:31} {'ok':8}{outcome.gradient_error:.1e}")
+            click.echo(f"{subject:31} {'ok':8}{outcome.gradient_error:.1e}")
     return failed

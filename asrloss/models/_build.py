@@ -1,16 +1,10 @@
 """The model that a config names."""
 
-import importlib
-import importlib.machinery
 import inspect
-import os
-import re
-import sys
-from pathlib import Path
 
 from torch import nn
 
-from asrloss._files import only_file
+from asrloss._importing import import_named
 from asrloss.models._config import ModelConfig
 from asrloss.models._tdnn import TDNN
 from asrloss.models._torchaudio import Conformer, Wav2Letter
@@ -35,15 +29,7 @@ def build_model(num_features: int, num_outputs: int, config: ModelConfig) -> nn.
 
 
 def _import_class(path: str) -> type[nn.Module]:
-    *modules, name = re.split("[:.]", path)
-    # As `python -m asrloss` has it, but last, so that a file here hides no installed package.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    _check_one_module(modules[0], path)
-    try:
-        found = getattr(importlib.import_module(".".join(modules)), name)
-    except (ImportError, AttributeError) as error:
-        raise ValueError(f"model.type={path}: {error}") from error
+    found = import_named(path, f"model.type={path}")
     if not (isinstance(found, type) and issubclass(found, nn.Module)):
         raise ValueError(f"model.type={path} is not a subclass of torch.nn.Module")
     try:
@@ -51,11 +37,3 @@ def _import_class(path: str) -> type[nn.Module]:
     except TypeError:
         raise ValueError(f"model.type={path}: its forward must take (features, lengths)") from None
     return found
-
-
-def _check_one_module(name: str, path: str) -> None:
-    """Which of two would be imported depends on how the command was started."""
-    others = [folder for folder in sys.path if os.path.abspath(folder) != os.getcwd()]
-    specs = (importlib.machinery.PathFinder.find_spec(name, at) for at in ([os.getcwd()], others))
-    files = [Path(spec.origin) for spec in specs if spec and spec.origin]
-    only_file(files, f"model.type={path}: {name}", "rename one, or start in another folder")

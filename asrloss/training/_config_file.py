@@ -10,9 +10,12 @@ import yaml
 from pydantic import ValidationError
 
 from asrloss._files import only_file
+from asrloss._importing import IMPORT_PATH
 from asrloss.training._config import Config, all_keys, nearest_key
 
 _NULL = re.compile(r"^(?:~|null|Null|NULL|)$")
+# A key is split at each dot, but for those in the name of a criterion, package.module:Class.
+_KEY_PARTS = re.compile(rf"(?:^|\.)((?:(?<=plugins\.)|(?<=weights\.)){IMPORT_PATH.pattern}|[^.]*)")
 _PACKAGE = Path(__file__).parents[1]
 # Aliases let a few lines stand for any number of values, or for an endless one.
 MAX_VALUES = 10_000
@@ -94,7 +97,9 @@ def make_config(settings: dict[str, Any], overrides: Sequence[str]) -> Config:
             raise ValueError(f"'{override}' is not of the form key=value")
         # Anything else stays as typed, since a path may hold `#` or `: `.
         is_yaml = text.startswith(("[", "{")) or _NULL.match(text)
-        _assign(settings, key.split("."), _parse(text, f"'{override}'") if is_yaml else text)
+        _assign(
+            settings, _KEY_PARTS.findall(key), _parse(text, f"'{override}'") if is_yaml else text
+        )
     try:
         return Config.model_validate(settings)
     except ValidationError as error:

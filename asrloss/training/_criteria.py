@@ -90,7 +90,6 @@ class Objective(nn.Module):
         for part, its_targets in zip(self._parts, each, strict=True):
             if self._runs(part, progress):
                 weight = part.weight(progress)
-                part.settings.schedule(part.criterion, progress)
                 loss, its_stats = part.criterion(scores, its_targets, segments, return_stats=True)
                 losses.append(loss * (scale * weight * its_stats._kept_frames))
                 stats.append(its_stats)

@@ -10,6 +10,7 @@ from torch import nn
 
 from asrloss import Fsa, Lexicon, NGram, Segments
 from asrloss._distributed import choose_device
+from asrloss._importing import IMPORT_PATH
 from asrloss.engine._devices import upload
 from asrloss.models._build import build_model
 from asrloss.models._config import MODELS
@@ -44,7 +45,11 @@ def _config_here(stored: dict[str, Any], overrides: Sequence[str]) -> Config:
     # In an ensemble, the `model.type` that lets one member be imported is not meant for the rest.
     model = stored["model"].get("type", MODELS[0])
     own = [f"model.type={model}"] if model in MODELS or f"model.type={model}" in overrides else []
-    return make_config(stored, [*cautions, *overrides, *own])
+    # `criterion=module:Class` only allows an import: the class may be one part of a mix.
+    overrides = [o for o in overrides if not IMPORT_PATH.fullmatch(o.removeprefix("criterion="))]
+    # An unknown section is that of a criterion which is not installed here.
+    known = {k: v for k, v in stored.items() if k in Config.model_fields or not isinstance(v, dict)}
+    return make_config(known, [*cautions, *overrides, *own])
 
 
 class Recogniser(nn.Module):
@@ -142,11 +147,13 @@ class Recogniser(nn.Module):
         """
         checkpoint = read_checkpoint(path)
         config = _config_here(checkpoint["config"], overrides)
-        if config.model.is_imported and f"model.type={config.model.type}" not in overrides:
-            raise ValueError(
-                f"{path} needs the class {config.model.type}, and importing it runs its code; "
-                f"to allow that, add model.type={config.model.type} to the command"
-            )
+        model = [f"model.type={config.model.type}"] if config.model.is_imported else []
+        for setting in (*model, *config.criterion_imports()):
+            if setting not in overrides:
+                raise ValueError(
+                    f"{path} needs the class {setting.partition('=')[2]}, and importing it runs "
+                    f"its code; to allow that, add {setting} to the command"
+                )
         recogniser = cls(config, restore(Lexicon, checkpoint["lexicon"]), _lm_of(checkpoint))
         recogniser.load_weights(checkpoint)
         return recogniser.to(choose_device(config.device)).eval()

@@ -2,15 +2,19 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from click.testing import CliRunner
+from their_package import plugins  # noqa: F401
 
 import asrloss
 from asrloss.checking import _suite
 from asrloss.cli import _check
 from asrloss.cli._check import check
+from asrloss.cli._main import main
+from asrloss.losses.base._registry import ADDED, BUILT_IN
 
 
 @pytest.mark.backends("cpu")
@@ -20,17 +24,18 @@ def test_every_check_passes(backend):
     assert f"instruction set: {asrloss.build_info()['instruction_set']} " in result.output
     rows = [line.split("  ")[0] for line in result.output.splitlines() if " ok " in line]
     layers = ["ConvTransduce1d", "ConvTransduce1d, viterbi"]
-    assert rows == [*_suite.CRITERIA, "graph_score, log", "graph_score, tropical", *layers]
+    examples = [title for each in BUILT_IN.values() for title in each.examples]
+    assert rows == [*examples, "graph_score, log", "graph_score, tropical", *layers]
 
 
 @pytest.mark.backends("emulated")
 def test_the_checks_of_a_gpu(backend, monkeypatch):
-    monkeypatch.setattr(_suite, "CRITERIA", {"ASG": _suite.CRITERIA["ASG"]})
+    monkeypatch.setattr(_suite, "BUILT_IN", {"asg": BUILT_IN["asg"]})
     monkeypatch.setattr(_check, "current_gpu", lambda: (torch.device("cpu"), "A card"))
     result = CliRunner().invoke(check, "--device=cuda")
     assert result.exit_code == 0, result.output
     assert "A card " in result.output
-    assert result.output.count(" ok ") == 5
+    assert result.output.count(" ok ") == 7
 
 
 def test_a_gpu_that_was_asked_for_must_be_there(monkeypatch):
@@ -40,19 +45,12 @@ def test_a_gpu_that_was_asked_for_must_be_there(monkeypatch):
     assert "no GPU was checked: torch sees none" in result.output
 
 
-def test_every_public_criterion_is_checked():
-    public = {name for name in asrloss.__all__ if name.endswith("Loss")}
-    assert {type(build()).__name__ for build in _suite.CRITERIA.values()} == public
-
-
 def test_the_command_needs_no_training_package():
     script = (
         "import sys\n"
         "sys.modules.update(dict.fromkeys(['lhotse', 'pydantic', 'yaml', 'scipy', 'soundfile']))\n"
-        "from asrloss.checking import _suite\n"
         "from asrloss.cli._main import main\n"
-        "_suite.CRITERIA = {'CTC': _suite.CRITERIA['CTC']}\n"
-        "main(['check'])"
+        "main(['check', 'otc'])"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -75,6 +73,55 @@ def _broken(scores):
     raise RuntimeError("no such kernel")
 
 
+def _reads_padding(scores):
+    return scores + 0 * scores[-1].nan_to_num(torch.inf, 0, 0)
+
+
+def _reads_a_neighbour(scores):
+    return scores + 1e-3 * scores.roll(1, 1).nan_to_num(0, 0, 0) if scores.ndim == 3 else scores
+
+
+def _hides_nan(scores):
+    return scores.where(~scores.isnan(), 0)
+
+
+def _invents_paths(scores):
+    return scores.where(scores != -torch.inf, -1e5)
+
+
+def _noisy(scores):
+    return scores + 1e-12 * torch.rand_like(scores)
+
+
+def _coarse_in_half(scores):
+    return scores * 1.01 if scores.dtype == torch.bfloat16 else scores
+
+
+class Wrong(asrloss.CTCLoss):
+    """Changes its scores, or else has a flaw that is known by name."""
+
+    def __init__(self, flaw=None, **options):
+        if flaw in options:
+            options[flaw] = "none" if flaw == "reduction" else False
+        super().__init__(**options)
+        self.flaw = flaw
+
+    def forward(self, scores, *arguments, **options):
+        if callable(self.flaw) and isinstance(scores, torch.Tensor):
+            scores = self.flaw(scores)
+        found = super().forward(scores, *arguments, **options)
+        if self.flaw == "stats" and options:
+            return 2 * found[0], found[1]
+        return found
+
+
+@pytest.fixture(autouse=True)
+def registry(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    with mock.patch.dict(ADDED):
+        yield
+
+
 @pytest.mark.parametrize(
     ("flaw", "reported", "not_reported"),
     [
@@ -82,17 +129,46 @@ def _broken(scores):
         (_steeper_in_float32, "float32, ordinary scores", "finite differences"),
         (_short_of_range, "float32, 100 x randn", "ordinary"),
         (_broken, "RuntimeError: no such kernel", "All checks passed"),
+        (_reads_padding, "padding: AssertionError: NaN in the padding changes", "reductions"),
+        (_reads_a_neighbour, "batch independence: AssertionError: utterance 0", "pickling"),
+        (_hides_nan, "NaN: AssertionError: the loss, gradient or status hides", "no path"),
+        (_invents_paths, "no path: AssertionError: with no path, the loss is not inf", "NaN"),
+        (_noisy, "repeatability: AssertionError: a second call changes", "reductions"),
+        (_coarse_in_half, "half precision: AssertionError", "reductions"),
+        (lambda scores: scores, "pickling: ", "repeatability"),
+        ("reduction", "reductions: AssertionError: reduction='sum'", "padding"),
+        ("batch_first", "forms of input: ", "padding"),
+        ("zero_infinity", "with no path, the loss is not 0.0", "padding"),
+        ("stats", "stats: AssertionError: stats.loss is not the loss", "padding"),
     ],
 )
-def test_a_wrong_criterion_fails(monkeypatch, flaw, reported, not_reported):
-    class Wrong(asrloss.CTCLoss):
-        def forward(self, scores, *arguments, **options):
-            return super().forward(flaw(scores), *arguments, **options)
-
-    criteria = {"wrong": lambda: Wrong(num_tokens=6, reduction="none")}
-    monkeypatch.setattr(_suite, "CRITERIA", criteria)
-    result = CliRunner().invoke(check, "--device=cpu")
+def test_a_wrong_criterion_fails(flaw, reported, not_reported):
+    asrloss.register("wrong", Wrong, examples={"wrong": {"flaw": flaw}})
+    result = CliRunner().invoke(check, "wrong --device=cpu")
     assert result.exit_code == 1
     assert reported in result.output
     assert not_reported not in result.output
     assert "checks failed for: wrong\n" in result.output
+
+
+def test_a_check_that_cannot_hold_is_skipped():
+    examples = {"skipped": {"flaw": _hides_nan}, "checked": {"flaw": _hides_nan}}
+    asrloss.register("wrong", Wrong, examples=examples, skip={"skipped": ["NaN"]})
+    assert "checks failed for: checked\n" in CliRunner().invoke(check, "wrong --device=cpu").output
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        (f"{__name__}:Wrong", "All checks passed"),
+        ("their-asg", "All checks passed"),
+        ("torch.nn:CTCLoss", "check it with asrloss.gradcheck"),
+        ("nowhere:Loss", "No module named 'nowhere'"),
+        ("mmi", "there is no criterion 'mmi'; choose from asg, "),
+    ],
+)
+@pytest.mark.usefixtures("plugins")
+def test_a_criterion_that_was_never_registered(name, message):
+    result = CliRunner().invoke(main, ["check", name, "--device=cpu"])
+    assert message in result.output
+    assert result.exit_code == (0 if "passed" in message else 1)

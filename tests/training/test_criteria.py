@@ -114,8 +114,8 @@ def test_a_plugin_with_the_call_of_torch(tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("criterion=ctc,mmi", "no criterion 'mmi'; choose from ctc, "),
-        ("criterion=mmi", "torch-ctc, averaging, broken"),
+        ("criterion=ctc,mmi", "no criterion 'mmi'; choose from asg, ctc, "),
+        ("criterion=mmi", "word-piece, averaging, broken"),
         ("criterion=[ctc,ctc]", "a criterion is given twice"),
         ("criterion=mix mix.weights.cct=1", "there is no criterion 'cct'"),
         ("criterion=mix mix.weights.mix=1", "mix is built from itself"),

@@ -1,17 +1,18 @@
 """Criteria by name, with their config keys and examples, for the trainer and `asrloss check`."""
 
-import importlib
 import inspect
-import pkgutil
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from importlib import metadata
 from typing import Any, NamedTuple
 
-from asrloss import losses
+from asrloss._arguments import describe
+from asrloss._importing import IMPORT_PATH, import_folder, import_named
 
 Factory = Callable[..., Any]
 
+GROUP = "asrloss.criteria"  # Of entry points.
 SET_BY_THE_TRAINER = ("lexicon", "num_tokens", "reduction", "zero_infinity", "batch_first")
 _KEY_PROPERTIES = ("default", "type", "choices", "ge", "gt", "le", "lt")
 
@@ -20,7 +21,7 @@ class Registration(NamedTuple):
     """What `register` was given. Each key has its default, and each example is a function."""
 
     factory: Factory
-    keys: dict[str, dict[str, Any]]
+    keys: dict[str, dict[str, Any]] | None  # None for a criterion that was never registered.
     examples: dict[str, Factory]
     skip: Mapping[str, list[str]]
     trainable: bool
@@ -95,10 +96,43 @@ def register(
 
 def find_built_in() -> None:
     """Imports every file of asrloss/losses/. What they register is built in."""
-    for module in pkgutil.iter_modules(losses.__path__, f"{losses.__name__}."):
-        importlib.import_module(module.name)
+    import_folder("asrloss.losses")
     BUILT_IN.update(sorted(ADDED.items()))
     ADDED.clear()
+
+
+def entry_point_names() -> list[str]:
+    return sorted(metadata.entry_points(group=GROUP).names)
+
+
+def check_name(name: str, built_in: Collection[str]) -> str:
+    """Refuses what cannot name a criterion. It imports nothing."""
+    if name not in built_in and not IMPORT_PATH.fullmatch(name):
+        known = dict.fromkeys([*sorted(built_in), *entry_point_names(), *ADDED])
+        if name not in known:
+            raise ValueError(
+                f"there is no criterion '{name}'; choose from {', '.join(known)}, "
+                "or name a class as module:Class"
+            )
+    return name
+
+
+def look_up(name: str) -> Registration:
+    """The user's criterion of this entry point, registered name or module:Class, imported."""
+    entries = metadata.entry_points(group=GROUP, name=check_name(name, BUILT_IN))
+    targets, what = sorted({entry.value for entry in entries}), f"the criterion '{name}'"
+    if len(targets) > 1:
+        raise ValueError(f"{what} is claimed by several packages: {', '.join(targets)}")
+    if not targets and name in ADDED:
+        return ADDED[name]
+    try:
+        factory = entries[name].load() if targets else import_named(name, f"criterion={name}")
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"{what} could not be loaded from {targets[0]}: {error}") from error
+    if not callable(factory):
+        raise ValueError(f"{what} is neither a class nor a function, but {describe(factory)}")
+    registered = (each for each in ADDED.values() if each.factory is factory)
+    return next(registered, Registration(factory, None, {name: factory}, {}, True))
 
 
 def arguments_of(factory: Factory) -> tuple[dict[str, inspect.Parameter], bool]:
@@ -106,3 +140,13 @@ def arguments_of(factory: Factory) -> tuple[dict[str, inspect.Parameter], bool]:
     parameters = inspect.signature(factory).parameters.values()
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     return named, any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def accepted(
+    factory: Factory,
+    offered: Mapping[str, Any],
+    implied: Collection[str] = ("lexicon", "reduction", "zero_infinity", "batch_first"),
+) -> dict[str, Any]:
+    """The offered arguments that `factory` names, and the `implied` ones if it has **kwargs."""
+    named, takes_any = arguments_of(factory)
+    return {k: v for k, v in offered.items() if k in named or (takes_any and k in implied)}

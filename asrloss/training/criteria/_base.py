@@ -1,15 +1,17 @@
-"""What a criterion must give in order to be chosen by name."""
+"""A criterion's section of the config, which is made from its registration."""
 
-import abc
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
+from pydantic import ConfigDict, Field, create_model
 
 from asrloss import Fsa, Lexicon, NGram
 from asrloss._section import Section
+from asrloss.losses.base._registry import Registration, accepted, arguments_of
 
 # (fraction of training, weight) points, joined by straight lines and level beyond the ends.
 Schedule = Sequence[tuple[float, float]]
@@ -38,9 +40,6 @@ class Context:
             "batch_first": True,
         }
 
-    def build(self, name: str) -> Any:
-        return self.section(name).build(self)
-
 
 @dataclass(frozen=True)
 class Part:
@@ -48,7 +47,6 @@ class Part:
 
     name: str
     criterion: Any
-    settings: "CriterionConfig"
     schedules: tuple[Schedule, ...] = ()
 
     def weight(self, progress: float) -> float:
@@ -57,11 +55,26 @@ class Part:
 
 
 class CriterionConfig(Section):
-    """The settings of one criterion: each field is a key of its section."""
+    """The settings of one criterion. A subclass adds what only the trainer can do for it."""
 
-    @abc.abstractmethod
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+    registration: ClassVar[Registration]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The values of the registered keys."""
+        return {key: getattr(self, key) for key in self.registration.keys or ()}
+
     def build(self, context: Context) -> Any:
         """A criterion that takes strings, and whose `decode` gives the lexicon's token ids."""
+        factory, offered = self.registration.factory, context.shared
+        named, _ = arguments_of(factory)
+        # Only where it is needed, since a lexicon's table may count the blank among its tokens.
+        if "lexicon" not in named or (
+            "num_tokens" in named and named["num_tokens"].default is not None
+        ):
+            offered["num_tokens"] = context.lexicon.num_tokens
+        return factory(**accepted(factory, offered), **self.arguments)
 
     def bases(self) -> list[str]:
         """The names of the criteria that this one is built from."""
@@ -69,7 +82,37 @@ class CriterionConfig(Section):
 
     def parts(self, name: str, context: Context) -> list[Part]:
         """The losses to add up. The first is the one that is logged and that decodes."""
-        return [Part(name, self.build(context), self)]
+        return [Part(name, self.build(context))]
 
-    def schedule(self, criterion: Any, progress: float) -> None:
-        """Adjust the criterion before a step, when the fraction `progress` of training is done."""
+
+Subclass = TypeVar("Subclass", bound=type[CriterionConfig])
+SUBCLASSES: dict[str, type[CriterionConfig]] = {}
+
+
+def section_of(name: str) -> Callable[[Subclass], Subclass]:
+    """Marks the subclass that builds the criterion `name`. It gains any registered keys."""
+
+    def mark(subclass: Subclass) -> Subclass:
+        SUBCLASSES[name] = subclass
+        return subclass
+
+    return mark
+
+
+def with_keys(base: type[CriterionConfig], registration: Registration) -> type[CriterionConfig]:
+    """A subclass of `base` that has a field for each registered key."""
+    try:
+        named = inspect.signature(registration.factory, eval_str=True).parameters
+    except NameError:  # An annotation names what only type checkers import.
+        named = inspect.Signature().parameters
+    fields: dict[str, Any] = {}
+    for key, properties in (registration.keys or {}).items():
+        kind: Any = Any if properties["default"] is None else type(properties["default"])
+        if key in named and named[key].annotation is not named[key].empty:
+            kind = named[key].annotation
+        rest = dict(properties)
+        kind = Literal[tuple(rest.pop("choices"))] if "choices" in rest else rest.pop("type", kind)
+        fields[key] = kind, Field(**rest)
+    section = create_model(base.__name__, __base__=base, **fields)
+    section.registration = registration
+    return section

@@ -1,21 +1,22 @@
-"""`criterion=ctc`."""
+"""`criterion=ctc` and `criterion=torch-ctc`."""
 
-from pydantic import Field, NonNegativeFloat
+from torch import nn
 
 from asrloss import CTCLoss
-from asrloss._section import Topology
-from asrloss.training.criteria._base import Context, CriterionConfig
-from asrloss.training.criteria._linear import LinearCTCLoss
+from asrloss.training.criteria._base import Context, CriterionConfig, section_of
+from asrloss.training.criteria._linear import ForeignCTCLoss, LinearCTCLoss
 
 
+@section_of("ctc")
 class CTCConfig(CriterionConfig):
-    topology: Topology = "standard"
     alternatives: bool = True
-    delay_penalty: NonNegativeFloat = 0.0
-    prior_scale: NonNegativeFloat = 0.0
-    prior_momentum: float = Field(default=0.01, ge=0, lt=1)
-    from_logits: bool = False
 
     def build(self, context: Context) -> CTCLoss:
         kind = CTCLoss if self.alternatives else LinearCTCLoss
-        return kind(**self.model_dump(exclude={"alternatives"}), **context.shared)
+        return kind(**self.arguments, **context.shared)
+
+
+@section_of("torch-ctc")
+class TorchCTCConfig(CriterionConfig):
+    def build(self, context: Context) -> ForeignCTCLoss:
+        return ForeignCTCLoss(nn.CTCLoss(reduction="none", zero_infinity=True), **context.shared)

@@ -5,37 +5,27 @@ import random
 from collections.abc import Iterable
 from typing import Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
-from asrloss import Fsa, Lexicon, LFMMILoss, NGram
-from asrloss._section import Fraction, Location, Topology
+from asrloss import CTCLoss, Fsa, Lexicon, LFMMILoss, NGram
+from asrloss._section import Fraction, Location
 from asrloss.lm._back_off import BackOffBigram
 from asrloss.losses.base._topology import ctc_topology
-from asrloss.training.criteria._base import Context, CriterionConfig, Part
-from asrloss.training.criteria._ctc import CTCConfig
+from asrloss.training.criteria._base import Context, CriterionConfig, Part, section_of
 
 MAX_LM_TRANSCRIPTS = 50_000
 
 
+@section_of("lfmmi")
 class LFMMIConfig(CriterionConfig):
-    topology: Topology = "standard"
     lm: Literal["learned", "ngram"] = "ngram"
     lm_order: PositiveInt = 2
-    den_scale: NonNegativeFloat = 1.0
     ctc_weight: NonNegativeFloat = 0.0
     ctc_warm_start: Fraction = 0.0
-    biphones: bool = False
     denominator: Location | None = None
-    label_offset: NonNegativeInt = 0
-    leaky_hmm: NonNegativeFloat = 0.0
-    open_ends: bool = False
-    boost: NonNegativeFloat = 0.0
-    xent_regularize: NonNegativeFloat = 0.0
-    xent_head: bool = False
-    l2_regularize: NonNegativeFloat = 0.0
 
     @model_validator(mode="after")
-    def _leaves_ctc_its_columns(self) -> "LFMMIConfig":
+    def _leaves_ctc_its_outputs(self) -> "LFMMIConfig":
         for key in ("biphones", "xent_head"):
             if getattr(self, key) and (self.ctc_weight or self.ctc_warm_start):
                 raise ValueError(
@@ -45,18 +35,16 @@ class LFMMIConfig(CriterionConfig):
         return self
 
     def build(self, context: Context) -> LFMMILoss:
-        own = {"lm", "lm_order", "ctc_weight", "ctc_warm_start", "denominator"}
-        options = self.model_dump(exclude=own) | context.shared
-        options["lm" if self.denominator is None else "denominator"] = context.lm
-        return LFMMILoss(**options)
+        lm = {"lm" if self.denominator is None else "denominator": context.lm}
+        return LFMMILoss(**self.arguments | lm, **context.shared)
 
     def parts(self, name: str, context: Context) -> list[Part]:
         parts = super().parts(name, context)
         if self.ctc_weight or self.ctc_warm_start:
-            ctc = CTCConfig(topology=self.topology)
+            ctc = CTCLoss(topology=self.arguments["topology"], **context.shared)
             start = [(0.0, 1.0)] if self.ctc_warm_start else []
             schedule = [*start, (self.ctc_warm_start, self.ctc_weight)]
-            parts.append(Part("ctc", ctc.build(context), ctc, (schedule,)))
+            parts.append(Part("ctc", ctc, (schedule,)))
         return parts
 
     def estimate_lm(
@@ -74,7 +62,7 @@ class LFMMIConfig(CriterionConfig):
         rng = random.Random(seed)
         sequences = (_draw_tokens(lexicon, text, rng) for text in _sample(texts, seed))
         # Not all of the lexicon's: a table may have a name for the blank's id, such as <pad>.
-        tokens = ctc_topology(self.topology, 0, None, lexicon).tokens
+        tokens = ctc_topology(self.arguments["topology"], 0, None, lexicon).tokens
         ngram = NGram.estimate(sequences, self.lm_order, vocabulary=tokens)
         is_compact = BackOffBigram.of(ngram, {token: token for token in tokens}) is not None
         return ngram if is_compact else ngram.to_fsa()

@@ -11,7 +11,6 @@ from asrloss._arguments import Integers, describe
 from asrloss.engine._frames import Frames
 from asrloss.engine._score import Scored
 from asrloss.losses.base._targets import PreparedTargets, Targets, prepare
-from asrloss.training.criteria._base import Context, CriterionConfig
 
 _CODES = {status: code for code, status in enumerate(Status)}
 
@@ -63,8 +62,3 @@ class ForeignCTCLoss(LinearCTCLoss):
         codes = frames.upload(np.stack([statuses, np.zeros_like(statuses)]), torch.int8)
         codes[0].masked_fill_(losses.isnan(), _CODES[Status.NAN])
         return losses, Scored(-losses[None], codes)
-
-
-class TorchCTCConfig(CriterionConfig):
-    def build(self, context: Context) -> ForeignCTCLoss:
-        return ForeignCTCLoss(nn.CTCLoss(reduction="none", zero_infinity=True), **context.shared)

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat
 
 from asrloss import ASGLoss
 from asrloss._section import Fraction
-from asrloss.training.criteria._base import Context, CriterionConfig, Part, Schedule
+from asrloss.training.criteria._base import Context, CriterionConfig, Part, Schedule, section_of
 
 
 def _as_points(weight: Any) -> Any:
@@ -33,6 +33,7 @@ Weight = Annotated[
 ]
 
 
+@section_of("mix")
 class MixConfig(CriterionConfig):
     weights: dict[str, Weight] = Field(
         default={"lfmmi": [(0.2, 0.0), (0.3, 1.0)], "ctc": [(0.2, 1.0), (0.3, 0.1)]}
@@ -45,7 +46,7 @@ class MixConfig(CriterionConfig):
         return sorted(self.weights, key=lambda name: -self.weights[name][-1][1])
 
     def build(self, context: Context) -> Any:
-        return context.build(self.bases()[0])
+        return context.section(self.bases()[0]).build(context)
 
     def parts(self, name: str, context: Context) -> list[Part]:
         parts = [
@@ -63,7 +64,7 @@ class MixConfig(CriterionConfig):
 
 
 def _difference(first: Any, second: Any) -> str | None:
-    """How two criteria disagree on what the columns mean, as far as they tell."""
+    """How two criteria disagree on what the outputs mean, as far as they tell."""
     if first.num_outputs != second.num_outputs:
         return f"they need {first.num_outputs} and {second.num_outputs} columns"
     blanks = [_blanks(criterion) for criterion in (first, second)]

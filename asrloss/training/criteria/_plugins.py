@@ -1,67 +1,68 @@
-"""Criteria of other packages, found through the entry-point group `asrloss.criteria`."""
+"""The user's own criteria, whose settings lie under `plugins`."""
 
 import difflib
 import inspect
-from collections.abc import Callable
-from importlib import metadata
+from collections.abc import Iterable
 from typing import Any
 
+from pydantic import ValidationError
 from torch import nn
 
-from asrloss.training.criteria._base import Context, CriterionConfig
+from asrloss.losses.base._registry import (
+    SET_BY_THE_TRAINER,
+    Factory,
+    accepted,
+    arguments_of,
+    look_up,
+)
+from asrloss.training.criteria._base import Context, CriterionConfig, with_keys
 from asrloss.training.criteria._linear import ForeignCTCLoss
-
-GROUP = "asrloss.criteria"
-_SET_BY_THE_TRAINER = ("lexicon", "num_tokens", "reduction", "zero_infinity", "batch_first")
-
-
-def plugin_names() -> list[str]:
-    return sorted(metadata.entry_points(group=GROUP).names)
 
 
 class PluginConfig(CriterionConfig):
-    """`options` are arguments of the entry point's class or function."""
+    """Nothing is imported before `load`, so that a config can be read without running code."""
 
     name: str
     options: dict[str, Any]
 
-    def factory(self) -> Callable[..., Any]:
-        """The entry point's object, once it is known to take the options."""
-        entries = metadata.entry_points(group=GROUP, name=self.name)
-        targets = sorted({entry.value for entry in entries})
-        if not targets:
-            advice = _advice(self.name, plugin_names(), f"no package has an entry point in {GROUP}")
-            raise ValueError(f"unknown key 'plugins.{self.name}'; {advice}")
-        if len(targets) > 1:
-            raise self._error(f"is claimed by several packages: {', '.join(targets)}")
+    def load(self) -> tuple[Factory, dict[str, Any]]:
+        """The class or function, and its checked arguments."""
+        found, prefix = look_up(self.name), f"plugins.{self.name}"
+        if not found.trainable:
+            raise self._error("is registered with trainable=False")
+        named, takes_any = arguments_of(found.factory)
+        known = {*(named if found.keys is None else found.keys)}.difference(SET_BY_THE_TRAINER)
+        for key in self.options:
+            if key in SET_BY_THE_TRAINER:
+                raise ValueError(f"{prefix}.{key}: the trainer sets {key} itself")
+            if key not in known and not (takes_any and found.keys is None):
+                raise unknown_key(prefix, key, known, "it has none")
+        if found.keys is None:
+            return found.factory, self.options
         try:
-            factory = entries[self.name].load()
-        except (ImportError, AttributeError) as error:
-            raise self._error(f"could not be loaded from {targets[0]}: {error}") from error
-        if not callable(factory):
-            raise self._error(f"names {targets[0]}, which is neither a class nor a function")
-        self._check_options(factory)
-        return factory
+            return found.factory, with_keys(CriterionConfig, found)(**self.options).arguments
+        except ValidationError as error:
+            first = error.errors()[0]
+            setting = f"{prefix}.{first['loc'][0]}={first['input']}"
+            raise ValueError(f"{setting}: {first['msg']}") from None
 
     def build(self, context: Context) -> Any:
-        factory = self.factory()
+        factory, arguments = self.load()
+        offered = {"num_tokens": context.lexicon.num_tokens, **context.shared}
         # Only a class tells beforehand whether it has our interface or torch's.
         if not inspect.isclass(factory) or hasattr(factory, "decode"):
-            criterion = self._make(factory, context)
+            criterion = self._make(factory, accepted(factory, offered) | arguments)
             if hasattr(criterion, "decode"):
                 self._check_interface(criterion, context)
                 return criterion
-        loss = self._make(factory, context, reduction="none", batch_first=False)
-        return ForeignCTCLoss(loss, **context.shared)
+        offered |= {"reduction": "none", "batch_first": False}
+        # **kwargs may go on to torch's CTCLoss, which knows only these two.
+        given = accepted(factory, offered, implied=("reduction", "zero_infinity"))
+        return ForeignCTCLoss(self._make(factory, given | arguments), **context.shared)
 
-    def _make(self, factory: Callable[..., Any], context: Context, **changes: Any) -> nn.Module:
-        named = inspect.signature(factory).parameters
-        offered = {"num_tokens": context.lexicon.num_tokens, **context.shared, **changes}
-        # **kwargs may go on to torch's CTCLoss, which knows only two of them.
-        implied = ("reduction", "zero_infinity") if changes else context.shared
-        accepted = {*named, *(implied if _takes_any_keyword(factory) else ())}
+    def _make(self, factory: Factory, arguments: dict[str, Any]) -> nn.Module:
         try:
-            module = factory(**{k: v for k, v in offered.items() if k in accepted}, **self.options)
+            module = factory(**arguments)
         except TypeError as error:
             raise self._error(f"could not be made: {error}") from error
         if not isinstance(module, nn.Module):
@@ -75,25 +76,11 @@ class PluginConfig(CriterionConfig):
             if getattr(criterion, key, context.shared[key]) != context.shared[key]:
                 raise self._error(f"must take and keep {key}={context.shared[key]!r}")
 
-    def _check_options(self, factory: Callable[..., Any]) -> None:
-        parameters = inspect.signature(factory).parameters
-        for key in self.options:
-            setting = f"plugins.{self.name}.{key}"
-            if key in _SET_BY_THE_TRAINER:
-                raise ValueError(f"{setting}: the trainer sets {key} itself")
-            if key not in parameters and not _takes_any_keyword(factory):
-                known = [name for name in parameters if name not in _SET_BY_THE_TRAINER]
-                raise ValueError(f"unknown key '{setting}'; {_advice(key, known, 'it has none')}")
-
     def _error(self, problem: str) -> ValueError:
-        return ValueError(f"the criterion '{self.name}' of the entry points {GROUP} {problem}")
+        return ValueError(f"the criterion '{self.name}' {problem}")
 
 
-def _takes_any_keyword(factory: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(factory).parameters.values()
-    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-
-
-def _advice(name: str, known: list[str], otherwise: str) -> str:
-    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)
-    return f"did you mean '{nearest[0]}'?" if nearest else otherwise
+def unknown_key(section: str, key: str, known: Iterable[str], otherwise: str) -> ValueError:
+    nearest = difflib.get_close_matches(key, list(known), n=1, cutoff=0)
+    advice = f"did you mean '{nearest[0]}'?" if nearest else otherwise
+    return ValueError(f"unknown key '{section}.{key}'; {advice}")

@@ -1,42 +1,43 @@
-"""Criteria by name. To add one, give `CriteriaConfig` a field that holds its settings."""
+"""The part of a run's config that chooses criteria, with a section for each built-in one."""
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, create_model, field_validator, model_validator
 
+from asrloss._importing import IMPORT_PATH, import_folder
 from asrloss._section import Options, Section
-from asrloss.training.criteria._asg import ASGConfig
-from asrloss.training.criteria._base import CriterionConfig
-from asrloss.training.criteria._ctc import CTCConfig
-from asrloss.training.criteria._duration import DurationCRFConfig
-from asrloss.training.criteria._flawed import OTCConfig, STCConfig
+from asrloss.losses.base._registry import BUILT_IN, GROUP, check_name, entry_point_names
+from asrloss.training.criteria._base import SUBCLASSES, CriterionConfig, with_keys
 from asrloss.training.criteria._lfmmi import LFMMIConfig
-from asrloss.training.criteria._linear import TorchCTCConfig
-from asrloss.training.criteria._minimum_risk import MinimumRiskConfig
-from asrloss.training.criteria._mix import MixConfig
-from asrloss.training.criteria._plugins import PluginConfig, plugin_names
-from asrloss.training.criteria._word_piece import WordPieceConfig
+from asrloss.training.criteria._plugins import PluginConfig, unknown_key
 
-_WITHOUT_SETTINGS: dict[str, CriterionConfig] = {"torch-ctc": TorchCTCConfig()}
+import_folder("asrloss.training.criteria")
+SECTIONS = SUBCLASSES | {
+    name: with_keys(SUBCLASSES.get(name, CriterionConfig), registration)
+    for name, registration in BUILT_IN.items()
+    if registration.trainable
+}
+
+
+def _with_sections(config: Any) -> Any:
+    fields: dict[str, Any] = {}
+    for name, section in sorted(SECTIONS.items()):
+        if section.model_fields:
+            fields[name.replace("-", "_")] = section, section()
+        # So that pickle, which takes a config to other processes, finds the class.
+        section.__module__, section.__qualname__ = __name__, name
+        globals()[name] = section
+    return create_model(config.__name__, __base__=config, **fields)
 
 
 def _joined(names: Any) -> Any:
     return ",".join(map(str, names)) if isinstance(names, list) else names
 
 
+@_with_sections
 class CriteriaConfig(Section):
-    """The part of a run's config that chooses criteria and holds their settings."""
-
     criterion: Annotated[str, BeforeValidator(_joined)] = "ctc"
-    ctc: CTCConfig = CTCConfig()
-    asg: ASGConfig = ASGConfig()
-    lfmmi: LFMMIConfig = LFMMIConfig()
-    word_piece: WordPieceConfig = WordPieceConfig()
-    duration_crf: DurationCRFConfig = DurationCRFConfig()
-    minimum_risk: MinimumRiskConfig = MinimumRiskConfig()
-    stc: STCConfig = STCConfig()
-    otc: OTCConfig = OTCConfig()
-    mix: MixConfig = MixConfig()
+    lfmmi: LFMMIConfig  # Declared for the trainer, which estimates and stores its language model.
     plugins: dict[str, Options] = Field(default={})
 
     @property
@@ -46,9 +47,10 @@ class CriteriaConfig(Section):
 
     def section(self, name: str) -> CriterionConfig:
         """The settings of the criterion `name`."""
-        if self._check(name) not in self._own_names():
+        if check_name(name, SECTIONS) not in SECTIONS:
             return PluginConfig(name=name, options=self.plugins.get(name, {}))
-        return _WITHOUT_SETTINGS.get(name) or getattr(self, name.replace("-", "_"))
+        has_keys = SECTIONS[name].model_fields
+        return getattr(self, name.replace("-", "_")) if has_keys else SECTIONS[name]()
 
     def names_in_use(self) -> set[str]:
         """The chosen criteria, and those that they are built from."""
@@ -63,29 +65,23 @@ class CriteriaConfig(Section):
 
     def check_plugins(self) -> None:
         """Not part of validation, since a checkpoint must open without packages it never used."""
-        for name in sorted({*self.plugins, *self.names_in_use().difference(self._own_names())}):
-            PluginConfig(name=name, options=self.plugins.get(name, {})).factory()
+        in_use = self.names_in_use().difference(SECTIONS)
+        known = {*in_use, *entry_point_names()}
+        for name in sorted({*self.plugins, *in_use}):
+            if name not in known and not IMPORT_PATH.fullmatch(name):
+                otherwise = f"no package has an entry point in {GROUP}"
+                raise unknown_key("plugins", name, known, otherwise)
+            PluginConfig(name=name, options=self.plugins.get(name, {})).load()
 
-    @classmethod
-    def _own_names(cls) -> list[str]:
-        sections = [
-            name.replace("_", "-")
-            for name, field in cls.model_fields.items()
-            if isinstance(field.default, CriterionConfig)
-        ]
-        return [*sections, *_WITHOUT_SETTINGS]
-
-    @classmethod
-    def _check(cls, name: str) -> str:
-        if name not in cls._own_names() and name not in plugin_names():
-            known = ", ".join(dict.fromkeys([*cls._own_names(), *plugin_names()]))
-            raise ValueError(f"there is no criterion '{name}'; choose from {known}")
-        return name
+    def criterion_imports(self) -> list[str]:
+        """The settings with which a command allows this config's criteria to be imported."""
+        paths = filter(IMPORT_PATH.fullmatch, sorted(self.names_in_use()))
+        return [f"criterion={path}" for path in paths]
 
     @field_validator("criterion")
     @classmethod
     def _known_criteria(cls, criterion: str) -> str:
-        names = [cls._check(name.strip()) for name in criterion.split(",")]
+        names = [check_name(name.strip(), SECTIONS) for name in criterion.split(",")]
         if len(set(names)) < len(names):
             raise ValueError("a criterion is given twice")
         return ",".join(names)
