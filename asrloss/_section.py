@@ -1,15 +1,18 @@
 """What the sections of a config are made of."""
 
-import json
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(
+class Section(pydantic.BaseModel):
+    """The YAML reader leaves scalars as text, and the type declared for each key converts them."""
+
+    model_config = pydantic.ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True
     )
 
@@ -26,31 +29,34 @@ def _without_repeats(values: list[Any]) -> list[Any]:
     return values
 
 
-def _guess_types(value: Any) -> Any:
-    """The YAML reader leaves scalars as text, and here no declared type will convert them."""
-    if isinstance(value, dict):
-        return {key: _guess_types(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_guess_types(item) for item in value]
-    if not isinstance(value, str):
-        return value
-    if value.lower() in ("true", "false"):
-        return value.lower() == "true"
-    try:
-        number = json.loads(value, parse_constant=str)
-    except ValueError:
-        return value
-    return number if isinstance(number, int | float) else value
-
-
 def absolute(path: Path) -> Path:
     """Unlike `Path`'s methods, these leave an unknown `~user` or a loop of links to fail in use."""
     return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def matching(pattern: str, advice: str) -> AfterValidator:
+    """Like `Field(pattern=...)`, but its message is `advice` and not the regular expression."""
+
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(advice)
+        return text
+
+    return AfterValidator(check)
+
+
+# `1e-3` and `True` are of this type; `no` and `007` are not.
+_Number = Annotated[pydantic.Json[bool | int | float], BeforeValidator(lambda v: str(v).lower())]
+
+
+class _Option(pydantic.RootModel[Any], strict=True):
+    """A keyword argument for somebody else's class. It has the first of these types that fits."""
+
+    root: "_Number | list[_Option] | dict[str, _Option] | Any" = Field(union_mode="left_to_right")
 
 
 OneOrMany = BeforeValidator(_as_list)
 Distinct = AfterValidator(_without_repeats)
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Location = Annotated[Path, AfterValidator(absolute)]
-# Keyword arguments for somebody else's class.
-Options = Annotated[dict[str, JsonValue], BeforeValidator(lambda value: _guess_types(value or {}))]
+Options = Annotated[dict[str, JsonValue], BeforeValidator(lambda v: _Option(v or {}).model_dump())]

@@ -1,18 +1,21 @@
 """The config keys that choose an acoustic model and its size."""
 
-import re
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
-from asrloss._section import Options, Section
+from asrloss._section import Options, Section, matching
 
 MODELS = ("tdnn", "tdnn-lstm", "conformer", "wav2letter")
 WAV2LETTER_STRIDE = 2
+_KNOWN = matching(
+    "|".join([*MODELS, r"\w+(\.\w+)*[:.]\w+"]),
+    f"choose from {', '.join(MODELS)}, or name a class as module:Class",
+)
 
 
 class ModelConfig(Section):
-    type: str = "tdnn"
+    type: Annotated[str, _KNOWN] = "tdnn"
     channels: PositiveInt = 160
     layers: PositiveInt = 6
     subsampling: PositiveInt = 3
@@ -24,13 +27,6 @@ class ModelConfig(Section):
     def is_imported(self) -> bool:
         """Whether `type` is the import path of the user's own class."""
         return self.type not in MODELS
-
-    @field_validator("type")
-    @classmethod
-    def _known_type(cls, name: str) -> str:
-        if name not in MODELS and not re.fullmatch(r"\w+(\.\w+)*[:.]\w+", name):
-            raise ValueError(f"choose from {', '.join(MODELS)}, or name a class as module:Class")
-        return name
 
     @model_validator(mode="before")
     @classmethod

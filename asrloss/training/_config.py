@@ -1,27 +1,22 @@
 """The settings of a run: their names, types, ranges and defaults."""
 
 import difflib
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+import pydantic
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic.fields import FieldInfo
 
-from asrloss._section import Location, OneOrMany, Section
+from asrloss._arguments import check_format
+from asrloss._section import Location, OneOrMany, Section, matching
 from asrloss.data._config import CorpusConfig
 from asrloss.models._config import ModelConfig
 from asrloss.training.criteria._registry import CriteriaConfig
 
 CONFIG_VERSION = 1
+_DEVICE = matching("auto|cpu|cuda(:[0-9]+)?", "choose from cpu, cuda, cuda:N and auto")
 
 
 class OptimizerConfig(Section):
@@ -67,7 +62,7 @@ class Config(CorpusConfig, CriteriaConfig):
     epochs: PositiveInt = 10
     init: Location | None = None
     resume: bool = False
-    device: str = "cpu"
+    device: Annotated[str, _DEVICE] = "cpu"
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     model: ModelConfig = ModelConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -75,21 +70,13 @@ class Config(CorpusConfig, CriteriaConfig):
     log: LogConfig = LogConfig()
     decode: DecodeConfig = DecodeConfig()
 
-    @field_validator("version")
+    @pydantic.field_validator("version")
     @classmethod
     def _known_version(cls, version: int) -> int:
-        if version != CONFIG_VERSION:
-            raise ValueError(f"this asrloss reads config version {CONFIG_VERSION}")
+        check_format("config", {"version": version}, CONFIG_VERSION)
         return version
 
-    @field_validator("device")
-    @classmethod
-    def _known_device(cls, device: str) -> str:
-        if not re.fullmatch("auto|cpu|cuda(:[0-9]+)?", device):
-            raise ValueError("choose from cpu, cuda, cuda:N and auto")
-        return device
-
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _settings_agree(self) -> "Config":
         if self.lexicon is not None and self.units.type == "characters":
             raise ValueError("units.type=characters would ignore the lexicon; set lexicon=null")
@@ -102,29 +89,31 @@ class Config(CorpusConfig, CriteriaConfig):
         return self
 
 
-def all_keys(section: type[BaseModel] = Config) -> list[str]:
-    """The dotted name of every setting."""
-    keys = []
+def all_keys(section: type[Section] = Config, prefix: str = "") -> dict[str, FieldInfo]:
+    """The declaration of every setting, by its dotted name."""
+    keys = {}
     for name, field in section.model_fields.items():
-        if isinstance(field.default, Section):
-            keys += [f"{name}.{key}" for key in all_keys(type(field.default))]
-        else:
-            keys.append(name)
+        key, is_section = prefix + name, isinstance(field.default, Section)
+        keys |= all_keys(type(field.default), f"{key}.") if is_section else {key: field}
     return keys
 
 
-def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
+def takes_text(key: str) -> bool:
+    """Whether the setting is a word or a path, and never a list or a mapping."""
+    field = all_keys().get(key)
+    if field is None or any(isinstance(each, pydantic.BeforeValidator) for each in field.metadata):
+        return False
+    return field.annotation in (str, str | None, Path, Location | None)
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Each value of a dumped config by its dotted key. One such as `mix.weights` stays whole."""
-    keys = set(all_keys())
-
-    def walk(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for name, value in section.items():
-            if isinstance(value, Mapping) and f"{prefix}{name}" not in keys:
-                yield from walk(value, f"{prefix}{name}.")
-            else:
-                yield f"{prefix}{name}", value
-
-    return dict(walk(settings, ""))
+    flat = {}
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        is_section = isinstance(value, Mapping) and key not in all_keys()
+        flat |= flatten(value, f"{key}.") if is_section else {key: value}
+    return flat
 
 
 def nearest_key(key: str) -> str:

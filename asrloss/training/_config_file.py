@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from asrloss._files import only_file
 from asrloss._importing import IMPORT_PATH
-from asrloss.training._config import Config, all_keys, nearest_key
+from asrloss.training._config import Config, all_keys, nearest_key, takes_text
 
 _NULL = re.compile(r"^(?:~|null|Null|NULL|)$")
 # A key is split at each dot, but for those in the name of a criterion, package.module:Class.
@@ -57,26 +57,20 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:null", _NULL, None)
 
 
 def shipped_configs() -> dict[str, Path]:
-    """By name. A wheel holds them inside the package, a checkout beside it."""
+    """By name. A wheel holds them inside the package, a checkout at its root."""
     folder = _PACKAGE / "configs"
     if not folder.is_dir():
         folder = _PACKAGE.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def find_config(name: str | Path) -> Path:
-    """The file `name`, or the shipped config of that name."""
+def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Read the file `name`, or the shipped config of that name, and override it."""
     shipped = shipped_configs()
-    paths = [Path(name), *([shipped[str(name)]] if str(name) in shipped else [])]
+    paths = [Path(name), shipped.get(str(name), Path(name))]
     path = only_file(paths, f"config '{name}'", f"write ./{name} or the other path")
     if path is None:
         raise ValueError(f"config '{name}' is neither a file nor one of: {', '.join(shipped)}")
-    return path
-
-
-def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """Read a config by name or path, and override it."""
-    path = find_config(name)
     settings = _parse(path.read_bytes(), str(path))
     if settings is None:
         raise ValueError(f"{path} holds no settings; for the defaults alone, write version: 1")
@@ -95,11 +89,10 @@ def make_config(settings: dict[str, Any], overrides: Sequence[str]) -> Config:
         key, equals, text = override.partition("=")
         if not (key and equals):
             raise ValueError(f"'{override}' is not of the form key=value")
-        # Anything else stays as typed, since a path may hold `#` or `: `.
-        is_yaml = text.startswith(("[", "{")) or _NULL.match(text)
-        _assign(
-            settings, _KEY_PARTS.findall(key), _parse(text, f"'{override}'") if is_yaml else text
-        )
+        # Anything else stays as typed, since a path may hold `#` or `: `, and a word `[`.
+        is_yaml = _NULL.match(text) or (text.startswith(("[", "{")) and not takes_text(key))
+        value = _parse(text, f"'{override}'") if is_yaml else text
+        _assign(settings, _KEY_PARTS.findall(key), value)
     try:
         return Config.model_validate(settings)
     except ValidationError as error:

@@ -35,6 +35,45 @@ def test_scalars_take_the_type_of_their_key(tmp_path):
     assert config.asg.garbage is True
 
 
+@pytest.mark.parametrize("word", ["no", "true", "007", "1.50", "1e-3", "2024-01-01"])
+def test_a_word_stays_as_it_is_written(tmp_path, word):
+    in_file = load(tmp_path, f"corpus: c\nunits:\n  silence: {word}\n")
+    overridden = load(tmp_path, "corpus: c", f"units.silence={word}")
+    assert in_file.units.silence == overridden.units.silence == word
+    assert load(tmp_path, dump_config(in_file)) == in_file
+
+
+def test_an_override_in_brackets_is_a_list_only_if_its_key_takes_one(tmp_path):
+    overrides = "units.oov=[UNK]", "units.silence={sil", "out=[a]", "name=[1]", "corpus={b}"
+    config = load(tmp_path, "corpus: c", *overrides, "data.test=[a]", "criterion=[ctc, asg]")
+    assert (config.units.oov, config.units.silence, config.name) == ("[UNK]", "{sil", "[1]")
+    assert (config.out.name, config.corpus.name) == ("[a]", "{b}")
+    assert (config.data.test, config.criteria) == (["a"], ["ctc", "asg"])
+    assert load(tmp_path, dump_config(config)) == config
+
+
+def test_a_number_is_decimal(tmp_path):
+    config = load(tmp_path, "corpus: c\nepochs: 010", "seed=007")
+    assert (config.epochs, config.seed) == (10, 7)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        *[("512", 512), ("2.0", 2.0), ("1e-3", 0.001), ("True", True), ("false", False)],
+        *[(word, word) for word in ("no", "007", "NaN", "1,2", "ReLU")],
+        ("null", None),
+        ("[3, {rate: 0.5, mode: on}]", [3, {"rate": 0.5, "mode": "on"}]),
+    ],
+)
+def test_options_that_are_numbers_or_booleans_are_converted(tmp_path, text, value):
+    file = f"corpus: c\nmodel:\n  type: mine:Net\n  options:\n    x: {text}\n"
+    config = load(tmp_path, file, f"plugins.mine.x={text}")
+    for each in (config, load(tmp_path, dump_config(config))):
+        # The text of a value tells 2 from 2.0, and 1 from True.
+        assert repr(each.model.options["x"]) == repr(each.plugins["mine"]["x"]) == repr(value)
+
+
 def test_overrides_keep_the_rest_of_a_section(tmp_path):
     text = "corpus: c\nmodel: {layers: 2, channels: 8}\n"
     overrides = "model.layers=9", "model={layers: 3}", "data.train=[a, b]", "data.dev=null"
@@ -77,9 +116,11 @@ def test_saved_config_reads_back(tmp_path):
         ("epochs=0", "epochs=0: Input should be greater than 0"),
         ("epochs=true", "epochs=true: Input should be a valid integer"),
         ("optimizer.lr=nan", "optimizer.lr=nan: Input should be a finite number"),
+        ("plugins.mine.x=1e999", "Input should be a finite number"),
+        ("decode.lm_weights=1,2", "lm_weights=1,2: Input should be a valid number"),
         ("data.train=[a, a]", "a value is given twice"),
         ("data.train=[a", "'data.train=[a', line 1"),
-        ("version=2", "version=2: this asrloss reads config version 1"),
+        ("version=2", "version=2: this config was saved in format 2, and this asrloss reads"),
         ("epochs", "'epochs' is not of the form key=value"),
     ],
 )
