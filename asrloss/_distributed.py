@@ -1,4 +1,4 @@
-"""The processes that `torchrun` starts for one run, and the device of each."""
+"""The ranks of a distributed run: what they share and add up, and the device of each."""
 
 import atexit
 import functools
@@ -40,12 +40,10 @@ def _joined() -> bool:
 
     The default group is gloo's on any device: it carries Python objects without stalling a GPU.
     """
-    if not dist.is_available():
-        return False
-    if dist.is_torchelastic_launched() and not dist.is_initialized():
+    if dist.is_available() and dist.is_torchelastic_launched() and not dist.is_initialized():
         dist.init_process_group("gloo", timeout=PATIENCE)
         atexit.register(dist.destroy_process_group)
-    return dist.is_initialized()
+    return _is_distributed()
 
 
 def rank() -> int:

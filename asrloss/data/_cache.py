@@ -13,11 +13,11 @@ import shutil
 import tempfile
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from lhotse.cut import Cut
@@ -30,115 +30,89 @@ from asrloss.data.corpora._split import Split
 
 # Version 1 has no checksums, and does not say where in its recording an utterance lies.
 CACHE_VERSION = 2
-RECORD = "entry.json"
+# The files of an entry. The number is the version of the index's format.
+RECORD, LINES, INDEX = "entry.json", "index-1.jsonl", "index-1.npy"
 SOURCES_AT_ONCE = 64
-
-
-# The number is the format's version.
-LINES = "index-1.jsonl"
-INDEX = "index-1.npy"
 _ROW = np.dtype([("offset", "<i8"), ("duration", "<f4"), ("utterances", "<i4")])
 
 
-def write_manifest(cuts: Iterable[Cut], folder: Path) -> None:
-    """A line for each cut, and an index of the lines. lhotse's writer would keep every id."""
-    with open(folder / LINES, "wb") as lines:
+class Manifest(NamedTuple):
+    """An entry, `digests` of its transcripts and audio, and why utterances are not in it."""
 
-        def rows() -> Iterator[tuple[int, float, int]]:
-            for cut in cuts:
-                yield lines.tell(), cut.duration, len(cut.supervisions)
-                lines.write(f"{json.dumps(cut.to_dict())}\n".encode())
-
-        index = np.fromiter(rows(), _ROW)
-    save_array(folder / INDEX, index)
-
-
-class Manifest:
-    """The cuts of the cache entry in `folder`, and `digests` of their transcripts and audio."""
-
-    def __init__(self, folder: Path, digests: Mapping[str, str]) -> None:
-        self._folder, self._lines, self.digests = folder, folder / LINES, digests
-        self.rows: np.ndarray = np.load(folder / INDEX)
-
-    def read(self, number: int) -> Cut:
-        with reading_cache(self._lines), open(self._lines, "rb") as lines:
-            lines.seek(self.rows[number]["offset"])
-            cut = deserialize_cut(json.loads(lines.readline()))
-        return cut.with_features_path_prefix(self._folder) if cut.has_features else cut
+    folder: Path
+    digests: Mapping[str, str]
+    problems: Sequence[str] = ()
 
 
 class Cuts(Sequence[Cut]):
-    """Several manifests as one sequence."""
+    """The cuts of several entries as one sequence. Each stays on disk until it is asked for.
+
+    lhotse's lazy manifests can only be read from the start. An index of 16 bytes a cut lets an
+    epoch be shuffled as a whole, split evenly among ranks, and entered in the middle at no cost.
+    """
 
     def __init__(self, manifests: Sequence[Manifest]) -> None:
-        self._manifests = manifests
+        indexes = [np.load(manifest.folder / INDEX) for manifest in manifests]
+        self.manifests, self._ends = manifests, np.cumsum([len(index) for index in indexes])
+        rows = np.concatenate([np.empty(0, _ROW), *indexes])
+        self._offsets, self.durations = rows["offset"], rows["duration"]
+        self.num_utterances = int(rows["utterances"].sum())
 
     def __len__(self) -> int:
-        return sum(len(manifest.rows) for manifest in self._manifests)
+        return len(self._offsets)
 
     def __getitem__(self, number: int) -> Cut:  # type: ignore[override]
-        if number < 0:
-            number += len(self)
-        for manifest in self._manifests:
-            if 0 <= number < len(manifest.rows):
-                return manifest.read(number)
-            number -= len(manifest.rows)
-        raise IndexError("there is no cut of that number")
-
-    @property
-    def num_utterances(self) -> int:
-        return sum(int(manifest.rows["utterances"].sum()) for manifest in self._manifests)
+        offset = self._offsets[number]
+        folder = self.manifests[self._ends.searchsorted(number % len(self), "right")].folder
+        with reading_cache(folder / LINES), open(folder / LINES, "rb") as lines:
+            lines.seek(offset)
+            cut = deserialize_cut(json.loads(lines.readline()))
+        return cut.with_features_path_prefix(folder) if cut.has_features else cut
 
     @property
     def digests(self) -> dict[str, list[str]]:
         """They change with the transcripts and the audio, and not with where these are kept."""
-        names = self._manifests[0].digests
-        return {name: [each.digests[name] for each in self._manifests] for name in names}
-
-    @property
-    def durations(self) -> np.ndarray:
-        columns = [manifest.rows["duration"] for manifest in self._manifests]
-        return np.concatenate([np.empty(0, np.float32), *columns])
+        names = self.manifests[0].digests
+        return {name: [each.digests[name] for each in self.manifests] for name in names}
 
 
-def cached_cuts(
-    split: Split, preparation: Preparation, cache: Path, threads: int
-) -> tuple[Manifest, list[str]]:
-    """A cut for each utterance at each speed, and a message for each one that is unusable."""
+def cached_cuts(split: Split, preparation: Preparation, cache: Path, threads: int) -> Manifest:
+    """The entry with a cut for each utterance at each speed. It is built if need be."""
     entry = cache / f"{split.path.name}-{_fingerprint(split, preparation)}"
-    record = _sound_record(entry)
-    if record is None:
-        if cache.is_dir() and not os.access(cache, os.W_OK):
-            warnings.warn(f"{cache} is read-only, so {entry.name} is not kept", stacklevel=2)
-            entry = Path(tempfile.mkdtemp(prefix="asrloss-cache-"), entry.name)
-            atexit.register(shutil.rmtree, entry.parent, ignore_errors=True)
-        with locked(entry.parent / ".locks" / entry.name) as alone, writing(entry):
-            # Another process may have held the lock to build it.
-            record = _sound_record(entry) or _add_entry(entry, alone, split, preparation, threads)
-    return Manifest(entry, record["digests"]), record["problems"]
+    if manifest := _open_entry(entry):
+        return manifest
+    if cache.is_dir() and not os.access(cache, os.W_OK):
+        warnings.warn(f"{cache} is read-only, so {entry.name} is not kept", stacklevel=2)
+        entry = Path(tempfile.mkdtemp(prefix="asrloss-cache-"), entry.name)
+        atexit.register(shutil.rmtree, entry.parent, ignore_errors=True)
+    with locked(entry.parent / ".locks" / entry.name) as alone, writing(entry):
+        if manifest := _open_entry(entry):  # Another process held the lock to build it.
+            return manifest
+        with _replacing(entry, alone) as folder:
+            return _build(folder, split, preparation, threads)._replace(folder=entry)
 
 
 def _fingerprint(split: Split, preparation: Preparation) -> str:
     features = preparation.features.model_dump()
     settings = [CACHE_VERSION, features, preparation.speeds, preparation.store]
     digest = hashlib.sha256(json.dumps(settings).encode())
-    for source in split.sources():
+    for source in split.sources:
         audio = [source.id, source.audio]
         for path in filter(os.path.exists, source.files):  # The rest are reported when read.
             status = os.stat(path)
             # The change time also tells of a copy that kept its date, and of new permissions.
             audio += [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        said = [[key, text, *span] for key, text, _, *span in source.utterances]
+        said = [[u.id, u.text, u.start, u.end, u.channel] for u in source.utterances]
         digest.update(json.dumps([audio, said]).encode())
     return digest.hexdigest()[:16]
 
 
-def _sound_record(entry: Path) -> dict[str, Any] | None:
+def _open_entry(entry: Path) -> Manifest | None:
     """None if the entry is missing or damaged."""
     with suppress(FileNotFoundError, ValueError):
         record = json.loads((entry / RECORD).read_bytes())
         if isinstance(record, dict) and record.pop("checksum", None) == _checksum(entry, record):
-            return record
+            return Manifest(entry, record["digests"], record["problems"])
     return None
 
 
@@ -153,69 +127,66 @@ def _checksum(folder: Path, record: dict[str, Any]) -> int:
     return checksum
 
 
-def _add_entry(
-    entry: Path, alone: bool, split: Split, preparation: Preparation, threads: int
-) -> dict[str, Any]:
+@contextmanager
+def _replacing(entry: Path, alone: bool) -> Iterator[Path]:
+    """A folder to fill, which then becomes `entry`. `alone` says that a lock keeps others out."""
     prefix = f"partial-{entry.name}-"
     for path in entry.parent.iterdir():
         if alone and path.name.startswith(prefix):  # Left by a process that was killed.
             shutil.rmtree(path)
-    is_damaged = entry.is_dir()
-    if is_damaged:
+    if is_damaged := entry.is_dir():
         warnings.warn(f"{entry} is damaged, and is prepared again", stacklevel=2)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=entry.parent) as scratch:
         partial = Path(scratch, "entry")
         partial.mkdir()
-        record = _build(partial, split, preparation, threads)
+        yield partial
         if is_damaged:
             entry.rename(Path(scratch, "damaged"))
         try:
             partial.rename(entry)
         except OSError:
-            if not entry.is_dir():  # Otherwise a run beside this one finished it first.
+            if not entry.is_dir():  # Otherwise another run finished it first.
                 raise
-    return record
 
 
-def _build(folder: Path, split: Split, preparation: Preparation, threads: int) -> dict[str, Any]:
-    problems = []
+def _build(folder: Path, split: Split, preparation: Preparation, threads: int) -> Manifest:
+    """Writes a line for each cut, and their index. lhotse's writer would keep every id."""
+    index, problems = bytearray(), []
     transcripts, audio = hashlib.sha256(), hashlib.sha256()
-
-    def usable() -> Iterator[Cut]:
-        for cut in _prepared(folder, split, preparation, threads):
-            if isinstance(cut, str):
-                problems.append(cut)
-                continue
-            for said in cut.supervisions:
-                transcripts.update(json.dumps(said.text).encode())
-                audio.update(f"{said.checksum} {said.start:.4f} {said.duration:.4f};".encode())
-            yield cut
-
-    write_manifest(usable(), folder)
+    with open(folder / LINES, "wb") as lines:
+        for cuts, unusable in _prepared(folder, split, preparation, threads):
+            problems += unusable
+            for cut in cuts:
+                row = lines.tell(), cut.duration, len(cut.supervisions)
+                index += np.array(row, _ROW).tobytes()
+                lines.write(f"{json.dumps(cut.to_dict())}\n".encode())
+                for said in cut.supervisions:
+                    transcripts.update(json.dumps(said.text).encode())
+                    audio.update(f"{said.checksum} {said.start:.4f} {said.duration:.4f};".encode())
+    save_array(folder / INDEX, np.frombuffer(index, _ROW))
+    digests = {"transcripts": transcripts.hexdigest(), "audio": audio.hexdigest()}
     record = {
         "version": CACHE_VERSION,
         "source": str(split.path),
         "features": preparation.features.model_dump(),
         "speeds": preparation.speeds,
         "problems": problems,
-        "digests": {"transcripts": transcripts.hexdigest(), "audio": audio.hexdigest()},
+        "digests": digests,
     }
     text = json.dumps({**record, "checksum": _checksum(folder, record)}, indent=2)
     (folder / RECORD).write_text(text, encoding="utf-8")
-    return record
+    return Manifest(folder, digests, problems)
 
 
 def _prepared(
     folder: Path, split: Split, preparation: Preparation, threads: int
-) -> Iterator[Cut | str]:
-    sources = enumerate(split.sources())
+) -> Iterator[tuple[list[Cut], list[str]]]:
+    sources = enumerate(split.sources)
     title = f"preparing {split.path.name}"
     with (
         ThreadPoolExecutor(threads) as pool,
         tqdm(desc=title, total=split.size, unit="utt", leave=False, disable=None) as bar,
     ):
         while chunk := list(itertools.islice(sources, SOURCES_AT_ONCE)):
-            jobs = pool.map(lambda job: preparation.cuts_of(job[1], folder, job[0]), chunk)
-            for (_, source), made in zip(chunk, jobs, strict=True):
-                yield from made
-                bar.update(len(source.utterances))
+            yield from pool.map(lambda job: preparation.cuts_of(job[1], folder, job[0]), chunk)
+            bar.update(sum(len(source.utterances) for _, source in chunk))

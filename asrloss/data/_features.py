@@ -5,7 +5,7 @@ import io
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +24,7 @@ from asrloss.data.corpora._audio import (
     open_recording,
     reading_audio,
 )
-from asrloss.data.corpora._split import Source
+from asrloss.data.corpora._split import Source, Utterance
 
 FEATURES = "features"  # Their folder in a cache entry.
 FRAME_SHIFT = 0.01
@@ -32,12 +32,9 @@ LOG_ENERGY_SPREAD = 4.0
 
 
 @functools.lru_cache(maxsize=4)
-def _extractor(features: FeaturesConfig) -> Fbank:
-    return Fbank(FbankConfig(frame_shift=FRAME_SHIFT, **features.model_dump()))
-
-
-def _compute(samples: np.ndarray, features: FeaturesConfig) -> np.ndarray:
-    return _extractor(features).extract(samples, features.sampling_rate)
+def _extractor(features: FeaturesConfig) -> Callable[[np.ndarray], np.ndarray]:
+    fbank = Fbank(FbankConfig(frame_shift=FRAME_SHIFT, **features.model_dump()))
+    return functools.partial(fbank.extract, sampling_rate=features.sampling_rate)
 
 
 def save_array(path: Path, array: np.ndarray) -> None:
@@ -68,7 +65,7 @@ def load_features(cut: Cut, features: FeaturesConfig) -> torch.Tensor:
     else:
         try:
             with reading_audio():
-                matrix = _compute(load_samples(cut), features)
+                matrix = _extractor(features)(load_samples(cut))
         except Unusable as error:
             raise ValueError(f"the audio of {cut.id} has changed during the run: {error}") from None
     energies = torch.from_numpy(matrix)
@@ -77,38 +74,39 @@ def load_features(cut: Cut, features: FeaturesConfig) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Preparation:
-    """How to make cuts. `store` says whether their features go in a folder or are left to do."""
+    """How to make cuts. `store` says whether features are stored, or left to each batch."""
 
     features: FeaturesConfig
-    speeds: Sequence[float] = field(default_factory=lambda: [1.0])
+    speeds: Sequence[float] = (1.0,)
     store: bool = False
 
-    def cuts_of(self, source: Source, folder: Path, number: int) -> list[Cut | str]:
+    def cuts_of(self, source: Source, folder: Path, number: int) -> tuple[list[Cut], list[str]]:
         """Cuts whose audio has been read once, and a message for each utterance without one."""
-        openers: list[tuple[list[str], Callable[[], Cut]]]
-        ids = [utterance.id for utterance in source.utterances]
-        if source.kind == "cut":
-            openers = [(ids, functools.partial(cut_of_manifest, source))]
-        else:
+        cuts: list[Cut] = []
+        problems: list[str] = []
+
+        @contextmanager
+        def or_skip(utterances: Sequence[Utterance]) -> Iterator[None]:
             try:
                 with reading_audio():
-                    recording = open_recording(source)
+                    yield
             except Unusable as error:
-                return _messages(source, ids, error)
-            openers = [
-                ([each.id], functools.partial(cut_of_utterance, recording, each))
-                for each in source.utterances
-            ]
-        made: list[Cut | str] = []
-        for ids, opener in openers:
+                problems.extend(f"{source.place}: {error} (utterance {u.id})" for u in utterances)
+
+        def add(cut: Cut) -> None:
             # Ids may hold anything, so files are numbered. The first three digits name a folder.
-            key = f"{number // 1000 % 1000:03}-{number}-{len(made)}"
-            try:
-                with reading_audio():
-                    made += self._copies(opener(), source.external, folder, key)
-            except Unusable as error:
-                made += _messages(source, ids, error)
-        return made
+            key = f"{number // 1000 % 1000:03}-{number}-{len(cuts)}"
+            cuts.extend(self._copies(cut, source.external, folder, key))
+
+        with or_skip(source.utterances):
+            if source.kind == "cut":
+                add(cut_of_manifest(source))
+            else:
+                recording = open_recording(source)
+                for utterance in source.utterances:
+                    with or_skip([utterance]):
+                        add(cut_of_utterance(recording, utterance))
+        return cuts, problems
 
     def _copies(self, cut: Cut, external: bool, folder: Path, key: str) -> list[Cut]:
         samples = load_samples(cut)
@@ -128,7 +126,7 @@ class Preparation:
         ]
 
     def _stored(self, cut: Cut, samples: np.ndarray, folder: Path, key: str) -> MonoCut:
-        matrix, name = _compute(samples, self.features), f"{key[:3]}/{key}.npy"
+        matrix, name = _extractor(self.features)(samples), f"{key[:3]}/{key}.npy"
         (folder / FEATURES / name).parent.mkdir(parents=True, exist_ok=True)
         save_array(folder / FEATURES / name, matrix)
         features = Features(
@@ -152,7 +150,3 @@ def _at_speed(cut: Cut, speed: float) -> Cut:
         return cut
     copy = cut.perturb_speed(speed, affix_id=False).with_id(f"{cut.id}@{speed}")
     return copy.map_supervisions(lambda each: fastcopy(each, id=f"{each.id}@{speed}"))
-
-
-def _messages(source: Source, ids: list[str], error: Unusable) -> list[Cut | str]:
-    return [f"{source.place}: {error} (utterance {key})" for key in ids]

@@ -4,12 +4,12 @@ import itertools
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from lhotse.cut import Cut
 
-from asrloss.data._cache import Cuts, cached_cuts
+from asrloss.data._cache import Cuts, Manifest, cached_cuts
 from asrloss.data._config import CorpusConfig
 from asrloss.data._features import Preparation
 from asrloss.data.corpora._download import download_split
@@ -17,8 +17,7 @@ from asrloss.data.corpora._layout import read_split
 from asrloss.data.corpora._split import Source, Split, Utterance
 
 
-@dataclass(frozen=True)
-class Data:
+class Data(NamedTuple):
     """The cuts of a run, and a message for each utterance that `data.on_error=skip` left out."""
 
     train: Cuts
@@ -29,23 +28,14 @@ class Data:
 
 def read_splits(config: CorpusConfig) -> dict[str, Split]:
     """Every split that the config names. No audio is opened yet."""
-    data = config.data
-    splits = _read(config, [*data.train, *data.dev, *data.test])
-    for pooled in (data.train, data.dev, data.test):
-        _check_disjoint({name: splits[name] for name in pooled})
-    return splits
+    return _read(config, config.data.train, config.data.dev, config.data.test)
 
 
 def prepare_data(config: CorpusConfig, splits: dict[str, Split]) -> Data:
-    skipped = [problem for split in splits.values() for problem in split.problems]
-
-    def join(names: Sequence[str], speeds: Sequence[float]) -> Cuts:
-        cuts, problems = _prepare(config, [splits[name] for name in names], speeds)
-        skipped.extend(problems)
-        return cuts
-
-    train = join(config.data.train, config.augment.speeds)
-    dev, test = join(config.data.dev, [1.0]), join(config.data.test, [1.0])
+    train = _prepare(config, [splits[name] for name in config.data.train], config.augment.speeds)
+    dev = _prepare(config, [splits[name] for name in config.data.dev])
+    test = _prepare(config, [splits[name] for name in config.data.test])
+    skipped = _problems(*splits.values(), *train.manifests, *dev.manifests, *test.manifests)
     return Data(train, dev, test, list(dict.fromkeys(skipped)))
 
 
@@ -55,15 +45,15 @@ def texts_of(splits: Iterable[Split]) -> Iterator[str]:
 
 def split_texts(config: CorpusConfig, names: Sequence[str]) -> Iterator[str]:
     """The splits are read only once a transcript is asked for."""
-    yield from texts_of(_read(config, names).values())
+    for name in names:
+        yield from texts_of(_read(config, [name]).values())
 
 
 def split_cuts(config: CorpusConfig, names: Sequence[str]) -> Cuts:
     """The cuts of some splits, to evaluate on. A warning counts those that are skipped."""
-    splits = _read(config, names)
-    _check_disjoint(splits)
-    cuts, problems = _prepare(config, splits.values(), [1.0])
-    if skipped := [*(each for split in splits.values() for each in split.problems), *problems]:
+    splits = _read(config, names).values()
+    cuts = _prepare(config, splits)
+    if skipped := _problems(*splits, *cuts.manifests):
         warnings.warn(f"Skipped {len(skipped)} utterances: {skipped[0]}", stacklevel=2)
     return cuts
 
@@ -75,48 +65,48 @@ def audio_cuts(config: CorpusConfig, paths: Sequence[Path]) -> list[Cut]:
     for path in dict.fromkeys(paths):
         key = path.stem if stems[path.stem] == 1 else str(path)
         source = Source.of_file(key, path, Utterance(key, "", str(path)))
-        [cut] = Preparation(config.features).cuts_of(source, config.cache, 0)
-        if isinstance(cut, str):
-            raise ValueError(cut)
-        cuts.append(cut)
+        made, problems = Preparation(config.features).cuts_of(source, config.cache, 0)
+        if problems:
+            raise ValueError(problems[0])
+        cuts += made
     return cuts
 
 
-def _read(config: CorpusConfig, names: Sequence[str]) -> dict[str, Split]:
+def _read(config: CorpusConfig, *pools: Sequence[str]) -> dict[str, Split]:
+    """The splits of every pool, by name. Those of one pool may share no utterance."""
     splits = {}
-    for name in dict.fromkeys(names):
+    for name in dict.fromkeys(itertools.chain(*pools)):
         if config.data.download:
             download_split(config.corpus, name, config.data.download_url)
         splits[name] = read_split(config.corpus, name, config.data.allow_commands, config.encoding)
-    _check([problem for split in splits.values() for problem in split.problems], config)
+    _stop_at(_problems(*splits.values()), config)
+    for pool in pools:
+        for first, second in itertools.combinations(pool, 2):
+            for key, *_ in splits[second].utterances():
+                if splits[first].has("utterance", key):
+                    raise ValueError(f"utterance {key} is in more than one of {', '.join(pool)}")
     return splits
 
 
-def _check_disjoint(splits: dict[str, Split]) -> None:
-    for first, second in itertools.combinations(splits.values(), 2):
-        for utterance in second.utterances():
-            if utterance.id in first:
-                names = ", ".join(splits)
-                raise ValueError(f"utterance {utterance.id} is in more than one of {names}")
-
-
 def _prepare(
-    config: CorpusConfig, splits: Iterable[Split], speeds: Sequence[float]
-) -> tuple[Cuts, list[str]]:
+    config: CorpusConfig, splits: Iterable[Split], speeds: Sequence[float] = (1.0,)
+) -> Cuts:
     preparation = Preparation(config.features, speeds, config.data.store_features)
-    manifests, skipped = [], []
+    manifests = []
     for split in splits:
-        threads = max(1, config.data.workers)
-        manifest, problems = cached_cuts(split, preparation, config.cache, threads)
-        _check(problems, config)
-        if len(manifest.rows) == 0:
+        manifest = cached_cuts(split, preparation, config.cache, max(1, config.data.workers))
+        _stop_at(problems := manifest.problems, config)
+        if len(problems) == split.size:
             raise ValueError(f"split '{split.path.name}' has no usable audio; first, {problems[0]}")
         manifests.append(manifest)
-        skipped += problems
-    return Cuts(manifests), skipped
+    return Cuts(manifests)
 
 
-def _check(problems: Sequence[str], config: CorpusConfig) -> None:
+def _problems(*parts: Split | Manifest) -> list[str]:
+    return [problem for part in parts for problem in part.problems]
+
+
+def _stop_at(problems: Sequence[str], config: CorpusConfig) -> None:
     if problems and config.data.on_error == "stop":
         raise ValueError(
             f"{problems[0]}\n"

@@ -16,7 +16,7 @@ def _torchaudio_models(name: str) -> Any:
         raise ValueError(f"model.type={name} needs torchaudio ({error}); install it") from None
     except (OSError, RuntimeError) as error:
         raise ValueError(
-            f"model.type={name} needs torchaudio, which does not load beside torch "
+            f"model.type={name} needs torchaudio, which does not load with torch "
             f"{torch.__version__} ({str(error).splitlines()[0]}).\n"
             "PyPI's torchaudio is a CUDA build: install torch and torchaudio from one index."
         ) from None

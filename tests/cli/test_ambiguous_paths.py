@@ -16,7 +16,7 @@ STORED = SAMPLES / "stored"
 
 
 def audio_of(split):
-    return [Path(source.audio) for source in read_split(Path("corpus"), split, False).sources()]
+    return [Path(source.audio) for source in read_split(Path("corpus"), split, False).sources]
 
 
 def write_kaldi(*entries):

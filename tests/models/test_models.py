@@ -1,29 +1,14 @@
-"""The models and units of `asrloss train`, its loader's workers, and what TensorBoard gets."""
+"""The built-in acoustic models, and a user's own."""
 
 import builtins
-import io
-import os
-import pickle
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn.utils.rnn import pack_sequence
-from training_runs import (  # noqa: F401
-    configure,
-    fresh_corpus,
-    prepare,
-    pristine,
-    refusal,
-    train,
-    weights,
-)
+from training_runs import fresh_corpus, prepare, pristine, refusal, train  # noqa: F401
 
-from asrloss.data._batches import Batches, Job
 from asrloss.models._build import build_model
 from asrloss.models._config import ModelConfig
 from asrloss.models._tdnn import _Recurrent
@@ -127,76 +112,8 @@ def test_own_class_by_import_path(monkeypatch):
     assert Recogniser.load(Path("run/checkpoint.pt"), [own]).model.conv.stride == (3,)
 
 
-def test_a_checkpoint_does_not_pass_on_the_leave_to_run_commands():
+def test_a_checkpoint_does_not_pass_on_the_permission_to_run_commands():
     train("epochs=1", "data.allow_commands=true")
     path = Path("run/checkpoint.pt")
     assert not Recogniser.load(path).config.data.allow_commands
     assert Recogniser.load(path, ["data.allow_commands=true"]).config.data.allow_commands
-
-
-@pytest.mark.parametrize(
-    "options", ["criterion=ctc", "criterion=asg units.algorithm=unigram", "criterion=lfmmi"]
-)
-def test_sentencepiece_is_trained_on_the_spot(options):
-    _, lines = train("units.type=sentencepiece", "units.vocab_size=28", *options.split())
-    assert (lines[1]["dropped"], lines[1]["oov"]) == (0, 0)
-    lexicon = Recogniser.load(Path("run/checkpoint.pt")).lexicon
-    assert sorted(lexicon.tokens.values()) == list(range(1, 29))
-    word = prepare().train[0].supervisions[0].text.split()[0]
-    assert "".join(lexicon.pronunciations(word)[0]) == f"\u2581{word}"
-
-
-def test_too_many_pieces():
-    assert "units.vocab_size=5000" in refusal("units.type=sentencepiece", "units.vocab_size=5000")
-
-
-def test_workers_compile_the_targets_and_change_nothing(monkeypatch):
-    options = "augment.time_masks=2", "model.dropout=0.1", "epochs=1", "data.dev=null"
-    train(*options, out="alone")
-    objective = Recogniser.load(Path("alone/checkpoint.pt")).objective
-    batches = Batches(prepare().train, configure("data.workers=1"), objective.preparer())
-    job = Job(np.arange(3), seed=1)
-    # A worker that is spawned gets them as a pickle.
-    assert torch.equal(pickle.loads(pickle.dumps(batches))[job]["inputs"], batches[job]["inputs"])
-    batches.prepare = process_id
-    assert next(iter(batches.load([job])))["targets"] != os.getpid()
-    train(*options, "data.workers=2")
-    assert torch.equal(weights("run"), weights("alone"))
-
-
-def process_id(texts):
-    return os.getpid()
-
-
-def test_tensorboard_gets_scalars_histograms_and_alignments():
-    _, lines = train("criterion=asg", "log.tensorboard=true", "log.every=1")
-    events = EventAccumulator("run/tensorboard", {"histograms": 0}).Reload()
-    steps = [line["step"] for line in lines]
-    assert [event.step for event in events.Scalars("step/lr")] == list(range(1, steps[-1] + 1))
-    for tag, values in [
-        ("train/objective", [line["objective"] for line in lines]),
-        ("dev/ter", [line["dev"]["ter"] for line in lines]),
-    ]:
-        assert [event.value for event in events.Scalars(tag)] == pytest.approx(values)
-    for tag in ("parameters/model.output.weight", "gradients/objective.criterion.transitions"):
-        assert [event.step for event in events.Histograms(tag)] == steps
-    image = np.array(Image.open(io.BytesIO(events.Images("alignment")[-1].encoded_image_string)))
-    # Each frame's probabilities sum to one, and so do its occupancies.
-    sums = image[::4, ::4].sum(axis=0) / 255
-    assert np.allclose(sums, 1, atol=0.07)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_device_without_a_gpu():
-    assert "finds no GPU" in refusal("device=cuda")
-    assert train("device=auto", "epochs=1")[0]["device"] == "cpu"
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
-def test_training_on_a_gpu_follows_the_cpu(precision):
-    options = "criterion=asg", "model.type=tdnn-lstm", "log.tensorboard=true"
-    on_cpu, _ = train(*options, out="cpu")
-    on_gpu, _ = train(*options, "device=cuda", f"precision={precision}", "data.workers=1")
-    assert on_gpu["device"] == "cuda"
-    assert on_gpu["test"]["objective"] == pytest.approx(on_cpu["test"]["objective"], rel=0.1)

@@ -69,16 +69,13 @@ class Origin(NamedTuple):
     def of(cls, supervision: SupervisionSegment) -> "Origin":
         return cls(*supervision.custom["origin"])
 
-    def as_custom(self) -> dict[str, list]:
-        return {"origin": list(self)}
 
-
-def tracks_of(cut: Cut, at: float = 0.0) -> Iterator[tuple[Cut, float]]:
+def _tracks_of(cut: Cut, at: float = 0.0) -> Iterator[tuple[Cut, float]]:
     """Each part of a recording that is heard in a cut, and the time in the cut when it begins."""
     if isinstance(cut, MixedCut):
         for track in cut.tracks:
             if not track.mute:
-                yield from tracks_of(track.cut, at + track.offset)
+                yield from _tracks_of(track.cut, at + track.offset)
     elif not isinstance(cut, PaddingCut):
         yield cut, at
 
@@ -135,7 +132,7 @@ def cut_of_utterance(recording: Recording, utterance: Utterance) -> Cut:
     _check_duration(duration)
     said = SupervisionSegment(utterance.id, recording.id, 0, duration, channel, utterance.text)
     origin = Origin(recording.id, channel, recording.duration, start, start, start + duration)
-    said.custom = origin.as_custom()
+    said.custom = {"origin": origin}
     return MonoCut(utterance.id, start, duration, channel, [said], recording=recording)
 
 
@@ -146,9 +143,9 @@ def cut_of_manifest(source: Source) -> Cut:
     _check_duration(cut.duration)
     if utterance_ids(cut) != [utterance.id for utterance in source.utterances]:
         raise Unusable(f"cut {cut.id} holds an utterance that was given before")
-    if not any(tracks_of(cut)):
+    if not (tracks := list(_tracks_of(cut))):
         raise Unusable(f"every track of cut {cut.id} is mute")
-    for track, at in tracks_of(cut):
+    for track, at in tracks:
         track.supervisions = [_fitted(each, track, at, cut) for each in track.supervisions]
     return cut.drop_features()
 
@@ -162,7 +159,7 @@ def _fitted(said: SupervisionSegment, track: Cut, at: float, cut: Cut) -> Superv
     if start > end or round(left_out, 6) > MAX_LEFT_OUT or round(said.end - end, 6) > MAX_OVERSHOOT:
         raise Unusable(f"supervision {said.id} is not wholly within cut {cut.id}")
     passes_track = max(-start, end - track.duration) > MAX_LEFT_OUT
-    if passes_track and len(list(tracks_of(cut))) > 1:  # Its times fit no one recording.
+    if passes_track and len(list(_tracks_of(cut))) > 1:  # Its times fit no one recording.
         origin = Origin(cut.id, 0, cut.duration, 0.0, at + start, at + end)
     else:
         channel = track.channel if isinstance(track.channel, int) else track.channel[0]
@@ -171,8 +168,8 @@ def _fitted(said: SupervisionSegment, track: Cut, at: float, cut: Cut) -> Superv
             said.recording_id, channel, track.recording.duration, track.start - at, *span
         )
     duration = said.duration if (start, end) == (said.start, said.end) else end - start
-    text = words_of(said)
-    return fastcopy(said, start=start, duration=duration, text=text, custom=origin.as_custom())
+    custom = {"origin": origin}
+    return fastcopy(said, start=start, duration=duration, text=words_of(said), custom=custom)
 
 
 def load_samples(cut: Cut) -> np.ndarray:

@@ -12,30 +12,30 @@ import shlex
 import shutil
 import unicodedata
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from asrloss._files import only_file
 from asrloss._text import iter_lines, normalize, parse_number, split_fields
-from asrloss.data.corpora._split import Found, Source, Table, Utterance, given_twice, pair
+from asrloss.data.corpora._split import Source, Split, Table, Utterance
 
 _KEY_AND_REST = re.compile(r"[ \t]*([^ \t]+)[ \t]*(.*)", re.DOTALL)
 _OTHER_SPACE = re.compile(r"\s")
 
 
-def read_kaldi(folder: Path, encoding: str | None) -> Iterator[Found]:
-    if not (folder / "text").is_file():
-        raise ValueError(f"{folder} has wav.scp, as a Kaldi data directory, but no file 'text'")
-    if (folder / "segments").exists():
-        return pair(_recordings(folder, encoding), _segments(folder, encoding))
-    utterances = read_transcripts(folder / "text", encoding)
-    return pair(_recordings(folder, encoding), ((each.id, each) for each in utterances))
+def read_kaldi(split: Split, scp: Path) -> None:
+    text, segments = scp.with_name("text"), scp.with_name("segments")
+    if not text.is_file():
+        raise ValueError(f"{split.path} has wav.scp, as a Kaldi data directory, but no file 'text'")
+    utterances = read_transcripts(text, split.encoding)
+    if segments.exists():
+        utterances = _with_segments(split, segments, utterances)
+    split.pair(_recordings(scp, split.encoding), utterances)
 
 
 def read_transcripts(path: Path, encoding: str | None) -> Iterator[Utterance]:
-    """Lines of `ID WORD WORD ...`."""
+    """Lines of `ID WORD WORD ...`, each for the whole recording of that id."""
     for place, key, text in _lines(path, encoding):
-        yield Utterance(key, " ".join(split_fields(text)), place)
+        yield Utterance(key, " ".join(split_fields(text)), place, recording=key)
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[tuple[str, str, str]]:
@@ -47,17 +47,17 @@ def _lines(path: Path, encoding: str | None) -> Iterator[tuple[str, str, str]]:
             yield place, normalize(match[1]), match[2].rstrip(" \t")
 
 
-def _recordings(folder: Path, encoding: str | None) -> Iterator[Source]:
+def _recordings(scp: Path, encoding: str | None) -> Iterator[Source]:
     which = functools.lru_cache(shutil.which)  # Every line names the same programs and flags.
-    for place, key, entry in _lines(folder / "wav.scp", encoding):
+    for place, key, entry in _lines(scp, encoding):
         if not entry:
             raise ValueError(f"{place}: recording {key} needs a path or a command")
         if entry.endswith("|"):
             command = entry[:-1].rstrip()
             yield Source("command", key, place, command, _files_of(command, which), external=True)
         else:
-            path = _find_audio(entry, folder, place)
-            yield replace(Source.of_file(key, path), place=f"{place}: {path}")
+            path = _find_audio(entry, scp.parent, place)
+            yield Source.of_file(key, path)._replace(place=f"{place}: {path}")
 
 
 def _find_audio(entry: str, folder: Path, place: str) -> Path:
@@ -81,33 +81,32 @@ def _files_of(command: str, which: Callable[[str], str | None]) -> list[str]:
     return [path for path in found if path]
 
 
-def _segments(folder: Path, encoding: str | None) -> Iterator[tuple[str, Utterance] | str]:
-    spans, used = Table(), Table()
-    for place, key, rest in _lines(folder / "segments", encoding):
-        span = _parse_segment(place, split_fields(rest))
-        if earlier := spans.get(key):
-            yield given_twice("segment", key, place, earlier[0][0])
+def _with_segments(
+    split: Split, path: Path, utterances: Iterator[Utterance]
+) -> Iterator[Utterance]:
+    segments, used = Table(), Table()
+    for place, key, rest in _lines(path, split.encoding):
+        segment = _parse_segment(place, key, split_fields(rest))
+        if split.claim("segment", key, place):
+            segments.add(key, segment)
+    for key, text, place, *_ in utterances:
+        if found := segments.get(key):
+            used.add(key, None)
+            yield found[0]._replace(text=text, place=place)
         else:
-            spans.add(key, [place, key, *span])
-    for utterance in read_transcripts(folder / "text", encoding):
-        if rows := spans.get(utterance.id):
-            recording, start, end, channel = rows[0][2:]
-            used.add(utterance.id, None)
-            yield recording, utterance._replace(start=start, end=end, channel=channel)
-        else:
-            yield f"{utterance.place}: utterance {utterance.id} has no line in 'segments'"
-    for place, key, *_ in spans:
-        if not used.get(key):
-            yield f"{place}: segment {key} has no line in 'text'"
+            split.problems.append(f"{place}: utterance {key} has no line in 'segments'")
+    for segment in segments:
+        if not used.get(segment.id):
+            split.problems.append(f"{segment.place}: segment {segment.id} has no line in 'text'")
 
 
-def _parse_segment(place: str, fields: list[str]) -> tuple[str, float, float | None, int | None]:
+def _parse_segment(place: str, key: str, fields: list[str]) -> Utterance:
+    """An utterance that has no text yet. An end of -1 is that of the recording."""
     numbers = [n for n in map(parse_number, fields[1:]) if n is not None and math.isfinite(n)]
     if len(fields) not in (3, 4) or len(numbers) != len(fields) - 1:
         raise ValueError(f"{place}: expected UTTERANCE RECORDING START END [CHANNEL], in seconds")
-    start, end, *channel = numbers
-    if channel and not channel[0].is_integer():
+    start, end, *rest = numbers
+    if rest and not rest[0].is_integer():
         raise ValueError(f"{place}: the channel {fields[3]} is not a whole number")
-    # An end of -1 is that of the recording.
-    recording = normalize(fields[0])
-    return recording, start, None if end == -1 else end, int(channel[0]) if channel else None
+    recording, channel = normalize(fields[0]), int(rest[0]) if rest else None
+    return Utterance(key, "", place, recording, start, None if end == -1 else end, channel)

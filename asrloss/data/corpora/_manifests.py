@@ -9,7 +9,7 @@ import json
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from lhotse import Recording, SupervisionSegment
 from lhotse.cut import Cut
@@ -17,23 +17,21 @@ from lhotse.cut.set import deserialize_cut
 from lhotse.serialization import open_best
 
 from asrloss._text import iter_lines, normalize, split_fields
-from asrloss.data.corpora._split import Found, Source, Utterance, pair
+from asrloss.data.corpora._split import Source, Split, Utterance
 
-Parsed = TypeVar("Parsed")
 SUFFIXES = (".jsonl.gz", ".jsonl", ".json.gz", ".json")
 # Fields of the user's own making, which training does not use. They may hold anything.
 _UNUSED = ("custom", "alignment")
 
 
-def read_cuts(path: Path) -> Iterator[Found]:
-    return _parse(path, "cut", _cut)
+def read_cuts(split: Split, path: Path) -> None:
+    for source in _parse(split, path, "cut", _cut):
+        split.add(source)
 
 
-def read_recordings(recordings: Path, supervisions: Path) -> Iterator[Found]:
-    return pair(
-        _parse(recordings, "recording", _recording),
-        _parse(supervisions, "supervision", _supervision),
-    )
+def read_supervisions(split: Split, path: Path, recordings: Path) -> None:
+    sources = _parse(split, recordings, "recording", _recording)
+    split.pair(sources, _parse(split, path, "supervision", _supervision))
 
 
 def utterance_ids(cut: Cut) -> list[str]:
@@ -41,16 +39,27 @@ def utterance_ids(cut: Cut) -> list[str]:
     return [cut.id] if len(cut.supervisions) == 1 else [each.id for each in cut.supervisions]
 
 
-def _parse(path: Path, what: str, parse: Callable[[Any, str], Parsed]) -> Iterator[Parsed]:
-    for place, text in _items(path):
+def words_of(supervision: SupervisionSegment) -> str:
+    return " ".join(split_fields(supervision.text))
+
+
+def _parse(split: Split, path: Path, what: str, parse: Callable[[Any, str], Any]) -> Iterator[Any]:
+    """What `parse` makes of each item. A string says why an item is unusable."""
+    read = _lines if path.name.endswith((".jsonl", ".jsonl.gz")) else _items
+    for place, text in read(path):
         try:
-            yield parse(json.loads(text, object_hook=_without_unused), place)
+            found = parse(json.loads(text, object_hook=_without_unused), place)
         except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             raise ValueError(f"{place}: not a lhotse {what} in JSON ({cause})") from None
+        if isinstance(found, str):
+            split.problems.append(f"{place}: {what} {found}")
+        else:
+            yield found
 
 
 def _lines(path: Path) -> Iterator[tuple[str, str]]:
+    """The place and the JSON of each item of a .jsonl file."""
     try:
         for number, line in enumerate(iter_lines(path), 1):
             if line.strip():
@@ -60,9 +69,7 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def _items(path: Path) -> Iterator[tuple[str, str]]:
-    """The place and the JSON of each."""
-    if path.name.endswith((".jsonl", ".jsonl.gz")):
-        return _lines(path)
+    """The same for a .json file."""
     try:
         with open_best(path, "rb") as file:
             items = json.load(file)
@@ -77,50 +84,38 @@ def _without_unused(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if key not in _UNUSED}
 
 
-def _cut(manifest: Any, place: str) -> Found:
+def _cut(manifest: Any, place: str) -> Source | str:
     cut = deserialize_cut(copy.deepcopy(manifest))  # lhotse takes apart what it is given.
     if not cut.has_recording:
-        return f"{place}: cut {cut.id} has no recording to compute features from"
+        return f"{cut.id} has no recording to compute features from"
     if not cut.supervisions or any(each.text is None for each in cut.supervisions):
-        return f"{place}: cut {cut.id} lacks a transcript"
+        return f"{cut.id} lacks a transcript"
     named = zip(utterance_ids(cut), cut.supervisions, strict=True)
     utterances = [Utterance(key, words_of(each), place) for key, each in named]
-    return _source("cut", cut.id, manifest, place, utterances)
+    return _source("cut", cut.id, manifest, place)._replace(utterances=utterances)
 
 
-def _recording(manifest: Any, place: str) -> Found:
-    key = Recording.from_dict(copy.deepcopy(manifest)).id
-    return _source("recording", key, manifest, place, [])
+def _recording(manifest: Any, place: str) -> Source:
+    return _source("recording", Recording.from_dict(copy.deepcopy(manifest)).id, manifest, place)
 
 
-def _supervision(manifest: Any, place: str) -> tuple[str, Utterance] | str:
+def _supervision(manifest: Any, place: str) -> Utterance | str:
     each = SupervisionSegment.from_dict(manifest)
     channels = each.channel if isinstance(each.channel, list) else [each.channel]
     if each.text is None:
-        return f"{place}: supervision {each.id} lacks a transcript"
+        return f"{each.id} lacks a transcript"
     if len(channels) != 1:
-        return f"{place}: supervision {each.id} has {len(channels)} channels, not one"
-    utterance = Utterance(each.id, words_of(each), place, each.start, each.end, channels[0])
-    return normalize(each.recording_id), utterance
+        return f"{each.id} has {len(channels)} channels, not one"
+    recording = normalize(each.recording_id)
+    return Utterance(each.id, words_of(each), place, recording, each.start, each.end, channels[0])
 
 
-def words_of(supervision: SupervisionSegment) -> str:
-    return " ".join(split_fields(supervision.text))
-
-
-def _source(
-    kind: Literal["recording", "cut"],
-    key: str,
-    manifest: Any,
-    place: str,
-    utterances: list[Utterance],
-) -> Source:
+def _source(kind: Literal["recording", "cut"], key: str, manifest: Any, place: str) -> Source:
     audio = list(_audio_sources(manifest))
     files = [each["source"] for each in audio if each["type"] == "file"]
-    external = len(files) < len(audio)
     if files:
         place = f"{place}: {', '.join(dict.fromkeys(files))}"
-    return Source(kind, normalize(key), place, manifest, files, external, utterances)
+    return Source(kind, normalize(key), place, manifest, files, external=len(files) < len(audio))
 
 
 def _audio_sources(value: Any) -> Iterator[dict[str, Any]]:

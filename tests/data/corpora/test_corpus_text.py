@@ -58,7 +58,7 @@ def test_kaldis_files_in_cp1251():
     shutil.copy("corpus/dev/3/1/3-1-0000.flac", "шум.flac")
     for name, line in (("wav.scp", "ж шум.flac"), ("text", "я да"), ("segments", "я ж 0 0.5")):
         Path("corpus/kaldi", name).write_text(line, "cp1251")
-    [source] = read_split(Path("corpus"), "kaldi", False, "cp1251").sources()
+    [source] = read_split(Path("corpus"), "kaldi", False, "cp1251").sources
     assert (source.id, Path(source.audio).name) == ("ж", "шум.flac")
     assert source.utterances[0][:2] == ("я", "да")
 

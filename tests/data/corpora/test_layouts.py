@@ -1,9 +1,11 @@
 """Kaldi directories and lhotse manifests give what the LibriSpeech layout gives."""
 
+import gc
 import gzip
 import json
 import os
 import shlex
+import sys
 import tracemalloc
 import unicodedata
 from pathlib import Path
@@ -107,7 +109,7 @@ def test_kaldi_segments_choose_a_channel():
     assert_is_dev("kaldi")
 
 
-def test_commands_run_only_with_leave_and_only_once():
+def test_commands_run_only_with_permission_and_only_once():
     segments = [f"{key} long {start} {end}" for key, _, start, end in joined_recording("a b.wav")]
     scp = [f"long echo ran >>log; cat {shlex.quote('a b.wav')} |"]
     write_kaldi(wav_scp=scp, text=transcripts(), segments=segments)
@@ -258,7 +260,7 @@ def test_unusable_cut_is_counted_or_stops_the_run(message):
     assert_skipped_or_stopped("cuts.jsonl", f"cuts.jsonl, line 2: .*{message}", kept=1)
 
 
-def test_a_command_in_a_manifest_needs_leave_too():
+def test_a_command_in_a_manifest_needs_permission_too():
     command = {"type": "command", "source": "touch ran; cat long.wav"}
     write_faulty_cuts(lambda cut: cut["recording"]["sources"][0].update(command))
     assert "line 2: the audio of 3-1-0001 comes from" in refusal("data.train=cuts.jsonl")
@@ -266,7 +268,7 @@ def test_a_command_in_a_manifest_needs_leave_too():
     assert_is_dev("cuts.jsonl", "data.allow_commands=true")
 
 
-def test_a_command_deep_in_a_cut_needs_leave():
+def test_a_command_deep_in_a_cut_needs_permission():
     recordings, supervisions = manifests()
     [cut] = CutSet.from_manifests(recordings, supervisions)
     piped = fastcopy(recordings[0], sources=[AudioSource("command", [0], "touch ran")])
@@ -334,6 +336,9 @@ def test_a_split_is_not_held_in_memory():
     write_kaldi(wav_scp=[f"{k} cat a |" for k in keys], text=[f"{k} {'WORD ' * 160}" for k in keys])
     tracemalloc.start()
     split = read_split(Path("corpus"), "kaldi", allow_commands=True)
+    # Python's free lists and its cache of attribute names hold a fixed amount, whatever the split.
+    gc.collect()
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert split.size == 500
