@@ -218,6 +218,12 @@ class BeamDecoder:
                 (T, C) of one utterance, its list is all that is returned. NaN or +inf is an error.
             input_lengths: (N,), each utterance's number of frames; by default T.
             nbest: the most hypotheses for an utterance.
+
+        Example:
+            >>> criterion = asrloss.CTCLoss(lexicon=asrloss.Lexicon.from_characters("ab"))
+            >>> scores = 9 * torch.eye(4)[torch.tensor([[2, 3], [3, 0], [2, 0]])]  # (3, 2, 4)
+            >>> [found[0].text for found in asrloss.BeamDecoder(criterion)(scores, [3, 1])]
+            ['aba', 'b']
         """
         criterion, options = self._criterion, self._options(nbest)
         frames = criterion._frames(scores, input_lengths)

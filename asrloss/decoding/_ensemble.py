@@ -9,7 +9,13 @@ import torch
 def mean_posteriors(scores: Sequence[torch.Tensor]) -> torch.Tensor:
     """The log of the mean posterior, for scores (N, T, C) that need not be normalised.
 
-    Models of one frame rate may differ by a frame at the end; the shortest counts.
+    With K models it is log((softmax(x_1) + ... + softmax(x_K)) / K), of shape (N, T, C). Models of
+    one frame rate may differ by a frame at the end; the shortest counts.
+
+    Example:
+        >>> sure, unsure = torch.tensor([[[0.9, 0.1]]]).log(), torch.zeros(1, 2, 2)
+        >>> mean_posteriors([sure, unsure]).exp()
+        tensor([[[0.7000, 0.3000]]])
     """
     frames = min(each.shape[1] for each in scores)
     stacked = torch.stack([each[:, :frames].log_softmax(-1) for each in scores])
@@ -17,7 +23,13 @@ def mean_posteriors(scores: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def check_same_outputs(members: Sequence[tuple[str, Sequence[str]]]) -> None:
-    """Refuse models, each a name and the names of its outputs, whose outputs differ in meaning."""
+    """Refuse models, each a name and the names of its outputs, whose outputs differ in meaning.
+
+    Example:
+        >>> check_same_outputs([("old", ["a", "b"]), ("new", ["a", "c"])])
+        Traceback (most recent call last):
+        ValueError: the tokens of old and new differ: only old has 'b'; only new has 'c'
+    """
     (first, ours), *others = members
     for name, theirs in others:
         if list(ours) != list(theirs):
@@ -33,7 +45,14 @@ def _some(names: set[str], limit: int = 8) -> str:
 
 
 def mean_weights(members: Iterable[tuple[str, dict[str, torch.Tensor]]]) -> dict[str, torch.Tensor]:
-    """The mean of (name, state dict)s. Integers, such as counters, are the first one's."""
+    """The mean of (name, state dict)s. Integers, such as counters, are the first one's.
+
+    Example:
+        >>> early = {"weight": torch.tensor([1.0, 2.0]), "steps": torch.tensor(10)}
+        >>> late = {"weight": torch.tensor([3.0, 2.0]), "steps": torch.tensor(20)}
+        >>> mean_weights([("early", early), ("late", late)])
+        {'weight': tensor([2., 2.]), 'steps': tensor(10)}
+    """
     (first, state), *others = members
     for name, other in others:
         if differing := {key for key, _ in _shapes(state) ^ _shapes(other)}:

@@ -19,7 +19,13 @@ Pronunciations = Sequence[Sequence[int]]
 
 @dataclass(frozen=True)
 class Errors:
-    """Edits, and the length of the reference that they are counted over."""
+    """Edits, and the length of the reference that they are counted over.
+
+    Example:
+        >>> errors = Errors(deletions=1, length=2) + Errors(insertions=1, length=6)
+        >>> errors.total, errors.percent
+        (2, 25.0)
+    """
 
     substitutions: int = 0
     insertions: int = 0
@@ -31,10 +37,12 @@ class Errors:
 
     @property
     def total(self) -> int:
+        """S + I + D."""
         return self.substitutions + self.insertions + self.deletions
 
     @property
     def percent(self) -> float:
+        """The error rate, 100 (S + I + D) / length. An empty reference counts as of length 1."""
         return 100 * self.total / max(1, self.length)
 
 
@@ -124,7 +132,12 @@ def interval(errors: Sequence[int], lengths: Sequence[int]) -> tuple[float, floa
 
     It is Clopper and Pearson's, with the utterance as the unit. Their lower limit supposes one more
     trial that is right, and their upper limit one more that is wrong. Here that is a whole
-    utterance, as long as that of the average word, since errors come in clusters.
+    utterance, as long as that of the average word, since errors come in clusters. See "The use
+    of confidence or fiducial limits illustrated in the case of the binomial", 1934.
+
+    Example:
+        >>> [round(float(limit), 1) for limit in interval([1] * 3 + [0] * 17, lengths=[1] * 20)]
+        [3.2, 37.9]
     """
     extra = max(1.0, np.square(lengths).sum() / max(1, sum(lengths)))
     said = np.append(lengths, extra)

@@ -273,12 +273,23 @@ class Lexicon:
 
     @property
     def tokens(self) -> Mapping[str, int]:
-        """Each token's id, in order of the ids, without `<eps>`, the blank or unused `#0`..."""
+        """Each token's id, in order of the ids, without `<eps>`, the blank or unused `#0`...
+
+        Example:
+            >>> table = ["<blk>", "b", "a", "#0"]
+            >>> dict(asrloss.Lexicon({"ab": [["a", "b"]]}, tokens=table).tokens)
+            {'b': 1, 'a': 2}
+        """
         return MappingProxyType(self._ids)
 
     @property
     def num_tokens(self) -> int:
-        """The size of `tokens`."""
+        """The size of `tokens`.
+
+        Example:
+            >>> asrloss.Lexicon.from_characters("ab").num_tokens  # with the space
+            3
+        """
         return len(self._ids)
 
     @property
@@ -293,7 +304,13 @@ class Lexicon:
 
     @property
     def oov(self) -> str | None:
-        """The word or token that stands for unknown words."""
+        """The word or token that stands for unknown words.
+
+        Example:
+            >>> lexicon = asrloss.Lexicon({"a": [["AH"]], "<unk>": [["SPN"]]}, oov="<unk>")
+            >>> lexicon.encode("zebra") == lexicon.encode(lexicon.oov)
+            True
+        """
         return self._oov
 
     def pronunciations(self, word: str) -> list[tuple[str, ...]]:

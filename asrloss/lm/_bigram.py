@@ -50,7 +50,12 @@ class LearnedBigram(StoredModule):
         self.scores = torch.nn.Parameter(torch.zeros(self.num_tokens + 1, self.num_tokens + 1))
 
     def forward(self) -> torch.Tensor:
-        """log P(j | i), of shape (V + 1, V + 1) and laid out as `scores`."""
+        """log P(j | i), of shape (V + 1, V + 1) and laid out as `scores`.
+
+        Example:
+            >>> asrloss.LearnedBigram(num_tokens=1)().exp().tolist()
+            [[0.5, 0.5], [0.5, 0.5]]
+        """
         return self.scores.log_softmax(dim=1)
 
     def _arc_scores(self) -> torch.Tensor:

@@ -134,12 +134,22 @@ class NGram:
 
     @property
     def order(self) -> int:
-        """The length of the longest n-grams."""
+        """The length of the longest n-grams.
+
+        Example:
+            >>> asrloss.NGram.estimate(["a cat"], order=3).order
+            3
+        """
         return self._trie.order
 
     @property
     def vocabulary(self) -> tuple[Symbol, ...]:
-        """The symbols in sorted order, without the sentence start and end."""
+        """The symbols in sorted order, without the sentence start and end.
+
+        Example:
+            >>> asrloss.NGram.estimate([[3, 1]], order=2).vocabulary
+            (1, 2, 3)
+        """
         return self._vocabulary
 
     def score(self, sequence: Iterable[Symbol]) -> float:
@@ -238,7 +248,14 @@ def perplexity(lm: NGram, texts: Iterable[str]) -> tuple[float, int]:
     """The perplexity over words and sentence ends, and the number of words that `lm` lacks.
 
     Those are left out, and the word after one has no history. What a model gives to `<unk>` depends
-    on how it was made, so counting it would make models hard to compare.
+    on how it was made, so counting it would make models hard to compare. Over the n symbols
+    that are left, the perplexity is exp(-(log P(w_1 | h_1) + ... + log P(w_n | h_n)) / n).
+
+    Example:
+        >>> lm = NGram.estimate(["yes"], order=1, smoothing=None)  # "yes" and the end: 1/2 each
+        >>> value, unknown = perplexity(lm, ["yes no yes"])
+        >>> round(value, 3), unknown
+        (2.0, 1)
     """
     trie, total, predicted, unknown = lm._trie, 0.0, 0, 0
     for text in texts:
