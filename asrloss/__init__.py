@@ -3,7 +3,7 @@
 The names below, `asrloss.fsa` and the `asrloss` command are the public interface.
 """
 
-from asrloss import _startup, fsa  # noqa: F401  (_startup must come before torch)
+from asrloss import fsa
 from asrloss._pickling import keep_importable as _keep_importable
 from asrloss._pickling import publish as _publish
 from asrloss._pickling import unpickle as _unpickle  # noqa: F401  (pickles call it)

@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 
 from asrloss.data._synthesis import synthesise_corpus
+from asrloss.evaluation._experiment import train_and_test
 from asrloss.training._config_file import load_config
-from asrloss.training._run import train
 
 EPOCHS, STEPS_AN_EPOCH = 50, 200
 # Allocators and caches settle in the first steps.
@@ -38,7 +38,7 @@ def main():
         voices = {"train": (10, STEPS_AN_EPOCH // 10), "dev": (1, 2), "test": (1, 2)}
         synthesise_corpus(Path(folder, "corpus"), voices)
         places = [f"{key}={folder}/{key}" for key in ("corpus", "cache", "out")]
-        train(load_config("demo", [*SETTINGS, *places, *sys.argv[1:]]), report)
+        train_and_test(load_config("demo", [*SETTINGS, *places, *sys.argv[1:]]), report)
     settled = max(sizes[:SETTLED_EPOCHS])
     growth = max(sizes[SETTLED_EPOCHS:]) - settled
     print(f"Growth after step {SETTLED_EPOCHS * STEPS_AN_EPOCH}: {growth:.1f} MB, on {settled:.0f}")

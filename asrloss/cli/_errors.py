@@ -10,15 +10,9 @@ from typing import Any
 import click
 import torch
 
-from asrloss import _startup
-
 
 class Commands(click.Group):
     """Prints the errors and warnings of bad input without source lines. click handles Ctrl-C."""
-
-    def main(self, *args: Any, **kwargs: Any) -> Any:
-        _startup.finish()
-        return super().main(*args, **kwargs)
 
     def invoke(self, ctx: click.Context) -> Any:
         usual, in_threads = warnings.formatwarning, threading.excepthook

@@ -1,1 +1,1 @@
-"""Using trained models: the end of a run, `asrloss decode` and `asrloss align`."""
+"""Testing, decoding and aligning with trained models, and the experiments that end in a test."""

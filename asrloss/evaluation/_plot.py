@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from asrloss.evaluation._timing import Place, Timed
+from asrloss.evaluation._formats import Place, Timed
 
 PAGE_SECONDS = 10.0
 _INCHES_PER_SECOND = 2.4
@@ -26,19 +26,22 @@ def plot_alignment(
 ) -> Iterator[Figure]:
     """Word boundaries over the spectrogram, and below it the posteriors; a figure for each page.
 
-    `features` (frames, filters) span the utterance. `posteriors` is (output frames, columns), and
-    the columns in `gaps`, such as the blank, are drawn in grey.
+    `features` (frames, filters) span the utterance. `posteriors` is (output frames, classes), and
+    the classes in `gaps`, such as the blank, are drawn in grey.
     """
-    feature_edges = np.linspace(place.start, place.end, len(features) + 1)
-    frame_edges = place.origin + place.shift * np.arange(len(posteriors) + 1)
-    pages = max(1, int(np.ceil((place.end - place.start) / PAGE_SECONDS)))
-    bounds = np.linspace(place.start, place.end, pages + 1)
-    for start, end in pairwise(bounds):
+    origin = place.origin
+    feature_edges = np.linspace(origin.start, origin.end, len(features) + 1)
+    frame_edges = place.first + place.shift * np.arange(len(posteriors) + 1)
+    pages = max(1, int(np.ceil((origin.end - origin.start) / PAGE_SECONDS)))
+    for start, end in pairwise(np.linspace(origin.start, origin.end, pages + 1)):
         width = max(6.0, 1 + _INCHES_PER_SECOND * (end - start))
         figure = Figure((width, 5), layout="constrained")
         upper, lower = figure.subplots(2, sharex=True, height_ratios=(3, 2))
         figure.suptitle(title, parse_math=False)
-        _spectrogram(upper, *_page(features, feature_edges, start, end))
+        spectrogram, edges = _page(features, feature_edges, start, end)
+        extent = edges[0], edges[-1], 0, features.shape[1]
+        upper.imshow(spectrogram.T, "magma", origin="lower", aspect="auto", extent=extent)
+        upper.set_ylabel("mel filter")
         _curves(lower, *_page(posteriors, frame_edges, start, end), gaps)
         lower.set(xlim=(start, end), xlabel="seconds")
         for word in words:
@@ -59,20 +62,14 @@ def _page(
     return values[first:last], edges[first : last + 1]
 
 
-def _spectrogram(axes: Axes, features: np.ndarray, edges: np.ndarray) -> None:
-    extent = edges[0], edges[-1], 0, features.shape[1]
-    axes.imshow(features.T, "magma", origin="lower", aspect="auto", extent=extent)
-    axes.set_ylabel("mel filter")
-
-
 def _curves(axes: Axes, posteriors: np.ndarray, edges: np.ndarray, gaps: Collection[int]) -> None:
     visible, colours = posteriors > _VISIBLE, cycle(_COLOURS)
     # In order of appearance, so that neighbours differ in colour.
-    for column in dict.fromkeys(np.nonzero(visible)[1].tolist()):
-        if column in gaps:
-            axes.stairs(posteriors[:, column], edges, baseline=None, color="0.6", linewidth=0.6)
+    for output in dict.fromkeys(np.nonzero(visible)[1].tolist()):
+        if output in gaps:
+            axes.stairs(posteriors[:, output], edges, baseline=None, color="0.6", linewidth=0.6)
         else:
-            axes.stairs(posteriors[:, column], edges, color=next(colours), fill=True, alpha=0.7)
+            axes.stairs(posteriors[:, output], edges, color=next(colours), fill=True, alpha=0.7)
     axes.set(ylim=(0, 1.03), ylabel="posterior")
 
 

@@ -1,5 +1,7 @@
-"""One trained model or several, loaded from runs and checkpoints."""
+"""The trained models that decode or align, and the arguments that name them and their audio."""
 
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,16 +11,20 @@ from lhotse.cut import Cut
 from asrloss import Lexicon, Segments
 from asrloss.data._batches import Batch
 from asrloss.data._features import FRAME_SHIFT
+from asrloss.data._splits import audio_cuts, split_cuts
 from asrloss.data.corpora._audio import Origin
 from asrloss.data.corpora._manifests import utterance_ids
 from asrloss.decoding._columns import column_names
 from asrloss.decoding._ensemble import check_same_outputs, mean_posteriors, mean_weights
-from asrloss.evaluation._timing import Place
+from asrloss.evaluation._formats import Place
 from asrloss.losses.base._criterion import BaseCriterion
+from asrloss.training._config import Config, all_keys
 from asrloss.training._recogniser import Recogniser
 from asrloss.training._run_folder import checkpoints_of, latest_checkpoint
 
 NOT_SEARCHABLE = "words and times need a criterion that is built on one of asrloss, with a lexicon"
+# `units.remove_stress` applies to `decode.lexicon` too.
+_FIXED_BY_CHECKPOINT = re.compile(r"(lexicon|features[.\w]*|units(?!\.remove_stress)[.\w]*)=")
 
 
 def is_searchable(recogniser: Recogniser) -> bool:
@@ -28,36 +34,47 @@ def is_searchable(recogniser: Recogniser) -> bool:
 
 
 class System:
-    """Models that score together. The first gives the config, the lexicon and the criterion."""
+    """Models that score together. The first gives the config, the lexicon and the criterion.
+
+    Attributes:
+        classes: the name of each output that is searched.
+        word_lexicon: the model's lexicon, or `decode.lexicon` in the model's tokens.
+    """
 
     def __init__(self, members: Sequence[Recogniser]) -> None:
         self.members = members
         self.first = first = members[0]
-        self.config, self.lexicon = first.config, first.lexicon
-        self.criterion = first.objective.criterion
-        self.columns = column_names(self.criterion)
+        self.config, self.criterion = first.config, first.objective.criterion
+        self.classes = column_names(self.criterion)
+        self.lexicon = self.word_lexicon = ours = first.lexicon
+        if self.config.decode.lexicon is not None:
+            self.word_lexicon = Lexicon.from_file(
+                self.config.decode.lexicon,
+                tokens=ours.tokens,
+                silence=ours.silence,
+                silence_prob=ours.silence_prob,
+                oov=ours.oov if ours.oov in ours.tokens else None,
+                remove_stress=self.config.units.remove_stress,
+                encoding=self.config.encoding,
+            )
 
     @torch.no_grad()
     def __call__(self, batch: Batch) -> tuple[torch.Tensor, Segments]:
         scores, segments = zip(*(member.eval()(batch) for member in self.members), strict=True)
         if len(scores) == 1:
             return scores[0], segments[0]
-        mean = mean_posteriors([each[..., : len(self.columns)] for each in scores])
+        mean = mean_posteriors([each[..., : len(self.classes)] for each in scores])
         # The criterion expects all its outputs, any head that is not searched among them.
-        rest = scores[0][:, : mean.shape[1], len(self.columns) :]
+        rest = scores[0][:, : mean.shape[1], len(self.classes) :]
         return torch.cat([mean, rest], dim=2), segments[0]
 
     def places(self, batch: Batch, segments: Segments) -> list[Place]:
         """Where each utterance of a batch lies in its recording."""
-        shift, rows = FRAME_SHIFT * self.first.subsampling, batch["supervisions"]
-        columns = zip(rows["id"], rows["cut"], segments.start.tolist(), strict=True)
-        return [_place(key, cut, first, shift) for key, cut, first in columns]
-
-    def spell_with(self, lexicon: Lexicon) -> None:
-        """Give the criterion other words in the same tokens, and any criterion that it wraps."""
-        for module in self.criterion.modules():
-            if isinstance(module, BaseCriterion):
-                module.lexicon = lexicon
+        shift, rows, places = FRAME_SHIFT * self.first.subsampling, batch["supervisions"], []
+        for key, cut, first in zip(rows["id"], rows["cut"], segments.start.tolist(), strict=True):
+            origin = Origin.of(cut.supervisions[utterance_ids(cut).index(key)])
+            places.append(Place(origin, origin.offset + shift * first, shift))
+        return places
 
     def spellable(self, batch: Batch, segments: Segments) -> tuple[Batch, Segments, dict[str, str]]:
         """The rows whose transcripts the lexicon can spell, and by id why the others cannot."""
@@ -70,8 +87,8 @@ class System:
             else:
                 kept.append(i)
         rows = {name: [values[i] for i in kept] for name, values in rows.items()}
-        columns = (column[kept] for column in (segments.sequence, segments.start, segments.length))
-        segments = Segments(*columns, allow_truncate=segments.allow_truncate)
+        fields = (field[kept] for field in (segments.sequence, segments.start, segments.length))
+        segments = Segments(*fields, allow_truncate=segments.allow_truncate)
         return {**batch, "supervisions": rows}, segments, causes
 
 
@@ -81,37 +98,64 @@ def own_frames(values: torch.Tensor, segments: Segments) -> list[torch.Tensor]:
     return [values[sequence, start : start + length] for sequence, start, length in rows]
 
 
-def _place(key: str, cut: Cut, first_frame: int, shift: float) -> Place:
-    origin = Origin.of(cut.supervisions[utterance_ids(cut).index(key)])
-    return Place(
-        recording=origin.recording,
-        channel=origin.channel,
-        recording_duration=origin.recording_duration,
-        start=origin.start,
-        end=origin.end,
-        origin=origin.offset + shift * first_frame,
-        shift=shift,
-    )
+class Inputs:
+    """The arguments of `decode` and `align`: runs or checkpoints, audio files, and `key=value`."""
 
+    def __init__(self, arguments: Sequence[str]) -> None:
+        self.models: list[Path] = []
+        self.audio: list[Path] = []
+        self.overrides: list[str] = []
+        for argument in arguments:
+            path = Path(argument)
+            # A run may well be named `lr=0.1`.
+            if "=" in argument and argument.split("=")[0] in all_keys() and os.path.exists(path):
+                raise ValueError(
+                    f"{argument} could be a setting or a path; write ./{argument} for the path, "
+                    "or give the setting from another folder"
+                )
+            if os.path.isdir(path) or (os.path.isfile(path) and path.suffix == ".pt"):
+                self.models.append(path)
+            elif os.path.exists(path):
+                self.audio.append(path)
+            elif argument.startswith("out="):
+                raise ValueError("out= is the folder of a run; name that of the results with --out")
+            elif _FIXED_BY_CHECKPOINT.match(argument):
+                raise ValueError(
+                    f"{argument}: a trained model's features, units and lexicon are fixed. "
+                    "Audio is resampled as needed, and decode.lexicon=FILE gives other words"
+                )
+            elif "=" in argument:
+                self.overrides.append(argument)
+            else:
+                raise ValueError(f"there is no run, checkpoint or audio file '{argument}'")
+        if not self.models:
+            raise ValueError("name a run's folder or a .pt checkpoint")
+        self.audio = list(dict.fromkeys(self.audio))
 
-def find_checkpoints(sources: Sequence[Path], last: int | None = None) -> list[Path]:
-    """A file stands for itself; a run for its latest checkpoint, or those of its `last` epochs."""
-    paths = []
-    for source in sources:
-        if not source.is_dir():
-            paths.append(source)
-        elif (latest := latest_checkpoint(source)) is None:
-            raise ValueError(f"{source} holds no checkpoint, so it is not the folder of a run")
-        elif last is None:
-            paths.append(latest)
-        elif len(kept := checkpoints_of(source)) >= last:
-            paths += kept[-last:]
-        else:
-            raise ValueError(
-                f"{source} kept the checkpoints of {len(kept)} epochs, not {last}; "
-                f"train with checkpoint.keep={last}"
-            )
-    return paths
+    def cuts(self, config: Config) -> Sequence[Cut]:
+        """Those of the audio files, in order, or else of the test set."""
+        if self.audio:
+            return audio_cuts(config, self.audio)
+        return split_cuts(config, config.data.test)
+
+    def checkpoints(self, last: int | None = None) -> list[Path]:
+        """A file stands for itself; a run for its latest checkpoint, or its `last` epochs'."""
+        paths = []
+        for source in self.models:
+            if not source.is_dir():
+                paths.append(source)
+            elif (latest := latest_checkpoint(source)) is None:
+                raise ValueError(f"{source} holds no checkpoint, so it is not the folder of a run")
+            elif last is None:
+                paths.append(latest)
+            elif len(kept := checkpoints_of(source)) >= last:
+                paths += kept[-last:]
+            else:
+                raise ValueError(
+                    f"{source} kept the checkpoints of {len(kept)} epochs, not {last}; "
+                    f"train with checkpoint.keep={last}"
+                )
+        return paths
 
 
 def load_system(paths: Sequence[Path], overrides: Sequence[str], average: bool = False) -> System:
@@ -132,13 +176,9 @@ def load_system(paths: Sequence[Path], overrides: Sequence[str], average: bool =
     if average:
         first.load_state_dict(mean_weights((name, each.state_dict()) for name, each in members))
         return System([first])
-    criterion = first.objective.criterion
-    if all(_shapes(each.objective.criterion) == _shapes(criterion) for _, each in others):
-        # ASG's transitions are a part of each model, and one search can take only one set.
-        states = ((name, each.objective.criterion.state_dict()) for name, each in members)
-        criterion.load_state_dict(mean_weights(states))
+    # ASG's transitions are a part of each model, and one search can take only one set.
+    states = [(name, each.objective.criterion.state_dict()) for name, each in members]
+    shapes = [{key: value.shape for key, value in state.items()} for _, state in states]
+    if all(each == shapes[0] for each in shapes):
+        first.objective.criterion.load_state_dict(mean_weights(states))
     return System([member for _, member in members])
-
-
-def _shapes(module: torch.nn.Module) -> dict[str, torch.Size]:
-    return {name: value.shape for name, value in module.state_dict().items()}

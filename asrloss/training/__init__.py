@@ -1,1 +1,1 @@
-"""The one trainer behind `asrloss train` and `asrloss demo`; needs the `recipes` extra."""
+"""The config of a run, its training loop and its checkpoints; needs the `recipes` extra."""

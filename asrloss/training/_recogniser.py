@@ -17,23 +17,16 @@ from asrloss.models._config import MODELS
 from asrloss.training._config import Config
 from asrloss.training._config_file import make_config
 from asrloss.training._criteria import Objective
-from asrloss.training._stored import load_stored, plain_state, restore, save_stored
+from asrloss.training._stored import (
+    CHECKPOINT_VERSION,
+    plain_state,
+    read_checkpoint,
+    restore,
+    save_stored,
+)
 
-# Version 2 has `ngram` in place of the graph `lm`. A checkpoint that needs none is of version 1.
-CHECKPOINT_VERSION = 2
 # By how many frames padding may make a model's output longer than its subsampling says.
 SPARE_FRAMES = 2
-
-
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    keys = "config", "epoch", "step", "lexicon", "lm", "model", "criterion"
-    return load_stored(path, "checkpoint", CHECKPOINT_VERSION, keys)
-
-
-def _lm_of(checkpoint: Mapping[str, Any]) -> Fsa | NGram | None:
-    if "ngram" in checkpoint:
-        return restore(NGram, checkpoint["ngram"])
-    return None if checkpoint["lm"] is None else restore(Fsa, checkpoint["lm"])
 
 
 def _config_here(stored: dict[str, Any], overrides: Sequence[str]) -> Config:
@@ -113,9 +106,8 @@ class Recogniser(nn.Module):
             "training": training,
         }
         if isinstance(self.lm, NGram):
-            save_stored(path, 2, {**checkpoint, "ngram": plain_state(self.lm)})
-        else:
-            save_stored(path, 1, checkpoint)
+            checkpoint["ngram"] = plain_state(self.lm)
+        save_stored(path, CHECKPOINT_VERSION, checkpoint)
 
     def load_weights(self, checkpoint: Mapping[str, Any]) -> None:
         try:
@@ -154,6 +146,9 @@ class Recogniser(nn.Module):
                     f"{path} needs the class {setting.partition('=')[2]}, and importing it runs "
                     f"its code; to allow that, add {setting} to the command"
                 )
-        recogniser = cls(config, restore(Lexicon, checkpoint["lexicon"]), _lm_of(checkpoint))
+        lm = checkpoint["lm"] and restore(Fsa, checkpoint["lm"])
+        if "ngram" in checkpoint:
+            lm = restore(NGram, checkpoint["ngram"])
+        recogniser = cls(config, restore(Lexicon, checkpoint["lexicon"]), lm)
         recogniser.load_weights(checkpoint)
         return recogniser.to(choose_device(config.device)).eval()

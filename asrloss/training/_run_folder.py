@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -12,12 +11,12 @@ from typing import Any
 
 import yaml
 
+from asrloss._arguments import check_format
 from asrloss._files import PARTIAL, atomic_write, check_free, locked, writing
 from asrloss.training._config import Config, flatten
 from asrloss.training._config_file import dump_config, dump_settings, load_config
-from asrloss.training._stored import load_stored
+from asrloss.training._stored import read_checkpoint
 
-DEFAULT_ROOT = Path("exp")
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 RESULTS = "results.json"
@@ -58,12 +57,17 @@ def fresh_folder(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     folder, numbers = path, itertools.count(2)
     while True:
-        try:
+        with suppress(FileExistsError):
             folder.mkdir()
-        except FileExistsError:
-            folder = path.with_name(f"{path.name}-{next(numbers)}")
-        else:
             return folder
+        folder = path.with_name(f"{path.name}-{next(numbers)}")
+
+
+def output_folder(out: Path | None, name: str) -> Path:
+    """Create `out` if need be, or without one a new folder under exp/."""
+    folder = out or fresh_folder(Path("exp", name))
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def epoch_checkpoint(folder: Path, epoch: int) -> Path:
@@ -111,7 +115,7 @@ def check_out(config: Config) -> dict[str, Any] | None:
 def _has_saved(folder: Path, epoch: int) -> bool:
     """Whether the file of that epoch is one that the folder's run saved, and no copy of another."""
     with suppress(OSError, ValueError):
-        saved = load_stored(epoch_checkpoint(folder, epoch), "checkpoint", sys.maxsize, ["epoch"])
+        saved = read_checkpoint(epoch_checkpoint(folder, epoch))
         is_own = saved["epoch"] == epoch and not saved.get("training")
         return is_own and (folder / METRICS).exists()
     return False
@@ -125,6 +129,7 @@ def _record(text: bytes, source: str, key: str) -> dict[str, Any]:
         record = None
     if not (isinstance(record, dict) and {"version", key} <= record.keys()):
         raise ValueError(f"{source} is damaged, or no run wrote it")
+    check_format(f"record ({source})", record, FIGURES_VERSION)
     return record
 
 
@@ -144,7 +149,7 @@ def claim_folder(config: Config) -> Iterator[Config]:
 
     Gives the config as saved. Of two runs that want one folder, only one gets it.
     """
-    out = config.out or fresh_folder(DEFAULT_ROOT / f"{config.name}-{config.criterion}").resolve()
+    out = config.out or output_folder(None, f"{config.name}-{config.criterion}").resolve()
     with ExitStack() as stack:
         try:
             stack.enter_context(locked(out / LOCK, wait=False))

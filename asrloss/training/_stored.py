@@ -10,10 +10,13 @@ import numpy as np
 import torch
 
 from asrloss import Fsa, Lexicon, NGram
+from asrloss._arguments import check_format
 from asrloss._files import atomic_write
 
-Kept = TypeVar("Kept", Fsa, Lexicon, NGram)
+Kept = TypeVar("Kept", bound=Fsa | Lexicon | NGram)
 
+# A checkpoint of version 1 never has `ngram`.
+CHECKPOINT_VERSION = 2
 _ZIP = b"PK\x03\x04"
 
 
@@ -22,7 +25,7 @@ def save_stored(path: Path, version: int, contents: dict[str, Any]) -> None:
         torch.save({"version": version, **contents}, file)
 
 
-def load_stored(path: Path, what: str, newest: int, keys: Sequence[str] = ()) -> dict[str, Any]:
+def load_stored(path: Path, what: str, newest: int, keys: Sequence[str]) -> dict[str, Any]:
     """Read, onto the CPU, a file that holds a `what`, such as a "checkpoint", with `keys`."""
     contents = None
     # torch's unpickler fails in many ways on a damaged file.
@@ -37,15 +40,16 @@ def load_stored(path: Path, what: str, newest: int, keys: Sequence[str] = ()) ->
             f"{path} is not a {what} of asrloss: it is damaged, or holds more than tensors and "
             "plain values"
         )
-    if contents["version"] not in range(1, newest + 1):
-        raise ValueError(
-            f"{path} has {what} version {contents['version']}; "
-            f"this asrloss reads up to version {newest}"
-        )
+    check_format(f"{what} ({path})", contents, newest)
     for key in keys:
         if key not in contents:
             raise ValueError(f"{path} is not a {what} of asrloss: it has no '{key}'")
     return contents
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    keys = "config", "epoch", "step", "lexicon", "lm", "model", "criterion"
+    return load_stored(path, "checkpoint", CHECKPOINT_VERSION, keys)
 
 
 def plain_state(value: Fsa | Lexicon | NGram) -> dict[str, Any]:

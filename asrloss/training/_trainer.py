@@ -16,7 +16,7 @@ from asrloss._distributed import is_main, rank, shared, world_size
 from asrloss.data._batches import Batch, Batches, Job, plan_batches, reseed
 from asrloss.data._cache import Cuts
 from asrloss.decoding._result import Result
-from asrloss.training._evaluation import loss_result, loss_summary
+from asrloss.training._metrics import loss_result, loss_summary
 from asrloss.training._recogniser import Recogniser
 from asrloss.training._tensorboard import Board
 from asrloss.training._update import Updater
@@ -46,14 +46,17 @@ class Trainer:
     def __init__(self, recogniser: Recogniser, cuts: Cuts, board: Board) -> None:
         self.recogniser, self.cuts, self.board = recogniser, cuts, board
         self.config = recogniser.config
-        ours = self._digest(), cuts.digests
+        # Of what gives a position and the weights their meaning. Moving the files keeps it.
+        tokens = json.dumps(dict(recogniser.lexicon.tokens)).encode()
+        self._digest = hashlib.sha256(cuts.durations.tobytes() + tokens).hexdigest()
+        ours = self._digest, cuts.digests
         if shared(lambda: ours) != ours:
             raise ValueError(f"rank {rank()} has other training data or tokens than rank 0")
         self.updater = Updater(recogniser)
         self._batches = Batches(cuts, self.config, recogniser.objective.preparer())
         self._so_far = _SoFar()
         # Reading stats waits for a GPU, so they are left unread for some steps.
-        self._unread: list[tuple[Batch, Stats]] = []
+        self._unread: list[tuple[list[str], Stats]] = []
         self._clock = 0.0
 
     def run_epoch(self, save: Callable[[], None]) -> dict[str, Any]:
@@ -93,9 +96,8 @@ class Trainer:
         return self._end_epoch()
 
     def _seed(self, epoch: int, batch: int, use: int) -> int:
-        return int(
-            np.random.SeedSequence([self.config.seed, epoch, batch, use]).generate_state(1)[0]
-        )
+        seeds = np.random.SeedSequence([self.config.seed, epoch, batch, use])
+        return int(seeds.generate_state(1)[0])
 
     def _take_step(
         self, step: range, batches: Iterator[Batch], epoch: int, progress: float
@@ -106,7 +108,7 @@ class Trainer:
             batch = next(batches)
             reseed(self._seed(epoch, number, DROPOUT))
             stats = self.updater.add(batch, progress, last=number == mine[-1], is_short=is_short)
-            self._unread.append(({"supervisions": {"id": batch["supervisions"]["id"]}}, stats))
+            self._unread.append((batch["supervisions"]["id"], stats))
         if not mine:
             self.updater.add_nothing(next(batches), progress)
         self.updater.apply(progress)
@@ -166,14 +168,14 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "data": self._digest(),
+            "data": self._digest,
             "epoch": asdict(self._so_far),
             "optimizer": self.updater.optimizer.state_dict(),
             "scaler": self.updater.scaler.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["data"] != self._digest():
+        if state["data"] != self._digest:
             raise ValueError(
                 "the training data or the tokens have changed since the run was stopped, so it "
                 "cannot be resumed"
@@ -181,8 +183,3 @@ class Trainer:
         self._so_far = _SoFar(**{**state["epoch"], "result": Result(**state["epoch"]["result"])})
         self.updater.optimizer.load_state_dict(state["optimizer"])
         self.updater.scaler.load_state_dict(state["scaler"])
-
-    def _digest(self) -> str:
-        """Of what gives a position and the weights their meaning. Moving the files keeps it."""
-        tokens = json.dumps(dict(self.recogniser.lexicon.tokens)).encode()
-        return hashlib.sha256(self.cuts.durations.tobytes() + tokens).hexdigest()

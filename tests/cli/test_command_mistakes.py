@@ -2,12 +2,10 @@
 
 import json
 import multiprocessing
-import os
 import shutil
-import signal
-import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -20,12 +18,9 @@ from training_runs import (  # noqa: F401
     train,
 )
 
-import asrloss
-from asrloss import _startup
 from asrloss.cli._main import main
 from asrloss.data._splits import prepare_data
-from asrloss.evaluation import _decode
-from asrloss.training import _run
+from asrloss.evaluation import _decode, _experiment
 
 NET = """
 import torch
@@ -50,38 +45,11 @@ def raising(error):
     return fail
 
 
-@pytest.mark.parametrize(
-    ("arguments", "is_command"),
-    [
-        (["-m", "asrloss", "train", "an4"], True),
-        (["bin/asrloss", "train", "an4"], True),
-        (["bin/other", "asrloss"], False),
-    ],
-)
-def test_ctrl_c_while_torch_loads(arguments, is_command):
-    Path("first").mkdir()
-    Path("first/torch.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)")
-    Path("bin").mkdir()
-    for name in ("asrloss", "other"):
-        Path("bin", name).write_text("from asrloss.cli._main import main\nmain()")
-    result = subprocess.run(
-        [sys.executable, *arguments],
-        env={**os.environ, "PYTHONPATH": f"first:{Path(asrloss.__file__).parents[1]}"},
-        # A shell starts its background jobs with Ctrl-C ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        capture_output=True,
-        text=True,
-    )
-    if is_command:
-        assert (result.returncode, result.stderr.strip()) == (1, "Aborted!")
-    else:
-        assert result.stderr.endswith("KeyboardInterrupt\n")
-
-
-def test_a_command_that_has_started_can_clean_up_after_ctrl_c():
-    before = signal.signal(signal.SIGINT, _startup._abort)
-    CliRunner().invoke(main, ["--version"])
-    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+def test_ctrl_c_ends_a_command_that_is_importing_its_work(monkeypatch):
+    monkeypatch.delitem(sys.modules, "asrloss.evaluation._decode")
+    monkeypatch.setattr(sys, "meta_path", [mock.Mock(find_spec=raising(KeyboardInterrupt))])
+    result = CliRunner().invoke(main, ["decode", "corpus"])
+    assert (result.exit_code, result.output.strip()) == (1, "Aborted!")
 
 
 def test_an_error_in_a_worker_has_no_traceback(monkeypatch):
@@ -91,7 +59,7 @@ def test_an_error_in_a_worker_has_no_traceback(monkeypatch):
             path.write_bytes(b"")
         return data
 
-    monkeypatch.setattr(_run, "prepare_data", then_damage)
+    monkeypatch.setattr(_experiment, "prepare_data", then_damage)
     before = multiprocessing.active_children()
     assert ".npy was damaged or removed while in use" in refusal("data.workers=1")
     # As the command's exit would. Left to the garbage collector, the loader waits five seconds.
@@ -102,7 +70,7 @@ def test_an_error_in_a_worker_has_no_traceback(monkeypatch):
 
 @pytest.mark.parametrize("error", [MemoryError(), torch.cuda.OutOfMemoryError("Tried 2 GiB")])
 def test_running_out_of_memory_gets_advice(error, monkeypatch):
-    monkeypatch.setattr(_run, "read_splits", raising(error))
+    monkeypatch.setattr(_experiment, "read_splits", raising(error))
     assert "data.max_duration" in refusal()
 
 
@@ -119,7 +87,7 @@ def test_a_mistake_gets_a_short_message(override, message):
 
 
 def test_a_bug_keeps_its_traceback(monkeypatch):
-    monkeypatch.setattr(_run, "read_splits", raising(RuntimeError("a bug")))
+    monkeypatch.setattr(_experiment, "read_splits", raising(RuntimeError("a bug")))
     with pytest.raises(RuntimeError, match="a bug"):
         refusal()
 
@@ -170,7 +138,7 @@ def test_an_ensemble_of_a_built_in_model_and_the_users_own(monkeypatch):
 def test_an_interrupted_decode_leaves_its_folder_free(monkeypatch):
     train("epochs=1")
     with monkeypatch.context() as patch:
-        patch.setattr(_decode, "transcribe", raising(KeyboardInterrupt))
+        patch.setattr(_decode, "Transcription", raising(KeyboardInterrupt))
         result = CliRunner().invoke(main, ["decode", "run", "--posteriors", "--out=out"])
     assert (result.exit_code, result.output.strip()) == (1, "Aborted!")
     assert decode("run", "--posteriors")["utterances"] == 3

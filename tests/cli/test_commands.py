@@ -16,9 +16,7 @@ from lhotse import Recording, SupervisionSegment
 from locations import SAMPLES
 
 from asrloss.cli._main import main
-from asrloss.data._batches import batches
-from asrloss.data._splits import split_cuts
-from asrloss.evaluation._final import FinalTest, final_lines
+from asrloss.evaluation import _experiment
 from asrloss.evaluation._search import SavedSearch
 from asrloss.training._recogniser import Recogniser
 
@@ -288,7 +286,7 @@ def test_a_checkpoint_of_the_first_release_decodes_and_aligns():
     assert [line[4] for line in lines(folder / "words.ctm")] == ["a", "bee"]
 
 
-def test_a_plugin_that_cannot_be_searched_still_gets_its_token_errors(demo):
+def test_a_plugin_that_cannot_be_searched_still_gets_its_token_errors(demo, monkeypatch):
     class Foreign(torch.nn.Module):
         def __init__(self, inner):
             super().__init__()
@@ -296,16 +294,17 @@ def test_a_plugin_that_cannot_be_searched_still_gets_its_token_errors(demo):
 
     recogniser = Recogniser.load(demo / "ctc/checkpoint.pt")
     recogniser.objective.criterion = Foreign(recogniser.objective.criterion)
-    dev = batches(split_cuts(recogniser.config, ["dev"]), recogniser.config)
-    results = FinalTest(recogniser, [])(dev, dev, Path())
+    monkeypatch.setattr(_experiment, "new_recogniser", lambda *_: recogniser)
+    monkeypatch.setattr(_experiment, "fit", lambda *_: {"dev": None})
+    output = invoke("train", demo / "ctc/config.yaml", "out=run", "data.test=dev").output
+    results = json.loads(Path("run/results.json").read_text())
     expected = json.loads((demo / "ctc/results.json").read_text())["dev"]["ter"]
-    assert (results["wer"], results["ter"]) == (None, expected)
-    assert "built on one of asrloss" in final_lines(results)
+    assert (results["wer"], results["decoding"], results["ter"]) == (None, None, expected)
+    assert "built on one of asrloss" in output
 
 
 def test_a_stored_search_opens():
-    shutil.copy(STORED / "search-1.pt", "search.pt")
-    saved = SavedSearch.load(Path())
+    saved = SavedSearch.load(STORED / "search-1.pt")
     assert (saved.weights, saved.dev_wer, saved.settings.lm_order) == ((0.5, -1.0), 12.5, 2)
     assert saved.lm.score("a bee") == pytest.approx(-1.972601)
 

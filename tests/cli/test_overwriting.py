@@ -18,7 +18,7 @@ from training_runs import (  # noqa: F401
 )
 
 from asrloss.data._units import resolve_units
-from asrloss.training import _run
+from asrloss.training import _run, _run_folder
 from asrloss.training._config_file import dump_config
 
 STORED = SAMPLES / "stored"
@@ -57,7 +57,7 @@ def test_other_files_in_a_runs_folder_are_no_obstacle_and_stay():
 @pytest.mark.parametrize("name", ["test/hypotheses.txt", "search.pt", "results.json"])
 def test_a_resumed_run_does_not_take_a_file_that_came_meanwhile_for_its_own(name, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_run, "append_metrics", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(_run_folder, "append_metrics", mock.Mock(side_effect=KeyboardInterrupt))
         invoke("out=run", "checkpoint.every=1")
     before = put("run", name)
     assert name in refusal("out=run", "resume=true")

@@ -14,7 +14,7 @@ from asrloss.decoding._error_rate import (
     pair_up,
     token_errors,
 )
-from asrloss.evaluation._listing import error_lines
+from asrloss.evaluation._transcription import error_lines
 
 SILENCE = 0
 tokens = st.integers(0, 3)

@@ -15,7 +15,7 @@ from locations import SAMPLES
 from asrloss.cli._main import main
 from asrloss.decoding._error_rate import interval
 from asrloss.evaluation.comparing import _curves
-from asrloss.evaluation.comparing._significance import paired_p_value
+from asrloss.evaluation.comparing._ranking import paired_p_value
 
 STORED = SAMPLES / "stored"
 PLOT = _curves._plot
@@ -36,14 +36,15 @@ def write_lines(path, records):
 def write_run(name, errors=None, *, token_errors=1, objective=0.5, words="A B", **settings):
     """Two epochs, and with `errors` a test utterance of 10 words and 40 tokens for each."""
     folder = Path(name)
-    dev = {"objective": 2 * objective, "utterances": 5, "dropped": 1, "ter": 30.0}
+    dev = {"objective": 2 * objective, "utterances": 5, "dropped": 1, "ter": 30.0, "tokens": 50}
     shared = {"objective": objective, "dropped": 3, "dev": dev}
     first = {"epoch": 1, "step": 10, "seconds": 1.0, "loss_time_share": 0.5, "objective": 9.0}
     second = {"epoch": 2, "step": 20, "seconds": 3.0, "loss_time_share": 0.1}
     write_lines(folder / "metrics.jsonl", [shared | first, shared | second])
     (folder / "config.yaml").write_text(yaml.safe_dump({"epochs": 2, "out": name, **settings}))
     if errors is not None:
-        write_lines(folder / "results.json", [{"test": dev | {"ter": 2.5 * token_errors}}])
+        results = {"train": shared | second, "test": dev | {"ter": 2.5 * token_errors}}
+        write_lines(folder / "results.json", [results])
         counts = {"reference": words, "words": 10, "tokens": 40, "token_errors": token_errors}
         write_lines(
             folder / "test/utterances.jsonl",
@@ -234,7 +235,7 @@ def test_finding_and_naming_runs():
     [
         ("metrics.jsonl", '{"vers\n{}\n', "metrics.jsonl, line 1 is not JSON"),
         ("metrics.jsonl", '{"version": 1}', "metrics.jsonl, line 1: epoch: Field required"),
-        ("results.json", '{"version": 3}', "format version 3; this asrloss reads versions 1 and 2"),
+        ("results.json", '{"version": 3}', "results.json) was saved in format 3"),
         ("test/utterances.jsonl", '{"vers', "utterances.jsonl, line 1 is not JSON"),
         ("config.yaml", "a: [", "config.yaml is not YAML"),
         ("config.yaml", "- a", "a config is a mapping"),

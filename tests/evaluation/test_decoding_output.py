@@ -7,25 +7,26 @@ import pytest
 import torch
 
 from asrloss import ASGLoss, CTCLoss, Lexicon, LFMMILoss, NGram
+from asrloss.data.corpora._audio import Origin
 from asrloss.decoding._columns import column_names
 from asrloss.decoding._ensemble import check_same_outputs, mean_posteriors, mean_weights
-from asrloss.evaluation._listing import error_lines
+from asrloss.evaluation._formats import Place, Timed, ctm_lines, textgrid_lines
 from asrloss.evaluation._plot import plot_alignment
-from asrloss.evaluation._timing import Place, Timed, ctm_lines, textgrid_lines
+from asrloss.evaluation._transcription import error_lines
 from asrloss.lm._ngram import perplexity
 
-PLACE = Place("a call", 1, 30.0, start=2.02, end=3.0, origin=2.0, shift=0.06)
+ORIGIN = Origin("a call", 1, 30.0, offset=2.0, start=2.02, end=3.0)
 
 
 def test_tokens_that_share_a_frame_divide_it_and_all_stay_in_the_utterance():
     spans = [("a", 0, 2, 1), ("b", 2, 4, 1), ("b", 3, 4, 1), ("b", 3, 5, 1), ("c", 16, 17, 1)]
-    times = [(each.start, each.end) for each in PLACE.timed(spans)]
+    times = [(each.start, each.end) for each in Place(ORIGIN, 2.0, 0.06).timed(spans)]
     assert times == [(2.02, 2.12), (2.12, 2.2), (2.2, 2.22), (2.22, 2.3), (2.96, 3.0)]
 
 
 def test_ctm_is_in_order_of_time():
     late, early = [Timed("b", 10, 10.5, 0.25)], [Timed("a", 9, 9.03, 1)]
-    assert list(ctm_lines([(PLACE, late), (PLACE, early)])) == [
+    assert list(ctm_lines([(ORIGIN, late), (ORIGIN, early)])) == [
         "a%20call 2 9.000 0.030 a 1.000",
         "a%20call 2 10.000 0.500 b 0.250",
     ]
@@ -51,7 +52,7 @@ def test_the_error_listing_lines_up_wide_characters():
 
 
 def test_a_long_plot_has_pages_that_show_each_word_once():
-    place = Place("r", 0, 25, 0, 25, 0, 0.5)
+    place = Place(Origin("r", 0, 25, 0, 0, 25), 0, 0.5)
     words = [Timed(f"$w{i}", 2.0 * i, 2.0 * i + 1, 1) for i in range(12)]
     posteriors = np.eye(3)[np.arange(50) % 3]
     pages = list(plot_alignment("r", place, np.ones((250, 4)), posteriors, [0], words, []))

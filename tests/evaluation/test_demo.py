@@ -9,15 +9,19 @@ from locations import ROOT
 
 from asrloss.cli._main import main
 from asrloss.data._synthesis import synthesise_corpus
-from asrloss.evaluation import _demo
+from asrloss.evaluation import _experiment
 from asrloss.training._config_file import load_config
 
 
 def test_a_second_demo_keeps_the_first(tmp_path, monkeypatch):
     tiny = {"train": (1, 1), "dev": (1, 1), "test": (1, 1)}
-    monkeypatch.setattr(_demo, "synthesise_corpus", lambda path: synthesise_corpus(path, tiny))
+    monkeypatch.setattr(
+        _experiment, "synthesise_corpus", lambda path: synthesise_corpus(path, tiny)
+    )
     brief = ["epochs=1", "log.tensorboard=false"]
-    monkeypatch.setattr(_demo, "load_config", lambda path, more: load_config(path, more + brief))
+    monkeypatch.setattr(
+        _experiment, "load_config", lambda path, more: load_config(path, more + brief)
+    )
     monkeypatch.chdir(tmp_path)
     for arguments in ([], [], ["--out", "exp/demo"]):
         assert CliRunner().invoke(main, ["demo", *arguments]).exit_code == 0

@@ -22,7 +22,7 @@ SMALL = [
 ]
 SLOW_IMPORTS = [
     *("pytest", "torch._dynamo", "torch.distributed.run", "asrloss.cli._main"),
-    *("asrloss.evaluation._several", "asrloss.evaluation._align"),
+    *("asrloss.evaluation._experiment", "asrloss.evaluation._align"),
 ]
 
 

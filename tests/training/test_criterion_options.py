@@ -79,12 +79,12 @@ def test_a_sparse_bigram_is_not_written_out_as_all_its_pairs(option, tmp_path):
     assert compact.objective.criterion.lm.order == 2
     dense = Recogniser(compact.config, compact.lexicon, compact.lm.to_fsa())
     torch.testing.assert_close(lfmmi_of(compact), lfmmi_of(dense))
-    for version, recogniser in enumerate([dense, compact], 1):
-        path = tmp_path / f"{version}.pt"
+    paths = tmp_path / "dense.pt", tmp_path / "compact.pt"
+    for path, recogniser in zip(paths, (dense, compact), strict=True):
         recogniser.save(path)
-        assert torch.load(path, weights_only=True)["version"] == version
+        assert torch.load(path, weights_only=True)["version"] == 2
         torch.testing.assert_close(lfmmi_of(Recogniser.load(path)), lfmmi_of(dense))
-    assert (tmp_path / "2.pt").stat().st_size < (tmp_path / "1.pt").stat().st_size / 10
+    assert paths[1].stat().st_size < paths[0].stat().st_size / 10
 
 
 def test_a_stored_checkpoint_with_an_ngram():

@@ -27,9 +27,10 @@ from training_runs import (  # noqa: F401
 
 from asrloss.cli._main import main
 from asrloss.data._cache import Cuts, Manifest
-from asrloss.training import _run
-from asrloss.training._recogniser import Recogniser, read_checkpoint
+from asrloss.training import _run_folder
+from asrloss.training._recogniser import Recogniser
 from asrloss.training._run_folder import checkpoints_of
+from asrloss.training._stored import read_checkpoint
 from asrloss.training._tensorboard import Board
 from asrloss.training._trainer import Trainer
 from asrloss.training._update import FIRST_SCALE, Updater
@@ -44,7 +45,7 @@ OPTIONS = [
 PLACES = {
     "step": (Updater, "apply"),
     "write": (torch, "save"),
-    "test": (_run, "write_results"),
+    "test": (_run_folder, "write_results"),
 }
 
 
@@ -161,7 +162,7 @@ def resume():
 
 
 @pytest.mark.parametrize("message", CHANGES)
-@pytest.mark.parametrize("place", [(_run, "append_metrics"), (_run, "write_results")])
+@pytest.mark.parametrize("place", [(_run_folder, "append_metrics"), (_run_folder, "write_results")])
 def test_a_run_is_not_resumed_on_anything_else(message, place, monkeypatch):
     interrupt(monkeypatch, *place, "checkpoint.every=1")
     before = {path: path.read_bytes() for path in Path("run").glob("*.pt")}
@@ -173,7 +174,7 @@ def test_a_run_is_not_resumed_on_anything_else(message, place, monkeypatch):
 def test_a_run_is_not_resumed_with_another_denominator(monkeypatch):
     Path("den.txt").write_text("".join(f"0 0 {n} {n} 1\n" for n in range(1, 17)) + "0\n")
     options = "criterion=lfmmi", "lfmmi.denominator=den.txt", "checkpoint.every=1"
-    interrupt(monkeypatch, _run, "append_metrics", *options)
+    interrupt(monkeypatch, _run_folder, "append_metrics", *options)
     arcs = Path("den.txt").read_text()
     Path("den.txt").write_text(arcs.replace("0 0 1 1 1", "0 0 1 1 2"))
     assert "den.txt changed" in resume().output
@@ -183,7 +184,7 @@ def test_a_run_is_not_resumed_with_another_denominator(monkeypatch):
 
 def test_a_copy_of_the_same_corpus_is_resumed_on(monkeypatch):
     train("checkpoint.every=1", out="unbroken")
-    interrupt(monkeypatch, _run, "append_metrics", "checkpoint.every=1")
+    interrupt(monkeypatch, _run_folder, "append_metrics", "checkpoint.every=1")
     shutil.copytree(Path("corpus").rename("old"), "corpus", copy_function=shutil.copy)
     path = Path("corpus/train/1/1/1-1-0000.flac")
     soundfile.write(path.with_suffix(".wav"), soundfile.read(path, dtype="int16")[0], 16000)
@@ -199,13 +200,13 @@ def resume_beside():
 
 
 def test_a_live_run_is_not_resumed_by_another_process(monkeypatch):
-    write_results, codes = _run.write_results, []
+    write_results, codes = _run_folder.write_results, []
 
     def visited(*arguments):
         codes.extend(finish(start(resume_beside)))
         write_results(*arguments)
 
-    monkeypatch.setattr(_run, "write_results", visited)
+    monkeypatch.setattr(_run_folder, "write_results", visited)
     train("epochs=1")
     assert codes == [0]
 

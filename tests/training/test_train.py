@@ -29,7 +29,7 @@ from asrloss._files import atomic_write
 from asrloss.cli._main import main
 from asrloss.data._batches import batches
 from asrloss.data._splits import prepare_data, read_splits
-from asrloss.training._evaluation import evaluate
+from asrloss.training._metrics import evaluate
 from asrloss.training._recogniser import Recogniser
 
 CORPUS = Path("corpus")
@@ -111,7 +111,7 @@ def test_interrupted_write_keeps_the_old_file():
 
 def test_later_checkpoint_version_is_refused():
     torch.save({"version": 3}, "later.pt")
-    with pytest.raises(ValueError, match="checkpoint version 3"):
+    with pytest.raises(ValueError, match=r"checkpoint \(later\.pt\) was saved in format 3"):
         Recogniser.load(Path("later.pt"))
 
 

@@ -6,8 +6,8 @@ No name of a run enters a plot, where it would be read as mathematics: the page 
 import base64
 import io
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -28,14 +28,9 @@ _CURVES: dict[str, Callable[[Epoch], float | None]] = {
 }
 
 
-class Style(NamedTuple):
-    colour: str
-    dashes: tuple[float, ...]
-    marker: str
-
-
-def style(place: int) -> Style:
-    return Style(*(each[place % len(each)] for each in (_COLOURS, _DASHES, _MARKERS)))  # type: ignore[arg-type]
+def styles() -> Iterator[tuple[str, tuple[float, ...], str]]:
+    """The colour, the dashes and the marker of each run in turn."""
+    return zip(cycle(_COLOURS), cycle(_DASHES), cycle(_MARKERS))
 
 
 def curves(runs: Sequence[Run]) -> dict[str, str]:
@@ -52,17 +47,9 @@ def curves(runs: Sequence[Run]) -> dict[str, str]:
 def _plot(lines: list[dict[int, float]]) -> str:
     figure = Figure(figsize=(4, 3.2), layout="constrained")
     axes = figure.subplots()
-    for place, line in enumerate(lines):
-        colour, dashes, marker = style(place)
-        axes.plot(
-            list(line),
-            list(line.values()),
-            color=colour,
-            dashes=dashes,
-            marker=marker,
-            ms=3,
-            mfc="none",
-        )
+    for line, (colour, dashes, marker) in zip(lines, styles(), strict=False):
+        points = list(line), list(line.values())
+        axes.plot(*points, color=colour, dashes=dashes, marker=marker, ms=3, mfc="none")
     values = [value for line in lines for value in line.values()]
     # Most of the fall comes in the first epochs; a log scale leaves room for the rest.
     if 0 < 3 * min(values) < max(values):

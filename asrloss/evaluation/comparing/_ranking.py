@@ -2,48 +2,32 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal
+from typing import Any
+
+import numpy as np
 
 from asrloss._text import normalize
 from asrloss.decoding._error_rate import interval
-from asrloss.evaluation.comparing._runs import Run, Utterance
-from asrloss.evaluation.comparing._significance import LEVEL, paired_p_value
+from asrloss.evaluation.comparing._runs import Measure, Run, Utterance
 
-Measure = Literal["ter", "wer"]
 MEASURES: dict[Measure, str] = {"ter": "token errors", "wer": "word errors"}
+LEVEL = 0.05  # Of significance.
 
 
-@dataclass(frozen=True)
-class Row:
-    """One run's figures, which are the columns of the CSV file. None where there is none yet."""
+def paired_p_value(first: Sequence[int], second: Sequence[int]) -> float:
+    """The exact two-sided permutation test on each utterance's errors.
 
-    run: str
-    criterion: str
-    rank: int | None
-    finished: bool
-    epoch: int
-    epochs: int
-    train_objective: float | None
-    dev_objective: float | None
-    train_dropped: int | None
-    dev_dropped: int | None
-    test_dropped: int | None
-    dev_ter: float | None
-    ter: float | None
-    ter_low: float | None
-    ter_high: float | None
-    wer: float | None
-    wer_low: float | None
-    wer_high: float | None
-    ranked_by: Measure
-    behind_best: float | None
-    p_value: float | None
-    significant: bool | None
-    seconds_per_step: float | None
-    loss_time_share: float | None
-    folder: str
+    If the runs are equally good, each utterance's difference is as likely to have either sign. This
+    is the chance that the totals then lie at least as far apart as they do.
+    """
+    differences = np.subtract(first, second)
+    sizes = np.abs(differences[differences != 0])
+    # chance[k]: that the differences which get a plus sign add up to k.
+    chance = np.ones(1)
+    for size in sizes:
+        chance = (np.pad(chance, (0, size)) + np.pad(chance, (size, 0))) / 2
+    gaps = np.abs(2 * np.arange(len(chance)) - sizes.sum())
+    return min(1.0, float(chance[gaps >= abs(differences.sum())].sum()))
 
 
 class Comparison:
@@ -54,54 +38,49 @@ class Comparison:
 
     def __init__(self, runs: Sequence[Run]) -> None:
         finished = [run for run in runs if run.results]
-        has_words = finished and all(_rate(run, "wer") is not None for run in finished)
+        has_words = finished and all(run.rate("wer") is not None for run in finished)
         self.measure: Measure = "wer" if has_words else "ter"
         self.runs = sorted(runs, key=self._order)
         self.finished = self.runs[: len(finished)]
+        self.rows = [self._row(run) for run in self.runs]
 
     def _order(self, run: Run) -> tuple[bool, float]:
-        dev = run.epochs[-1].dev if run.epochs else None
-        rate = _rate(run, self.measure) if run.results else dev.ter if dev else None
+        rate = run.rate(self.measure) if run.results else run.dev.ter if run.dev else None
         return run.results is None, math.inf if rate is None else rate
 
-    @cached_property
-    def rows(self) -> list[Row]:
-        return [self._row(run) for run in self.runs]
-
-    def _row(self, run: Run) -> Row:
-        last = run.epochs[-1] if run.epochs else None
-        dev = last.dev if last else None
+    def _row(self, run: Run) -> dict[str, Any]:
+        """A run's line of the CSV file. A figure is None where there is none yet."""
+        last, dev, results = run.last, run.dev, run.results
         seconds = sum(epoch.seconds for epoch in run.epochs)
         in_loss = sum(epoch.seconds * epoch.loss_time_share for epoch in run.epochs)
-        rates: dict[str, Any] = {}
+        rates: dict[str, float | None] = {}
         for measure in MEASURES:
-            bounds = interval(*_counts(run, measure)) if run.utterances else (None, None)
-            rates[measure] = _rate(run, measure)
-            rates[f"{measure}_low"], rates[f"{measure}_high"] = bounds
+            low, high = interval(*run.counts(measure)) if run.utterances else (None, None)
+            rates |= {measure: run.rate(measure), f"{measure}_low": low, f"{measure}_high": high}
         best, place = self.runs[0], self._order(run)
         p_value = None if run is best else self.p_value(run, best)
-        return Row(
-            run=run.name,
-            criterion=str(run.settings["criterion"]),
-            rank=1 + sum(self._order(o) < place for o in self.finished) if run.results else None,
-            finished=run.results is not None,
-            epoch=last.epoch if last else 0,
-            epochs=run.settings["epochs"],
-            train_objective=last.objective if last else None,
-            dev_objective=dev.objective if dev else None,
-            train_dropped=last.dropped if last else None,
-            dev_dropped=dev.dropped if dev else None,
-            test_dropped=run.results.test.dropped if run.results else None,
-            dev_ter=dev.ter if dev else None,
+        return {
+            "run": run.name,
+            "criterion": str(run.settings["criterion"]),
+            "rank": results and 1 + sum(self._order(other) < place for other in self.finished),
+            "finished": results is not None,
+            "epoch": last.epoch if last else 0,
+            "epochs": run.settings["epochs"],
+            "train_objective": last and last.objective,
+            "dev_objective": dev and dev.objective,
+            "train_dropped": last and last.dropped,
+            "dev_dropped": dev and dev.dropped,
+            "test_dropped": results and results.test.dropped,
+            "dev_ter": dev and dev.ter,
             **rates,
-            ranked_by=self.measure,
-            behind_best=self.difference(run, best) if run.results else None,
-            p_value=p_value,
-            significant=None if p_value is None else p_value < LEVEL,
-            seconds_per_step=seconds / last.step if last and last.step else None,
-            loss_time_share=in_loss / seconds if seconds else None,
-            folder=str(run.folder),
-        )
+            "ranked_by": self.measure,
+            "behind_best": results and self.difference(run, best),
+            "p_value": p_value,
+            "significant": None if p_value is None else p_value < LEVEL,
+            "seconds_per_step": seconds / last.step if last and last.step else None,
+            "loss_time_share": in_loss / seconds if seconds else None,
+            "folder": str(run.folder),
+        }
 
     def difference(self, first: Run, second: Run) -> float:
         """In percentage points, for two finished runs."""
@@ -109,11 +88,11 @@ class Comparison:
 
     def p_value(self, first: Run, second: Run) -> float | None:
         """None unless both runs kept their errors, in the same units, on the same utterances."""
-        if not first.utterances or _transcripts(first) != _transcripts(second):
+        if not first.utterances or first.transcripts() != second.transcripts():
             return None
         if self.measure == "ter" and first.settings["units.type"] != second.settings["units.type"]:
             return None
-        return paired_p_value(_counts(first, self.measure)[0], _counts(second, self.measure)[0])
+        return paired_p_value(first.counts(self.measure)[0], second.counts(self.measure)[0])
 
     def differing_settings(self) -> dict[str, list[Any]]:
         """Each run's value of every key on which they disagree."""
@@ -155,49 +134,19 @@ class Comparison:
         if len({run.settings["units.type"] for run in self.runs}) > 1:
             yield "The units differ: these token errors cannot be compared."
         elif _same_test_set(self.finished):
-            for split, totals in (("Test", _test_tokens), ("Dev", _dev_tokens)):
-                counts = [(run.name, count) for run in self.runs for count in totals(run)]
-                if len({count for _, count in counts}) > 1:
-                    listed = ", ".join(f"{name} {count}" for name, count in counts)
+            for split in ("test", "dev"):
+                counts = {run.name: count for run in self.runs if (count := run.tokens(split))}
+                if len(set(counts.values())) > 1:
+                    listed = ", ".join(f"{name} {count}" for name, count in counts.items())
                     yield (
-                        f"{split} token errors are counted over different numbers of tokens "
-                        f"({listed}): these rates cannot be compared."
+                        f"{split.capitalize()} token errors are counted over different numbers of "
+                        f"tokens ({listed}): these rates cannot be compared."
                     )
-
-
-def _test_tokens(run: Run) -> list[int]:
-    if run.utterances:
-        return [sum(utterance.tokens for utterance in run.utterances)]
-    return [run.results.test.tokens] if run.results and run.results.test.tokens else []
-
-
-def _dev_tokens(run: Run) -> list[int]:
-    return [epoch.dev.tokens for epoch in run.epochs[-1:] if epoch.dev and epoch.dev.tokens]
-
-
-def _counts(run: Run, measure: Measure) -> tuple[list[int], list[int]]:
-    """The errors and the length of each test utterance."""
-    if measure == "wer":
-        return [u.word_errors for u in run.utterances], [u.words for u in run.utterances]
-    return [u.token_errors for u in run.utterances], [u.tokens for u in run.utterances]
-
-
-def _rate(run: Run, measure: Measure) -> float | None:
-    if run.utterances:
-        errors, lengths = _counts(run, measure)
-        return 100 * sum(errors) / max(1, sum(lengths))
-    if run.results is None:
-        return None
-    return run.results.wer if measure == "wer" else run.results.test.ter
-
-
-def _transcripts(run: Run) -> list[tuple[str, str]]:
-    return [(utterance.id, normalize(utterance.reference)) for utterance in run.utterances]
 
 
 def _same_test_set(runs: Sequence[Run]) -> bool:
     """By the transcripts where all runs kept them, and else by the splits' names and size."""
     if all(run.utterances for run in runs):
-        return all(_transcripts(run) == _transcripts(runs[0]) for run in runs)
+        return all(run.transcripts() == runs[0].transcripts() for run in runs)
     sets = {(str(r.settings["data.test"]), r.results.test.utterances) for r in runs if r.results}
     return len(sets) == 1

@@ -3,15 +3,19 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import yaml
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
+from asrloss._arguments import check_format
+from asrloss._text import normalize
+from asrloss.training import _run_folder as files
 from asrloss.training._config import Config, flatten
-from asrloss.training._run_folder import CONFIG, METRICS, RESULTS, SUMMARY, TEST, UTTERANCES
+
+Measure = Literal["ter", "wer"]
+Record = TypeVar("Record", bound=BaseModel)
 
 
 class Evaluation(BaseModel):
@@ -19,11 +23,10 @@ class Evaluation(BaseModel):
     utterances: int
     dropped: int
     ter: float
-    tokens: int | None = None
+    tokens: int
 
 
 class Epoch(BaseModel):
-    version: Literal[1, 2]
     epoch: int
     step: int
     objective: float
@@ -33,13 +36,8 @@ class Epoch(BaseModel):
     dev: Evaluation | None = None
 
 
-class Progress(BaseModel):
-    epoch: int = 0
-
-
 class Results(BaseModel):
-    version: Literal[1, 2]
-    train: Progress = Progress()
+    train: Epoch
     test: Evaluation
     wer: float | None = None
 
@@ -49,7 +47,6 @@ class Summary(BaseModel):
 
 
 class Utterance(BaseModel):
-    version: Literal[1, 2]
     id: str
     reference: str
     hypothesis: str
@@ -59,50 +56,79 @@ class Utterance(BaseModel):
     token_errors: NonNegativeInt
 
 
-Record = TypeVar("Record", bound=BaseModel)
-
-
-@dataclass(frozen=True, eq=False)
 class Run:
     """A run's folder at one moment.
 
     Attributes:
-        settings: by dotted key.
         results: None until the run has finished.
         utterances: the test set, sorted by id; empty if the run did not keep it.
+        settings: by dotted key.
+        last, dev: the latest epoch, and its figures on the dev set, where there are any.
     """
 
-    name: str
-    folder: Path
-    settings: dict[str, Any]
-    epochs: list[Epoch]
-    results: Results | None
-    utterances: list[Utterance]
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.folder = name, folder
+        metrics, test = folder / files.METRICS, folder / files.TEST / files.UTTERANCES
+        # The results first: if they are there, all that the run writes before them is complete.
+        self.results = results = _read(Results, folder / files.RESULTS)
+        epochs = {line.epoch: line for line in _read_lines(Epoch, metrics, results is None)}
+        self.epochs = [epochs[number] for number in sorted(epochs)]
+        self.last = self.epochs[-1] if epochs else None
+        self.dev = self.last.dev if self.last else None
+        utterances = _read_lines(Utterance, test, False) if results else ()
+        self.utterances = sorted(utterances, key=lambda utterance: utterance.id)
+        self.settings = _read_settings(folder / files.CONFIG)
+        # A file that lost whole lines is still JSON.
+        if results and metrics.exists() and len(epochs) < results.train.epoch:
+            raise ValueError(f"{metrics} has {len(epochs)} of {results.train.epoch} epochs")
+        summary = results and test.exists() and _read(Summary, test.with_name(files.SUMMARY))
+        if summary and len(self.utterances) != summary.utterances:
+            raise ValueError(f"{test} has {len(self.utterances)} of {summary.utterances} lines")
+
+    def counts(self, measure: Measure) -> tuple[list[int], list[int]]:
+        """The errors and the length of each test utterance."""
+        test = self.utterances
+        if measure == "wer":
+            return [each.word_errors for each in test], [each.words for each in test]
+        return [each.token_errors for each in test], [each.tokens for each in test]
+
+    def rate(self, measure: Measure) -> float | None:
+        """On the test set, in percent."""
+        if self.utterances:
+            errors, lengths = self.counts(measure)
+            return 100 * sum(errors) / max(1, sum(lengths))
+        if self.results is None:
+            return None
+        return self.results.wer if measure == "wer" else self.results.test.ter
+
+    def tokens(self, split: str) -> int:
+        """How many its token errors on "test" or "dev" are counted over; 0 if there are none."""
+        if split == "test" and self.utterances:
+            return sum(each.tokens for each in self.utterances)
+        figures = self.dev if split == "dev" else self.results and self.results.test
+        return figures.tokens if figures else 0
+
+    def transcripts(self) -> list[tuple[str, str]]:
+        return [(each.id, normalize(each.reference)) for each in self.utterances]
 
 
-def find_runs(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+def find_runs(paths: Sequence[Path]) -> tuple[list[Run], list[Path]]:
     """The runs that are, or lie directly in, `paths`; and the paths that hold none."""
-    runs: dict[Path, Path] = {}
+    unique: dict[Path, Path] = {}
     others = []
     for path in paths:
         if not path.exists():
             raise ValueError(f"{path} does not exist")
-        found = [path] if _is_run(path) else sorted(filter(_is_run, path.glob("*")))
+        candidates = [path] if (path / files.CONFIG).is_file() else sorted(path.glob("*"))
+        found = [folder for folder in candidates if (folder / files.CONFIG).is_file()]
         for folder in found:
-            runs.setdefault(folder.resolve(), Path(os.path.abspath(folder)))
+            unique.setdefault(folder.resolve(), Path(os.path.abspath(folder)))
         if not found:
             others.append(path)
-    if not runs:
-        raise ValueError(f"no run in {', '.join(map(str, paths))}: a run is a folder with {CONFIG}")
-    return list(runs.values()), others
-
-
-def _is_run(path: Path) -> bool:
-    return (path / CONFIG).is_file()
-
-
-def read_runs(folders: Sequence[Path]) -> list[Run]:
-    return [_read_run(_name(folder, folders), folder) for folder in folders]
+    if not (folders := list(unique.values())):
+        named = ", ".join(map(str, paths))
+        raise ValueError(f"no run in {named}: a run is a folder with {files.CONFIG}")
+    return [Run(_name(folder, folders), folder) for folder in folders], others
 
 
 def _name(folder: Path, folders: Sequence[Path]) -> str:
@@ -114,59 +140,32 @@ def _name(folder: Path, folders: Sequence[Path]) -> str:
     return str(folder)
 
 
-def _read_run(name: str, folder: Path) -> Run:
-    # The results first: if they are there, all that the run writes before them is complete.
-    path = folder / RESULTS
-    results = _record(Results, path.read_bytes(), str(path)) if path.exists() else None
-    epochs = {line.epoch: line for line in _records(Epoch, folder / METRICS, results is None)}
-    utterances = list(_records(Utterance, folder / TEST / UTTERANCES, False)) if results else []
-    settings = _read_settings(folder / CONFIG)
-    # A file that lost whole lines is still JSON.
-    if results and (folder / METRICS).exists() and len(epochs) < results.train.epoch:
-        raise ValueError(f"{folder / METRICS} has {len(epochs)} of {results.train.epoch} epochs")
-    if results and (folder / TEST / UTTERANCES).exists() and (folder / TEST / SUMMARY).exists():
-        path = folder / TEST / SUMMARY
-        size = _record(Summary, path.read_bytes(), str(path)).utterances
-        if len(utterances) != size:
-            raise ValueError(f"{folder / TEST / UTTERANCES} has {len(utterances)} of {size} lines")
-    return Run(
-        name,
-        folder,
-        settings,
-        [epochs[number] for number in sorted(epochs)],
-        results,
-        sorted(utterances, key=lambda utterance: utterance.id),
-    )
+def _read(kind: type[Record], path: Path) -> Record | None:
+    return _parse(kind, path.read_bytes(), str(path)) if path.exists() else None
 
 
-def _records(kind: type[Record], path: Path, growing: bool) -> Iterator[Record]:
+def _read_lines(kind: type[Record], path: Path, growing: bool) -> Iterator[Record]:
     """The lines of a file, if there is one. A `growing` file may end in the middle of a line."""
     lines = path.read_bytes().splitlines() if path.exists() else []
-    for number, line in enumerate(lines, 1):
-        if line.strip() and not (growing and number == len(lines) and _is_cut_short(line)):
-            yield _record(kind, line, f"{path}, line {number}")
+    if growing and lines:
+        try:
+            json.loads(lines[-1])
+        except ValueError:
+            lines.pop()
+    return (_parse(kind, s, f"{path}, line {n}") for n, s in enumerate(lines, 1) if s.strip())
 
 
-def _is_cut_short(line: bytes) -> bool:
+def _parse(kind: type[Record], text: bytes, source: str) -> Record:
     try:
-        json.loads(line)
-    except ValueError:
-        return True
-    return False
-
-
-def _record(kind: type[Record], text: bytes, source: str) -> Record:
-    try:
-        return kind.model_validate(json.loads(text))
-    except ValidationError as error:
-        first = error.errors()[0]
-        if first["loc"] == ("version",) and first["type"] != "missing":
-            problem = f"format version {first['input']!r}; this asrloss reads versions 1 and 2"
-        else:
-            problem = f"{'.'.join(map(str, first['loc'])) or 'the whole'}: {first['msg']}"
-        raise ValueError(f"{source}: {problem}") from None
+        record = json.loads(text)
     except ValueError as error:
         raise ValueError(f"{source} is not JSON: {error}") from None
+    check_format(f"record ({source})", record, files.FIGURES_VERSION)
+    try:
+        return kind.model_validate(record)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{source}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
 def _read_settings(path: Path) -> dict[str, Any]:

@@ -1,13 +1,44 @@
-"""Spans of frames as times in a recording, and the files that hold times: CTM and TextGrid."""
+"""The files of `decode` and `align`, and the times in them: JSON, CTM and Praat's TextGrid."""
 
+import json
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
-from asrloss.evaluation._listing import as_field
+from asrloss._distributed import shared
+from asrloss._files import atomic_write
+from asrloss.data.corpora._audio import Origin
 
 _DIGITS = 4
+_SPACE = re.compile(r"[\x00-\x20]")
+_NOT_IN_FILE_NAMES = re.compile(r'^\.|[\x00-\x1f/\\:*?"<>|%]')
+
+
+def as_field(name: str) -> str:
+    """An id as one field of a line: a space becomes `%20`."""
+    return _SPACE.sub(lambda match: quote(match[0]), name)
+
+
+def as_file_name(name: str) -> str:
+    """An id as the name of a file that stays in its folder: a slash becomes `%2F`."""
+    return _NOT_IN_FILE_NAMES.sub(lambda match: f"%{ord(match[0]):02X}", name)
+
+
+def check_empty(out: Path | None) -> None:
+    if shared(lambda: out is not None and out.is_dir() and any(out.iterdir())):
+        raise ValueError(f"{out} is not empty; choose another --out")
+
+
+def write_lines(path: Path, lines: Iterable[str]) -> None:
+    with atomic_write(path) as file:
+        file.writelines(f"{line}\n".encode(errors="surrogateescape") for line in lines)
+
+
+def as_json(version: int, record: dict[str, Any], indent: int | None = None) -> str:
+    return json.dumps({"version": version, **record}, indent=indent, ensure_ascii=False)
 
 
 class Timed(NamedTuple):
@@ -19,20 +50,12 @@ class Timed(NamedTuple):
     confidence: float
 
 
-@dataclass(frozen=True)
-class Place:
-    """Where an utterance lies, in seconds. Frame t starts at `origin + t * shift`."""
+class Place(NamedTuple):
+    """An utterance in its recording. Its frame t starts at `first + t * shift` seconds."""
 
-    recording: str
-    channel: int
-    recording_duration: float
-    start: float
-    end: float
-    origin: float
+    origin: Origin
+    first: float
     shift: float
-
-    def time(self, frame: float) -> float:
-        return round(min(max(self.origin + frame * self.shift, self.start), self.end), _DIGITS)
 
     def timed(self, spans: Sequence[tuple[str, int, int, float]]) -> list[Timed]:
         """Times for (label, first frame, end frame, confidence), in order and apart.
@@ -44,30 +67,33 @@ class Place:
             for frame in {start, end - 1}:
                 sharers[frame].append(i)
 
-        def part(frame: int, i: int, side: int) -> float:
-            return self.time(frame + (sharers[frame].index(i) + side) / len(sharers[frame]))
+        def time(frame: int, i: int, side: int) -> float:
+            at = frame + (sharers[frame].index(i) + side) / len(sharers[frame])
+            seconds = max(self.first + at * self.shift, self.origin.start)
+            return round(min(seconds, self.origin.end), _DIGITS)
 
         return [
-            Timed(label, part(start, i, 0), part(end - 1, i, 1), confidence)
+            Timed(label, time(start, i, 0), time(end - 1, i, 1), confidence)
             for i, (label, start, end, confidence) in enumerate(spans)
         ]
 
 
-def ctm_lines(utterances: Iterable[tuple[Place, Sequence[Timed]]]) -> Iterator[str]:
+def ctm_lines(utterances: Iterable[tuple[Origin, Sequence[Timed]]]) -> Iterator[str]:
     """`recording channel start duration label confidence`, in the order that sclite needs."""
     entries = sorted(
-        (as_field(place.recording), place.channel + 1, each.start, each.end, each.label, each)
-        for place, timed in utterances
-        for each in timed
+        (as_field(origin.recording), origin.channel + 1, start, end, label, confidence)
+        for origin, timed in utterances
+        for label, start, end, confidence in timed
     )
-    for recording, channel, start, end, label, each in entries:
+    for recording, channel, start, end, label, confidence in entries:
         times = f"{start:.3f} {round(end, 3) - round(start, 3):.3f}"
-        yield f"{recording} {channel} {times} {as_field(label)} {each.confidence:.3f}"
+        yield f"{recording} {channel} {times} {as_field(label)} {confidence:.3f}"
 
 
-def textgrid_lines(
-    duration: float, utterances: Iterable[dict[str, Sequence[Timed]]]
-) -> Iterator[str]:
+Tiers = Mapping[str, Sequence[Timed]]  # Such as the words and the tokens.
+
+
+def textgrid_lines(duration: float, utterances: Iterable[Tiers]) -> Iterator[str]:
     """Praat's long text format for a recording, from each utterance's intervals by tier.
 
     Intervals of one tier cannot overlap, so an utterance that overlaps another goes to further
@@ -102,7 +128,7 @@ def textgrid_lines(
             yield f"            text = {_quoted(text)}"
 
 
-def _extent(tiers: dict[str, Sequence[Timed]] | dict[str, list[Timed]]) -> tuple[float, float]:
+def _extent(tiers: Tiers) -> tuple[float, float]:
     used = [intervals for intervals in tiers.values() if intervals]
     return (
         min((intervals[0].start for intervals in used), default=0.0),

@@ -1,22 +1,22 @@
 """The objective and the token errors of a pass over some data."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from asrloss import Lexicon, Segments, Stats, Status
+from asrloss import Segments, Stats, Status
 from asrloss.data._batches import Batch
 from asrloss.decoding._error_rate import Errors, token_errors
 from asrloss.decoding._result import Result
 from asrloss.training._recogniser import Recogniser
 
 
-def loss_result(batch: Batch, stats: Stats) -> Result:
+def loss_result(ids: Sequence[str], stats: Stats) -> Result:
     """The criterion's stats, with the name of each dropped utterance."""
     dropped = []
-    for key, status in zip(batch["supervisions"]["id"], stats.status, strict=True):
+    for key, status in zip(ids, stats.status, strict=True):
         if status is Status.NAN:
             raise FloatingPointError(
                 f"the loss of utterance {key} is NaN; if training diverged, lower optimizer.lr"
@@ -49,28 +49,19 @@ def token_result(
 ) -> Result:
     """Every utterance is decoded: one that the objective drops still counts in the error rate."""
     criterion, lexicon = recogniser.objective.criterion, recogniser.lexicon
-    texts = batch["supervisions"]["text"]
-    errors = [
-        token_errors(_pronunciations(lexicon, text), heard, lexicon._silence_id)
-        for text, heard in zip(texts, criterion.decode(scores, segments), strict=True)
-    ]
+    texts, errors = batch["supervisions"]["text"], []
+    for text, heard in zip(texts, criterion.decode(scores, segments), strict=True):
+        pronunciations = [[ids for ids, _ in word] for word in lexicon._spell(text)[0]]
+        errors.append(token_errors(pronunciations, heard, lexicon._silence_id))
     stats = criterion(scores, texts, segments, return_stats=True)[1]
-    return loss_result(batch, stats).with_outputs(token_errors=errors)
-
-
-def _pronunciations(lexicon: Lexicon, text: str) -> list[list[tuple[int, ...]]]:
-    """For each word, the token ids of the ways to say it."""
-    return [[ids for ids, _ in slot] for slot in lexicon._spell(text)[0]]
+    return loss_result(batch["supervisions"]["id"], stats) + Result(outputs={"tokens": errors})
 
 
 def token_summary(result: Result) -> dict[str, Any]:
-    errors = sum(result.outputs.get("token_errors", []), Errors())
-    return {
-        "ter": errors.percent,
-        "token_errors": errors.total,
-        "tokens": errors.length,
-        **loss_summary(result),
-    }
+    """The same as `loss_summary`, with the token errors, for joined `token_result`s."""
+    errors = sum(result.outputs.get("tokens", []), Errors())
+    rate = {"ter": errors.percent, "token_errors": errors.total, "tokens": errors.length}
+    return rate | loss_summary(result)
 
 
 @torch.no_grad()
