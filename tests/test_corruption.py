@@ -1,4 +1,4 @@
-"""Corrupt graphs, saved states, lengths and labels give a result or a Python exception.
+"""Corrupt graphs, saved states, lengths and labels give a result or an error of a known type.
 
 A crash ends the run, and under the sanitizers so does any bad access. Each test also requires that
 some of its cases got through the checks and that some did not.
@@ -62,8 +62,11 @@ def corrupt_array(array, rng):
     return array
 
 
-def outcomes(cases, attempt, allowed=REFUSALS):
-    """Runs `attempt(rng)`, which returns the steps to try on what it has made."""
+def outcomes(cases, attempt, *other_errors):
+    """Runs `attempt(rng)`, which returns the steps to try on what it has made.
+
+    A step may raise `REFUSALS` or `other_errors`. Any other error fails the test.
+    """
     seen = Counter()
     for seed in range(cases):
         with warnings.catch_warnings():
@@ -72,7 +75,7 @@ def outcomes(cases, attempt, allowed=REFUSALS):
             for i, step in enumerate(steps):
                 try:
                     result = step()
-                except allowed:
+                except (*REFUSALS, *other_errors):
                     seen["refused"] += 1
                     continue
                 if i == 0:
@@ -130,7 +133,7 @@ def restored(thing, rng):
 
 
 def test_pickled_graphs():
-    outcomes(200, lambda rng: operations(restored(sample(rng), rng)), Exception)
+    outcomes(200, lambda rng: operations(restored(sample(rng), rng)), RuntimeError)
 
 
 def test_graphs_changed_behind_their_checks():
@@ -145,7 +148,7 @@ def test_graphs_changed_behind_their_checks():
             arcs.flat[rng.randrange(arcs.size)] = rng.choice(WHOLE[:-3])
         return operations(graph)
 
-    outcomes(80, attempt, Exception)
+    outcomes(80, attempt, IndexError)
 
 
 def test_pickled_ragged_tensors():
@@ -153,7 +156,7 @@ def test_pickled_ragged_tensors():
         rows = restored(k2.RaggedTensor([[[1, 2], []], [[3]]]), rng)
         return [rows.tolist, rows.sum, rows.argmax, rows.unique, lambda: k2.linear_fsa(rows[0])]
 
-    outcomes(150, attempt, Exception)
+    outcomes(150, attempt, IndexError)
 
 
 LEXICON = Lexicon({"a": [["A"], ["B", "A"]], "b": [["B"]]}, silence="SIL", oov="b")
@@ -198,13 +201,17 @@ def test_segments():
             return losses(None, [[1], [2]], restored(Segments(*columns), rng))
         return losses(None, [[1], [2]], Segments(*corrupt(columns, rng)))
 
-    outcomes(200, attempt, Exception)
+    outcomes(200, attempt, IndexError)
 
 
 def test_prepared_targets():
     prepare = asrloss.CTCLoss(lexicon=LEXICON).prepare
     samples = [prepare(["a b a", "b"]), prepare([[1, 2], [2]])]
-    outcomes(250, lambda rng: losses(LEXICON, restored(rng.choice(samples), rng)), Exception)
+
+    def attempt(rng):
+        return losses(LEXICON, restored(rng.choice(samples), rng))
+
+    outcomes(250, attempt, IndexError, RuntimeError)
 
 
 def test_pickled_lexicons():
@@ -213,7 +220,7 @@ def test_pickled_lexicons():
         decoder = asrloss.BeamDecoder(asrloss.CTCLoss(lexicon=lexicon))
         return [*losses(lexicon, ["a b c", "a"]), lambda: decoder(SCORES[..., :4], nbest=2)]
 
-    outcomes(200, attempt, Exception)
+    outcomes(200, attempt, KeyError, RuntimeError)
 
 
 @pytest.mark.parametrize("smoothing", ["witten-bell", None])
@@ -229,4 +236,4 @@ def test_pickled_language_models(smoothing):
             lambda: backward(asrloss.LFMMILoss(lm, num_tokens=4)(scores(), [[1, 2], [2, 3]])),
         ]
 
-    outcomes(150, attempt, Exception)
+    outcomes(150, attempt)
