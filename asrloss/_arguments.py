@@ -29,6 +29,20 @@ def quote(text: str) -> str:
     return repr(text) if len(text) <= 80 else f"{text[:60]!r}..."
 
 
+def instance(name: str, value: Any, kind: Any, noun: str) -> Any:
+    """`value`, if it is of the type or union `kind`, which the error calls `noun`."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {noun}, not {describe(value)}")
+    return value
+
+
+def flag(name: str, value: Any) -> bool:
+    # Truthiness would take semiring="tropical", passed by position, for the log semiring.
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {describe(value)}")
+    return bool(value)
+
+
 def integer(name: str, value: Any, least: int = 0) -> int:
     """`value` as an int that is fit to be an id or a count of them."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):

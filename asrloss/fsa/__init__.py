@@ -6,7 +6,7 @@ import torch as _torch
 
 import asrloss._pickling as _pickling
 from asrloss.engine._eager import eager as _eager
-from asrloss.fsa import fsa_properties, ragged
+from asrloss.fsa import fsa_properties, ragged  # before _aliases, whose names `ragged` exports
 from asrloss.fsa._aliases import (
     create_fsa_vec,
     get_tot_scores,

@@ -1,6 +1,6 @@
-"""k2's other names: functions that mirror a method, and those of its older releases.
+"""k2's other names: those of its older releases, and functions that mirror a method.
 
-Those of `k2.ragged` are in `ragged/__init__.py`, as that package lies below this module.
+`asrloss.fsa` and `asrloss.fsa.ragged` export them. Nothing else in the package calls them.
 """
 
 from collections.abc import Iterable
@@ -8,17 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from asrloss._arguments import describe
-from asrloss.fsa import ragged
+from asrloss._arguments import describe, flag, instance
 from asrloss.fsa._checks import checked
 from asrloss.fsa._fsa import Fsa
-from asrloss.fsa._totals import flag
 from asrloss.fsa.algorithms._combine import index_fsa
 from asrloss.fsa.ragged._gather import checked_index, take
+from asrloss.fsa.ragged._shape import Device, RaggedShape
 from asrloss.fsa.ragged._tensor import RaggedTensor
+from asrloss.fsa.ragged._tensor import index as index_ragged
 
 if TYPE_CHECKING:
     import graphviz
+
+cat = RaggedTensor.cat
+regular_ragged_shape = RaggedShape.regular_ragged_shape
 
 
 def create_fsa_vec(fsas: Iterable[Fsa]) -> Fsa:
@@ -123,5 +126,39 @@ def index(src: Fsa | torch.Tensor | RaggedTensor, indexes: Any) -> Any:
         return src.index(indexes)[0]
     if not isinstance(indexes, RaggedTensor):
         return index_select(src, indexes)
-    chosen = ragged.index(src, indexes)
+    chosen = index_ragged(src, indexes)
     return chosen.sum() if src.is_floating_point() else chosen
+
+
+class RaggedFloat(RaggedTensor):
+    """k2's older name: from a shape and the tensor to keep as `values`, or from lists or text.
+
+    Whole numbers in lists or text become float32.
+
+    >>> fsa.ragged.RaggedFloat("[ [1 2] [3] ]")
+    RaggedTensor([[1.0, 2.0], [3.0]], dtype=torch.float32)
+    """
+
+    def __init__(self, ragged: Any, values: torch.Tensor | None = None) -> None:
+        is_written = values is None and isinstance(ragged, str | list | tuple)
+        super().__init__(ragged, torch.float32 if is_written else values)
+
+
+def create_ragged_tensor(
+    data: Any, dtype: torch.dtype | None = None, device: Device | None = None
+) -> RaggedTensor:
+    """The same as `RaggedTensor(data, dtype, device)`.
+
+    >>> fsa.ragged.create_ragged_tensor([[1, 2], [3]])
+    RaggedTensor([[1, 2], [3]], dtype=torch.int32)
+    """
+    return RaggedTensor(data, dtype, device)
+
+
+def normalize_scores(src: RaggedTensor, use_log: bool = True) -> RaggedTensor:
+    """The same as `src.normalize(use_log)`.
+
+    >>> fsa.ragged.normalize_scores(fsa.RaggedTensor([[1.0, 3.0], [5.0]]), use_log=False).tolist()
+    [[0.25, 0.75], [1.0]]
+    """
+    return instance("src", src, RaggedTensor, "a RaggedTensor").normalize(use_log)

@@ -1,22 +1,31 @@
-"""Checks of a caller's graphs, and how their errors name an arc."""
+"""Checks of a caller's graphs."""
 
 from typing import Any
 
 import numpy as np
 
-from asrloss._arguments import describe
+from asrloss._arguments import instance
 from asrloss.fsa._fsa import Fsa
+from asrloss.fsa.ragged._gather import checked_index
 
 
 def checked(name: str, fsa: Any) -> Fsa:
-    if not isinstance(fsa, Fsa):
-        raise TypeError(f"{name} must be an Fsa, not {describe(fsa)}")
-    return fsa
+    return instance(name, fsa, Fsa, "an Fsa")
 
 
 def check_one_graph(name: str, graph: Any) -> None:
     if len(checked(name, graph)._num_states) != 1:
         raise ValueError(f"{name} must be one graph, not a vector of {len(graph._num_states)}")
+
+
+def graph_map(name: str, values: Any, size: int, graphs_name: str, graphs: Fsa) -> np.ndarray:
+    """A caller's index below `size` for each of `graphs`."""
+    chosen, count = checked_index(name, values, size, least=0), len(graphs._num_states)
+    if len(chosen) != count:
+        raise ValueError(
+            f"{name} has {len(chosen)} entries for the {count} graphs of {graphs_name}"
+        )
+    return chosen
 
 
 def highest_label(graphs: Fsa) -> int:
@@ -25,27 +34,13 @@ def highest_label(graphs: Fsa) -> int:
 
 def locate_highest_label(graphs: Fsa) -> tuple[int, int]:
     """The first graph that has the highest label, and the number of that arc in it."""
-    return _locate(graphs, int(graphs._arcs.numpy()[:, 2].argmax()))
+    return graphs._structure.locate(int(graphs._arcs.numpy()[:, 2].argmax()))
 
 
-def check_columns(name: str, graphs: Fsa, columns: int, scores_name: str) -> None:
-    if (highest := highest_label(graphs)) >= columns:
+def check_columns(name: str, graphs: Fsa, classes: int, scores_name: str) -> None:
+    if (highest := highest_label(graphs)) >= classes:
         graph, arc = locate_highest_label(graphs)
         raise ValueError(
             f"{name}: arc {arc} of graph {graph} has label {highest}, "
-            f"but {scores_name} has only {columns} classes"
+            f"but {scores_name} has only {classes} classes"
         )
-
-
-def name_arc(fsa: Fsa, arc: int) -> str:
-    """An arc for an error message, numbered within its graph."""
-    graph, number = _locate(fsa, arc)
-    prefix = f"graph {graph}: " if fsa._is_vector else ""
-    return f"{prefix}arc {number}, from state {int(fsa._arcs[arc, 0])},"
-
-
-def _locate(fsa: Fsa, arc: int) -> tuple[int, int]:
-    """The graph that an arc of a vector is in, and its number there."""
-    splits = fsa._arc_splits.numpy()
-    graph = int(np.searchsorted(splits, arc, "right")) - 1
-    return graph, arc - int(splits[graph])

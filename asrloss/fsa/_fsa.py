@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,15 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from asrloss._arguments import check_format, describe
+from asrloss._arguments import check_format, describe, flag, instance
 from asrloss._text import StrPath
 from asrloss.engine._eager import eager
+from asrloss.engine._runtime import native
+from asrloss.engine._states import state_scores
 from asrloss.fsa import _attributes
-from asrloss.fsa._storage import PerArc
-from asrloss.fsa._totals import Totals
+from asrloss.fsa._storage import PerArc, Storage
 from asrloss.fsa.io import _read, _saved, _write
 from asrloss.fsa.io._symbols import Table
-from asrloss.fsa.ragged._gather import position, splits_of
+from asrloss.fsa.ragged._gather import position, splits_of, take
 from asrloss.fsa.ragged._shape import Device
 from asrloss.fsa.ragged._tensor import RaggedTensor, storable
 
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 _STATE_VERSION = 1
 
 
-class Fsa(Totals):
+class Fsa(Storage):
     """A weighted acceptor or transducer, or a vector of them.
 
     State 0 is the start. The last state is the only final one, and the arcs that enter it have
@@ -49,7 +51,7 @@ class Fsa(Totals):
 
     def __init__(self, arcs: torch.Tensor | _saved.Arcs, aux_labels: PerArc | None = None) -> None:
         self._assemble(*_saved.unpack(arcs))
-        self._check()
+        self._structure.check()
         if aux_labels is not None:
             self.aux_labels = aux_labels
 
@@ -64,7 +66,7 @@ class Fsa(Totals):
     def _from_arrays(arcs: Any, num_states: int, scores: Any) -> Fsa:
         """One graph, checked."""
         fsa = Fsa._build(arcs, [0, len(arcs)], [num_states], scores, False)
-        fsa._check()
+        fsa._structure.check()
         return fsa
 
     @staticmethod
@@ -180,7 +182,7 @@ class Fsa(Totals):
             torch.cat([m.scores for m in members]),
             True,
         )
-        vector._check()
+        vector._structure.check()
         vector._attributes = {n: _attributes.join(n, members) for n in dict.fromkeys(names)}
         return vector
 
@@ -278,6 +280,64 @@ class Fsa(Totals):
         normalized = RaggedTensor(self.arcs.shape(), scores).normalize(use_log=True)
         self.scores = normalized.values.to(self.device)
 
+    @eager
+    def get_tot_scores(self, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
+        """(num_graphs,): log Σ exp(score) over each graph's paths, or their best score.
+
+        The graphs must be acyclic, but need not be sorted. With no path the total is -inf, and its
+        gradient zero. The cost is linear in the states and arcs.
+
+        Args:
+            use_double_scores: whether the result is float64 or float32. The work is in float64.
+            log_semiring: whether to sum over the paths, or to take the best.
+
+        >>> graph = fsa.Fsa.from_str("0 1 1 -1.0\\n0 1 2 -1.0\\n1 2 -1 0.0\\n2")
+        >>> graph.get_tot_scores(False, log_semiring=True)  # log(2 / e)
+        tensor([-0.3069])
+        """
+        totals = self._totals(self.scores, to_semiring(log_semiring))
+        return self._deliver(totals, use_double_scores)
+
+    @eager
+    def get_forward_scores(self, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
+        """(num_states,): the total, as in `get_tot_scores`, from the start to each state."""
+        totals = state_scores(self._dag, self.scores, False, to_semiring(log_semiring))
+        return self._deliver(totals, use_double_scores)
+
+    @eager
+    def get_backward_scores(self, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
+        """(num_states,): the total, as in `get_tot_scores`, from each state to the final one."""
+        totals = state_scores(self._dag, self.scores, True, to_semiring(log_semiring))
+        return self._deliver(totals, use_double_scores)
+
+    @eager
+    def get_arc_post(self, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
+        """(num_arcs,): log posteriors, forward[source] + score + backward[destination] - total."""
+        semiring, scores = to_semiring(log_semiring), self.scores.cpu().double()
+        forward = state_scores(self._dag, scores, False, semiring)
+        backward = state_scores(self._dag, scores, True, semiring)
+        state_splits, source, destination = self._structure.number_states()
+        through = take(forward, source) + scores + take(backward, destination)
+        totals = take(forward, np.repeat(state_splits[1:] - 1, np.diff(self._arc_splits)))
+        posteriors = (through - totals).masked_fill(through == -math.inf, -math.inf)
+        return self._deliver(posteriors, use_double_scores)
+
+    @property
+    def _dag(self) -> native.Dag:
+        """The order of the states, found once; a ValueError names a state on a cycle."""
+        return self._cached(
+            "dag", lambda g: native.Dag(g.arcs, g.arc_splits.tolist(), g.num_states.tolist())
+        )
+
+    def _totals(self, scores: torch.Tensor, semiring: native.Semiring) -> torch.Tensor:
+        """The totals that the graphs would have with `scores`: float64 on the CPU."""
+        forward, sizes = state_scores(self._dag, scores, False, semiring), self._num_states.numpy()
+        return take(forward, np.where(sizes > 1, sizes.cumsum() - 1, -1), -math.inf)
+
+    def _deliver(self, values: torch.Tensor, use_double_scores: bool) -> torch.Tensor:
+        dtype = torch.float64 if flag("use_double_scores", use_double_scores) else torch.float32
+        return values.to(dtype).to(self.device)
+
     def __getitem__(self, i: int) -> Fsa:
         """One graph of a vector, whose gradients flow back to the vector's scores."""
         if not self._is_vector:
@@ -342,7 +402,7 @@ class Fsa(Totals):
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format("Fsa", state, _STATE_VERSION)
         self._assemble(*_saved.structure(state), [], bool(state["is_vector"]))
-        self._check()
+        self._structure.check()
         self.scores = state["scores"]
         for name, value in (state["attributes"] | state["notes"]).items():
             self._restore(name, value)
@@ -351,14 +411,17 @@ class Fsa(Totals):
         return self._map(lambda value: value)
 
 
+def to_semiring(log_semiring: bool) -> native.Semiring:
+    return native.Semiring.log if flag("log_semiring", log_semiring) else native.Semiring.tropical
+
+
 def graphs_of(name: str, fsas: Any, vectors: bool) -> list[Fsa]:
     """A caller's list of single graphs, or of vectors, all on one device."""
     if isinstance(fsas, Fsa) or not isinstance(fsas, Iterable):
         raise TypeError(f"{name} must be a list of Fsa, not {describe(fsas)}")
     members = list(fsas)
     for i, member in enumerate(members):
-        if not isinstance(member, Fsa):
-            raise TypeError(f"{name}[{i}] must be an Fsa, not {describe(member)}")
+        instance(f"{name}[{i}]", member, Fsa, "an Fsa")
         if member._is_vector and not vectors:
             raise ValueError(f"{name}[{i}] is already a vector of graphs; cat joins vectors")
         if vectors and not member._is_vector:

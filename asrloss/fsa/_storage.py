@@ -1,16 +1,16 @@
 """What an Fsa holds: its arcs, their scores and its attributes."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from asrloss._arguments import describe
 from asrloss.engine._eager import refuse_transforms
-from asrloss.fsa import fsa_properties as bits
-from asrloss.fsa._validate import check_arcs
-from asrloss.fsa.ragged._gather import host, rows_of, splits_of
+from asrloss.fsa import fsa_properties
+from asrloss.fsa._structure import Structure
+from asrloss.fsa.ragged._gather import host
 from asrloss.fsa.ragged._tensor import RaggedTensor
 
 PerArc = torch.Tensor | RaggedTensor
@@ -18,21 +18,6 @@ _T = TypeVar("_T")
 
 _CACHED = 16  # entries of `_cache`; the oldest go first
 _SETTABLE = ("labels", "scores", "requires_grad")
-
-
-class Structure(NamedTuple):
-    """Graphs without their scores and attributes, as the engine's algorithms take them."""
-
-    arcs: np.ndarray
-    arc_splits: np.ndarray
-    num_states: np.ndarray
-    is_vector: bool
-
-    def number_states(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """With states numbered across the graphs: their splits, and each arc's two ends."""
-        state_splits = splits_of(self.num_states)
-        offsets = np.repeat(state_splits[:-1], np.diff(self.arc_splits))
-        return state_splits, self.arcs[:, 0] + offsets, self.arcs[:, 1] + offsets
 
 
 class Storage:
@@ -88,19 +73,11 @@ class Storage:
         splits, sizes = self._arc_splits.numpy(), self._num_states.numpy()
         return Structure(self._arcs.numpy(), splits, sizes, self._is_vector)
 
-    def _check(self, arcs: np.ndarray | None = None) -> None:
-        arcs = self._arcs.numpy() if arcs is None else arcs
-        graph = rows_of(self._arc_splits.numpy())
-        check_arcs(arcs, self._num_states.numpy()[graph] - 1, lambda i: f"arc {i}")
-        unsorted = (arcs[1:, 0] < arcs[:-1, 0]) & (graph[1:] == graph[:-1])
-        if unsorted.any():
-            raise ValueError(f"arc {unsorted.argmax() + 1}: arcs must be in order of their source")
-
     @property
     def _cache(self) -> dict[Any, Any]:
         """What others derive from the arcs. It is emptied once `labels` has been written to."""
         if self._derived_version != (version := self._arcs._version):
-            self._check()
+            self._structure.check()
             self._derived, self._derived_version = {}, version
         if len(self._derived) > _CACHED:
             # A new dict, as another thread may be between its write and its read.
@@ -127,12 +104,12 @@ class Storage:
     @property
     def properties(self) -> int:
         """The bits of `fsa_properties` that hold."""
-        return self._cached("properties", _find_properties)
+        return self._cached("properties", Structure.properties)
 
     @property
     def properties_str(self) -> str:
         """The names of those bits."""
-        return bits.to_str(self.properties)
+        return fsa_properties.to_str(self.properties)
 
     @property
     def device(self) -> torch.device:
@@ -161,7 +138,8 @@ class Storage:
     @labels.setter
     def labels(self, value: torch.Tensor) -> None:
         labels = self._as_labels("labels", value)
-        self._check(np.c_[self._arcs.numpy()[:, :2], labels.cpu().numpy()])
+        graphs = self._structure
+        graphs._replace(arcs=np.c_[graphs.arcs[:, :2], labels.cpu().numpy()]).check()
         self.labels.copy_(labels.clone())
 
     @property
@@ -285,27 +263,3 @@ def _narrow(name: str, value: torch.Tensor) -> torch.Tensor:
     if labels is not value and (labels != value).any():
         raise ValueError(f"{name} must fit int32, but one is {int(value[labels != value][0])}")
     return labels
-
-
-def _find_properties(graphs: Structure) -> int:
-    state_splits, source, destination = graphs.number_states()
-    labels, siblings = graphs.arcs[:, 2], np.diff(source) == 0
-    label_step = np.diff(labels.astype(np.uint32).astype(np.int64))[siblings]
-    destination_step = np.diff(destination)[siblings]
-
-    has_arcs, moves = np.diff(graphs.arc_splits) > 0, source != destination
-    entered, left = np.zeros((2, state_splits[-1]), bool)
-    entered[destination[moves]] = entered[state_splits[:-1][has_arcs]] = True
-    left[source[moves]] = left[state_splits[1:][has_arcs] - 1] = True
-
-    tests = {
-        bits.NONEMPTY: has_arcs,
-        bits.TOPSORTED: destination >= source,
-        bits.TOPSORTED_AND_ACYCLIC: destination > source,
-        bits.ARC_SORTED: np.where(label_step == 0, destination_step, label_step) >= 0,
-        bits.ARC_SORTED_AND_DETERMINISTIC: label_step > 0,
-        bits.EPSILON_FREE: labels != 0,
-        bits.ACCESSIBLE: entered,
-        bits.COACCESSIBLE: left,
-    }
-    return bits.VALID + sum(bit for bit, holds in tests.items() if holds.all())

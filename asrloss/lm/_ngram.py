@@ -15,7 +15,7 @@ from asrloss._arguments import check_format, choice
 from asrloss._spellings import Spellings
 from asrloss._text import StrPath, split_fields
 from asrloss.fsa._fsa import Fsa
-from asrloss.fsa._validate import MAX_LABEL
+from asrloss.fsa._structure import MAX_LABEL
 from asrloss.lm import _trie
 from asrloss.lm._arpa import BEGIN, END, read_arpa
 

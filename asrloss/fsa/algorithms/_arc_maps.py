@@ -17,7 +17,8 @@ from asrloss._arguments import limit
 from asrloss.fsa._attributes import as_ragged, gather
 from asrloss.fsa._checks import checked
 from asrloss.fsa._fsa import Fsa
-from asrloss.fsa._storage import PerArc, Structure
+from asrloss.fsa._storage import PerArc
+from asrloss.fsa._structure import Structure
 from asrloss.fsa.ragged._gather import add_up, host, rows_of, take
 from asrloss.fsa.ragged._shape import RaggedShape
 from asrloss.fsa.ragged._tensor import RaggedTensor
@@ -60,11 +61,7 @@ class Output(NamedTuple):
             if isinstance(value, torch.Tensor) and value.is_floating_point():
                 result._attributes[name] = add_up(take(value, old), new, count)
                 continue
-            ragged = as_ragged(name, value)
-            if ragged is not value:
-                ends = (source.labels == -1) & (value == -1)
-                ragged = ragged._without(ends | (value == source.get_filler(name)))
-            ragged = ragged._rows(old)
+            ragged = _without_fillers(source, name)._rows(old)
             shape = RaggedShape._make([splits]).compose(ragged.shape).remove_axis(1)
             result._attributes[name] = RaggedTensor(shape, ragged.values)
         result._notes.update(source._notes)
@@ -87,6 +84,14 @@ class Output(NamedTuple):
         notes = (b._notes | a._notes).items()
         result._notes = {name: note for name, note in notes if name not in (*skip, *found)}
         return result
+
+
+def _without_fillers(fsa: Fsa, name: str) -> RaggedTensor:
+    """A ragged attribute as it is; an integer one with empty rows for fillers and the final -1."""
+    value = fsa._attributes[name]
+    if (ragged := as_ragged(name, value)) is value:
+        return ragged
+    return ragged._without((value == fsa.get_filler(name)) | ((fsa.labels == -1) & (value == -1)))
 
 
 def _follow(source: Fsa, name: str, arc_map: np.ndarray, result: Fsa) -> Any:
@@ -121,10 +126,6 @@ def _add(name: str, first: Any, second: Any) -> torch.Tensor:
 def structure(fsa: Any, name: str = "fsa") -> Structure:
     """A caller's graphs, as the engine's algorithms take them."""
     return checked(name, fsa)._structure
-
-
-def host_scores(fsa: Fsa) -> np.ndarray:
-    return fsa.scores.detach().cpu().double().numpy()
 
 
 def map_tensor(arc_map: np.ndarray, fsa: Fsa) -> torch.Tensor:
@@ -174,18 +175,16 @@ def find_marks(fsa: Fsa) -> np.ndarray:
 def _keys(fsa: Fsa, name: str) -> tuple[np.ndarray, np.ndarray]:
     """Where an attribute says anything, and keys up to 2 * num_arcs that tell its values apart."""
     value, count = fsa._attributes[name].detach(), fsa.num_arcs
-    if isinstance(value, RaggedTensor):
-        splits = value.shape._splits[0]
-        sizes = np.diff(splits)
-        # Longer rows are rare enough to count as all different.
-        keys = np.where(sizes == 0, 0, count + 1 + np.arange(count))
-        if value.num_axes == 2:
-            alone = value.values.cpu()[splits[:-1][sizes == 1]]
-            keys[sizes == 1] = 1 + alone.unique(return_inverse=True)[1].numpy()
-        return sizes > 0, keys
-    rows = value.cpu().reshape(count, -1)
-    filler = 0 if value.is_floating_point() else fsa.get_filler(name)
-    if not value.is_floating_point():
-        rows = rows.long().masked_fill((fsa._arcs[:, 2:] == -1) & (rows == -1), filler)
-    distinct = rows.unique(return_inverse=True, dim=None if rows.shape[1] == 1 else 0)
-    return (rows != filler).any(1).numpy(), distinct[1].flatten().numpy()
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        rows = value.cpu().reshape(count, -1)
+        distinct = rows.unique(return_inverse=True, dim=None if rows.shape[1] == 1 else 0)
+        return (rows != 0).any(1).numpy(), distinct[1].flatten().numpy()
+    ragged = _without_fillers(fsa, name).detach()
+    splits = ragged.shape._splits[0]
+    sizes = np.diff(splits)
+    # Longer rows are rare enough to count as all different.
+    keys = np.where(sizes == 0, 0, count + 1 + np.arange(count))
+    if ragged.num_axes == 2:
+        alone = ragged.values.cpu()[splits[:-1][sizes == 1]]
+        keys[sizes == 1] = 1 + alone.unique(return_inverse=True)[1].numpy()
+    return sizes > 0, keys

@@ -8,9 +8,8 @@ import torch
 
 from asrloss._arguments import describe, integer
 from asrloss.engine._runtime import native
-from asrloss.fsa._checks import name_arc
 from asrloss.fsa._fsa import Fsa
-from asrloss.fsa._validate import MAX_LABEL
+from asrloss.fsa._structure import MAX_LABEL
 from asrloss.fsa.algorithms._arc_maps import Output, structure
 from asrloss.fsa.algorithms._epsilons import add_epsilon_self_loops
 from asrloss.fsa.ragged._gather import rows_of, splits_of
@@ -47,7 +46,7 @@ def linear_fsa_with_self_loops(fsas: Fsa) -> Fsa:
     place = np.arange(len(arcs)) - splits[rows_of(splits)]
     strays = (arcs[:, 0] != place) | (arcs[:, 1] != place + 1)
     if strays.any():
-        arc = name_arc(fsas, int(strays.argmax()))
+        arc = fsas._structure.name_arc(int(strays.argmax()))
         raise ValueError(f"fsas: {arc} is not a step of a linear graph: arc i must go to i + 1")
     kept = arcs[:, 2] > 0
     arrays = native.fsa_linear(splits_of(kept)[splits], arcs[kept, 2])

@@ -5,14 +5,14 @@ from typing import Any, Literal, overload
 import numpy as np
 import torch
 
-from asrloss._arguments import choice, describe
+from asrloss._arguments import choice, instance
 from asrloss.engine._runtime import native
 from asrloss.fsa._attributes import OLDER_TABLES, gather
-from asrloss.fsa._checks import checked, name_arc
+from asrloss.fsa._checks import checked, graph_map
 from asrloss.fsa._fsa import Fsa
-from asrloss.fsa._storage import Structure
+from asrloss.fsa._structure import Structure
 from asrloss.fsa.algorithms._arc_maps import Output, arc_limit, map_tensor, paired, structure
-from asrloss.fsa.ragged._gather import checked_index, host, rows_of, splits_of
+from asrloss.fsa.ragged._gather import host, rows_of, splits_of
 from asrloss.fsa.ragged._tensor import RaggedTensor
 
 WithMaps = tuple[Fsa, torch.Tensor, torch.Tensor]
@@ -106,11 +106,7 @@ def intersect_device(
     tensor([0., -inf, 0.])
     """
     a, b = structure(a_fsas, "a_fsas"), structure(b_fsas, "b_fsas")
-    chosen = checked_index("b_to_a_map", b_to_a_map, len(a.num_states), least=0)
-    if len(chosen) != len(b.num_states):
-        raise ValueError(
-            f"b_to_a_map has {len(chosen)} entries for the {len(b.num_states)} graphs of b_fsas"
-        )
+    chosen = graph_map("b_to_a_map", b_to_a_map, len(a.num_states), "b_fsas", b_fsas)
     output = _match(a, b, False, max_arcs, np.c_[chosen, np.arange(len(chosen))])
     return _deliver(a_fsas, b_fsas, output, True, ret_arc_maps)
 
@@ -135,8 +131,7 @@ def compose(
     >>> both.labels.tolist(), both.aux_labels.tolist()
     ([1, 2, -1], [9, 0, -1])
     """
-    if not isinstance(inner_labels, str | None):
-        raise TypeError(f"inner_labels must be an attribute's name, not {describe(inner_labels)}")
+    instance("inner_labels", inner_labels, str | None, "an attribute's name")
     if inner_labels is not None and not _is_free(inner_labels):
         raise ValueError(f"inner_labels cannot be {inner_labels!r}: that name is not free")
     a_fsa, outputs, _ = _with_plain_outputs("a_fsa", a_fsa)
@@ -239,7 +234,7 @@ def _with_plain_outputs(name: str, fsa: Fsa) -> tuple[Fsa, np.ndarray, np.ndarra
     owners = rows_of(aux._last) if is_ragged else np.arange(len(values))
     if (values < -1).any():
         i = int((values < -1).argmax())
-        raise ValueError(f"{name}: {name_arc(fsa, owners[i])} has the aux label {values[i]}")
+        raise ValueError(f"{name}: {graphs.name_arc(owners[i])} has the aux label {values[i]}")
     if not is_ragged and (values[final] <= 0).all():
         return fsa, np.where(final, -1, np.maximum(values, 0)), owners
     kept = values > 0

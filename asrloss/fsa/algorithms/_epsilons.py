@@ -7,10 +7,8 @@ import numpy as np
 import torch
 
 from asrloss.engine._runtime import native
-from asrloss.fsa._checks import name_arc
 from asrloss.fsa._fsa import Fsa
-from asrloss.fsa.algorithms import _arc_maps
-from asrloss.fsa.algorithms._arc_maps import Output, map_tensor, structure
+from asrloss.fsa.algorithms._arc_maps import Output, arc_limit, find_marks, map_tensor, structure
 from asrloss.fsa.ragged._gather import add_up, rows_of, splits_of, take
 from asrloss.fsa.ragged._tensor import RaggedTensor
 
@@ -91,11 +89,11 @@ def remove_epsilon_and_add_self_loops(
 
 
 def _remove(fsa: Fsa, log_semiring: bool, max_arcs: int | None) -> Fsa:
-    graphs, most = structure(fsa), _arc_maps.arc_limit(max_arcs, fsa.num_arcs)
+    graphs, most = structure(fsa), arc_limit(max_arcs, fsa.num_arcs)
     if not log_semiring:
-        arrays = native.fsa_remove_epsilon(graphs, _arc_maps.host_scores(fsa), most)
+        arrays = native.fsa_remove_epsilon(graphs, fsa.scores.numpy(force=True), most)
         return Output(*arrays).summing(fsa)
-    arrays, sums = native.fsa_remove_epsilon_log(graphs, _arc_maps.find_marks(fsa), most)
+    arrays, sums = native.fsa_remove_epsilon_log(graphs, find_marks(fsa), most)
     output = Output(*arrays)
     result = output.summing(fsa)
     scores = _EpsilonSums(*sums).evaluate(fsa, output.arc_splits) + take(fsa.scores, output.extra)
@@ -166,10 +164,10 @@ def _star(paths: torch.Tensor, fsa: Fsa, arcs: np.ndarray) -> torch.Tensor:
     for k in range(size):
         loop = paths[:, k, k, None, None]
         if (loop >= 0).any():
-            arc = int(arcs[int((loop >= 0).flatten().int().argmax())])
+            arc = fsa._structure.name_arc(arcs[int((loop >= 0).flatten().int().argmax())])
             raise ValueError(
-                f"{name_arc(fsa, arc)} is on cycles of epsilons whose probability is 1 or more, so "
-                "their sum is infinite; remove_epsilon_self_loops drops loops that only wait"
+                f"{arc} is on cycles of epsilons whose probability is 1 or more, so their sum is "
+                "infinite; remove_epsilon_self_loops drops loops that only wait"
             )
         rounds = -torch.log(-torch.expm1(loop))
         paths = _add(paths, paths[:, :, k, None] + rounds + paths[:, None, k, :])

@@ -6,13 +6,17 @@ from typing import Literal, overload
 import numpy as np
 import torch
 
-from asrloss._arguments import describe, limit
+from asrloss._arguments import instance, limit
 from asrloss.engine._runtime import native
 from asrloss.fsa import fsa_properties
-from asrloss.fsa._fsa import Fsa
-from asrloss.fsa._totals import to_semiring
-from asrloss.fsa.algorithms import _arc_maps
-from asrloss.fsa.algorithms._arc_maps import Output, map_tensor, structure
+from asrloss.fsa._fsa import Fsa, to_semiring
+from asrloss.fsa.algorithms._arc_maps import (
+    Output,
+    find_marks,
+    map_tensor,
+    needs_gradient,
+    structure,
+)
 
 _STEPS = 5_000_000
 _STEPS_PER_ARC = 50
@@ -116,22 +120,18 @@ def determinize(
     2
     """
     graphs = structure(fsa)
-    if not isinstance(weight_pushing_type, _Pushing):
-        raise TypeError(
-            "weight_pushing_type must be a DeterminizeWeightPushingType, "
-            f"not {describe(weight_pushing_type)}"
-        )
+    instance("weight_pushing_type", weight_pushing_type, _Pushing, f"a {_Pushing.__name__}")
     largest = int(np.diff(graphs.arc_splits).max(initial=0))
     max_steps = limit("max_steps", max_steps, _STEPS + _STEPS_PER_ARC * largest)
     if fsa.properties & fsa_properties.ARC_SORTED_AND_DETERMINISTIC:
         return fsa
 
     # Paths that merely tie must stay apart if each arc is to get its own gradient.
-    tracked = _arc_maps.needs_gradient(fsa.scores)
+    tracked = needs_gradient(fsa.scores)
     arrays, paid = native.fsa_determinize(
         graphs,
-        _arc_maps.host_scores(fsa),
-        np.arange(fsa.num_arcs) if tracked else _arc_maps.find_marks(fsa),
+        fsa.scores.numpy(force=True),
+        np.arange(fsa.num_arcs) if tracked else find_marks(fsa),
         _RESOLUTION[fsa.scores.dtype],
         to_semiring(weight_pushing_type is _Pushing.kLogWeightPushing),
         max_steps,

@@ -5,10 +5,9 @@ import math
 import numpy as np
 import torch
 
-from asrloss._arguments import integer, real
+from asrloss._arguments import flag, integer, real
 from asrloss.fsa._checks import checked
 from asrloss.fsa._fsa import Fsa
-from asrloss.fsa._totals import flag
 from asrloss.fsa.algorithms._arc_maps import Output, structure
 from asrloss.fsa.ragged._gather import host
 from asrloss.fsa.ragged._shape import RaggedShape

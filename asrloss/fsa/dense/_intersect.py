@@ -1,19 +1,18 @@
 """Intersection of graphs with a network's output."""
 
-import copy
 import operator
 from typing import Any
 
 import numpy as np
 import torch
 
-from asrloss._arguments import counts, describe, real
-from asrloss.fsa._checks import check_columns, checked
+from asrloss._arguments import counts, describe, flag, instance, real
+from asrloss.fsa._checks import check_columns, checked, graph_map
 from asrloss.fsa._fsa import Fsa
-from asrloss.fsa._totals import flag
 from asrloss.fsa.dense._lazy_lattice import LazyLattice
 from asrloss.fsa.dense._search import NO_LIMIT, Beams, Search, build_lattice
 from asrloss.fsa.dense._vector import DenseFsaVec
+from asrloss.fsa.ragged._gather import splits_of
 
 
 def intersect_dense(
@@ -45,30 +44,18 @@ def intersect_dense(
     >>> lattice.get_tot_scores(False, log_semiring=True).exp()  # 3 of the 4 alignments
     tensor([0.7500])
     """
-    search = _search(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)._replace(
-        max_states=_limit("max_states", max_states, 1), max_arcs=_limit("max_arcs", max_arcs, 1)
-    )
+    counters = _counters(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)
+    limits = _limit("max_states", max_states, 1), _limit("max_arcs", max_arcs, 1)
     if output_beam is not None:
         _beam("output_beam", output_beam)
-    frames = b_fsas._frames
     if a_to_b_map is None:
         _check_count(a_fsas, b_fsas)
     else:
-        chosen = counts("a_to_b_map", a_to_b_map, "graph")
-        if len(chosen) != len(a_fsas._num_states):
-            raise ValueError(
-                f"a_to_b_map has {len(chosen)} entries for {len(a_fsas._num_states)} graphs"
-            )
-        if max(chosen, default=-1) >= b_fsas.dim0():
-            raise ValueError(
-                f"a_to_b_map gives graph {np.argmax(chosen)} segment {max(chosen)}, "
-                f"but b_fsas has {b_fsas.dim0()} segments"
-            )
-        frames = copy.copy(frames)
-        frames.rows = [frames.rows[n] for n in chosen]
-        if search.first_rows is not None:
-            search = search._replace(first_rows=search.first_rows[chosen])
-    return LazyLattice(a_fsas, frames, search)
+        given = counts("a_to_b_map", a_to_b_map, "graph")
+        chosen = graph_map("a_to_b_map", given, b_fsas.dim0(), "a_fsas", a_fsas)
+        b_fsas = b_fsas._with(rows=[b_fsas._checked.rows[n] for n in given])
+        counters = [(name, starts[chosen]) for name, starts in counters]
+    return LazyLattice(a_fsas, b_fsas, Search(None, *limits, counters))
 
 
 def intersect_dense_pruned(
@@ -100,7 +87,7 @@ def intersect_dense_pruned(
     >>> fsa.shortest_path(lattice, True).aux_labels.tolist()
     [1, 2, -1]
     """
-    search = _search(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)
+    counters = _counters(a_fsas, b_fsas, seqframe_idx_name, frame_idx_name)
     _check_count(a_fsas, b_fsas)
     beams = Beams(
         _beam("search_beam", search_beam),
@@ -111,28 +98,30 @@ def intersect_dense_pruned(
     )
     if min_active_states > max_active_states:
         raise ValueError(f"{min_active_states=} contradicts {max_active_states=}")
-    return build_lattice(a_fsas, b_fsas._frames, search._replace(beams=beams))
+    return build_lattice(a_fsas, b_fsas._frames, Search(beams, counters=counters))
 
 
-def _search(
+def _counters(
     a_fsas: Fsa, b_fsas: DenseFsaVec, seqframe_idx_name: str | None, frame_idx_name: str | None
-) -> Search:
+) -> list[tuple[str, np.ndarray]]:
+    """`Search.counters` for the attributes that are asked for, once the arguments are checked."""
     checked("a_fsas", a_fsas)
-    if not isinstance(b_fsas, DenseFsaVec):
-        raise TypeError(f"b_fsas must be a DenseFsaVec, not {describe(b_fsas)}")
-    check_columns("a_fsas", a_fsas, b_fsas._frames.columns, "log_probs")
-    names = {"seqframe_idx_name": seqframe_idx_name, "frame_idx_name": frame_idx_name}
-    for argument, name in names.items():
-        if not isinstance(name, str | None):
-            raise TypeError(f"{argument} must be a string, not {describe(name)}")
-        if name is not None and (hasattr(a_fsas, name) or seqframe_idx_name == frame_idx_name):
-            raise ValueError(f"{argument} is {name!r}, but the lattice has another such attribute")
-    first_rows = None
-    if seqframe_idx_name is not None:
-        first_rows = np.cumsum([0, *(length + 1 for length in b_fsas._frames.lengths)])[:-1]
-    return Search(
-        frame_idx_name=frame_idx_name, seqframe_idx_name=seqframe_idx_name, first_rows=first_rows
-    )
+    frames = instance("b_fsas", b_fsas, DenseFsaVec, "a DenseFsaVec")._frames
+    check_columns("a_fsas", a_fsas, frames.columns, "log_probs")
+    counters = []
+    for argument, name, runs_on in (
+        ("frame_idx_name", frame_idx_name, False),
+        ("seqframe_idx_name", seqframe_idx_name, True),
+    ):
+        if name is not None:
+            instance(argument, name, str, "a string")
+            if hasattr(a_fsas, name) or seqframe_idx_name == frame_idx_name:
+                raise ValueError(
+                    f"{argument} is {name!r}, but the lattice has another such attribute"
+                )
+            rows = [length + 1 if runs_on else 0 for length in frames.lengths]
+            counters.append((name, splits_of(rows)[:-1].astype(np.int32)))
+    return counters
 
 
 def _check_count(a_fsas: Fsa, b_fsas: DenseFsaVec) -> None:

@@ -1,17 +1,14 @@
 """The result of `intersect_dense`: scored by the fused kernel, and built only when looked at."""
 
-import copy
 from typing import Any
 
 import torch
 
 from asrloss._pickling import reduce_as
 from asrloss.engine._eager import eager
-from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
 from asrloss.engine._score import Term, score
-from asrloss.fsa._fsa import Fsa
-from asrloss.fsa._totals import to_semiring
+from asrloss.fsa._fsa import Fsa, to_semiring
 from asrloss.fsa.dense._graph_score import lay_out
 from asrloss.fsa.dense._search import Search, build_lattice
 from asrloss.fsa.dense._vector import DenseFsaVec
@@ -28,12 +25,11 @@ class LazyLattice(Fsa):
     # Once it is built: the tensor that became `scores`, its version, and what it is a clone of.
     _built: tuple[torch.Tensor, int, torch.Tensor] | None
 
-    def __init__(self, graphs: Fsa, frames: Frames, search: Search) -> None:
-        if frames.scores.requires_grad and not torch.is_grad_enabled():
-            frames = copy.copy(frames)
-            frames.scores = frames.scores.detach()
-        layout = lay_out(graphs, len(frames.rows))  # before the copy, to cache it for later calls
-        graphs, dense = graphs.clone(), DenseFsaVec._of(frames)
+    def __init__(self, graphs: Fsa, dense: DenseFsaVec, search: Search) -> None:
+        if dense._frames.scores.requires_grad and not torch.is_grad_enabled():
+            dense = dense._with(scores=dense._frames.scores.detach())
+        layout = lay_out(graphs, dense.dim0())  # before the copy, to cache it for later calls
+        graphs = graphs.clone()
         term = Term(layout, graphs.scores)
         vars(self).update(_graphs=graphs, _term=term, _dense=dense, _search=search, _built=None)
 

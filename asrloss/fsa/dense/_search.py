@@ -1,5 +1,6 @@
 """Builds the arcs of the lattice of graphs against frames."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,9 +29,8 @@ class Search(NamedTuple):
     beams: Beams | None = None
     max_states: int = NO_LIMIT
     max_arcs: int = NO_LIMIT
-    frame_idx_name: str | None = None
-    seqframe_idx_name: str | None = None
-    first_rows: np.ndarray | None = None  # each utterance's first row in `DenseFsaVec.scores`
+    # Attributes that give each arc's frame: their names, and what each utterance counts from.
+    counters: Sequence[tuple[str, np.ndarray]] = ()
 
 
 def build_lattice(graphs: Fsa, frames: Frames, search: Search) -> Fsa:
@@ -58,9 +58,6 @@ def build_lattice(graphs: Fsa, frames: Frames, search: Search) -> Fsa:
     emitted = take(scores.reshape(-1), np.where(arcs[:, 2] < 0, -1, entries))
     lattice.scores = lattice.scores + emitted.to(frames.device)
 
-    if search.frame_idx_name is not None:
-        setattr(lattice, search.frame_idx_name, torch.from_numpy(times).to(frames.device))
-    if search.seqframe_idx_name is not None and search.first_rows is not None:
-        rows = torch.from_numpy(np.repeat(search.first_rows, sizes) + times)
-        setattr(lattice, search.seqframe_idx_name, rows.to(frames.device, torch.int32))
+    for name, starts in search.counters:
+        setattr(lattice, name, torch.from_numpy(np.repeat(starts, sizes) + times))
     return lattice

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from asrloss._arguments import check_format, describe
+from asrloss._arguments import check_format, describe, instance
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames
 from asrloss.engine._segments import Segments
 from asrloss.fsa.ragged._gather import take
 
 _STATE_VERSION = 1
+_Table = torch.Tensor | np.ndarray
 
 
 class DenseFsaVec:
@@ -41,9 +42,7 @@ class DenseFsaVec:
             raise TypeError(f"log_probs must be a floating-point tensor, not {describe(log_probs)}")
         if log_probs.ndim != 3:
             raise ValueError(f"log_probs must be (N, T, C), not of shape {tuple(log_probs.shape)}")
-        table = supervision_segments
-        if not isinstance(table, torch.Tensor | np.ndarray):
-            raise TypeError(f"supervision_segments must be a tensor, not {describe(table)}")
+        table = instance("supervision_segments", supervision_segments, _Table, "a tensor")
         if table.ndim != 2 or table.shape[1] != 3:
             raise ValueError(
                 "supervision_segments must have rows of (sequence, start, length), "
@@ -62,10 +61,11 @@ class DenseFsaVec:
                 self._checked.scores = self._checked.scores.clone()
         self._version = self._checked.scores._version
 
-    @classmethod
-    def _of(cls, frames: Frames) -> DenseFsaVec:
-        dense = cls.__new__(cls)
-        dense._checked, dense._version = frames, frames.scores._version
+    def _with(self, **changes: Any) -> DenseFsaVec:
+        """A copy, with these fields of its frames replaced."""
+        dense = DenseFsaVec.__new__(DenseFsaVec)
+        dense._checked, dense._version = copy.copy(self._frames), self._version
+        vars(dense._checked).update(changes)
         return dense
 
     @property
@@ -93,11 +93,11 @@ class DenseFsaVec:
         Each segment has a row per frame, and then one that allows only label -1.
         """
         frames = self._frames.on_host()
-        sequences, length, columns = frames.scores.shape
+        sequences, length, classes = frames.scores.shape
         spans = [np.r_[np.arange(size) + n * length + start, -1] for n, start, size in frames.rows]
         rows = np.concatenate([np.zeros(0, np.int64), *spans])
         last = torch.from_numpy(rows < 0)[:, None]
-        values = take(frames.scores.reshape(sequences * length, columns), rows)
+        values = take(frames.scores.reshape(sequences * length, classes), rows)
         ends = values.new_zeros(len(rows), 1).masked_fill(~last, -math.inf)
         return torch.cat([ends, values.masked_fill(last, -math.inf)], 1).to(self.device)
 
@@ -116,9 +116,8 @@ class DenseFsaVec:
 
     def to(self, device: torch.device | str) -> DenseFsaVec:
         """The same segments on `device`; gradients flow back to `log_probs`."""
-        frames = copy.copy(self._frames)
-        frames.device = torch.empty(0, device=device).device
-        return self if frames.device == self.device else self._of(frames)
+        moved = self._with(device=torch.empty(0, device=device).device)
+        return self if moved.device == self.device else moved
 
     def __getstate__(self) -> dict[str, Any]:
         frames = self._frames

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from asrloss._arguments import describe, integer, quote
+from asrloss._arguments import describe, instance, integer, quote
 from asrloss._text import StrPath, iter_blocks, parse_number, split_fields, split_lines
-from asrloss.fsa._validate import MAX_LABEL, check_arcs, state_limit
+from asrloss.fsa._structure import MAX_LABEL, check_arcs, state_limit
 from asrloss.fsa.io._fields import Rows
 from asrloss.fsa.io._symbols import SymbolTable, Table, as_table
 from asrloss.fsa.ragged._tensor import RaggedTensor
@@ -37,8 +37,7 @@ def read(
     plain = None if aux_label_names is None else _names("aux_label_names", aux_label_names)
     counts = {}  # the number of aux labels, by the argument that gives it
     if acceptor is not None:
-        if not isinstance(acceptor, bool):
-            raise TypeError(f"acceptor must be True, False or None, not {acceptor!r}")
+        instance("acceptor", acceptor, bool, "True, False or None")
         counts[f"{acceptor=}"] = int(not acceptor)
     if num_aux_labels is not None:
         counts[f"{num_aux_labels=}"] = integer("num_aux_labels", num_aux_labels)

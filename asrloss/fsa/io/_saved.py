@@ -13,7 +13,7 @@ import torch
 from asrloss._arguments import describe
 from asrloss._text import StrPath
 from asrloss.fsa._storage import Storage
-from asrloss.fsa._validate import check_total_states, state_limit
+from asrloss.fsa._structure import check_total_states, state_limit
 from asrloss.fsa.ragged._gather import integers, splits_of
 from asrloss.fsa.ragged._shape import RaggedShape
 from asrloss.fsa.ragged._tensor import RaggedTensor

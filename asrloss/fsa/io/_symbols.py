@@ -10,10 +10,10 @@ from itertools import compress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from asrloss._arguments import check_format, describe, quote
+from asrloss._arguments import check_format, describe, instance, quote
 from asrloss._spellings import Spellings
 from asrloss._text import StrPath, iter_blocks, split_fields, split_lines
-from asrloss.fsa._validate import MAX_LABEL
+from asrloss.fsa._structure import MAX_LABEL
 
 Symbol = TypeVar("Symbol", bound=Hashable)
 
@@ -165,8 +165,7 @@ def as_table(name: str, table: Table, encoding: str | None) -> SymbolTable[str]:
         return table
     if isinstance(table, str | os.PathLike):
         return SymbolTable.from_file(table, encoding=encoding)
-    if not isinstance(table, Mapping):
-        raise TypeError(f"{name} must be a SymbolTable, a mapping or a path, not {describe(table)}")
+    instance(name, table, Mapping, "a SymbolTable, a mapping or a path")
     symbols: dict[int, str] = {}
     for symbol, label in table.items():
         if not isinstance(symbol, str) or not hasattr(label, "__index__"):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from asrloss._arguments import check_format, describe
+from asrloss._arguments import check_format, describe, instance
 from asrloss.fsa.ragged._gather import (
     checked_index,
     integers,
@@ -46,8 +46,7 @@ class RaggedShape:
     _device: torch.device
 
     def __init__(self, s: str) -> None:
-        if not isinstance(s, str):
-            raise TypeError(f"s must be text such as '[ [x x] [x] ]', not {describe(s)}")
+        instance("s", s, str, "text such as '[ [x x] [x] ]'")
         self._splits, _ = flatten(parse_nested(s.replace("x", "0")))
         self._device = torch.device("cpu")
 

@@ -9,8 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from asrloss._arguments import check_format, choice, describe
-from asrloss.fsa.ragged._gather import add_up, host, position, rows_of, splits_of, take
+from asrloss._arguments import check_format, choice, describe, instance
+from asrloss.fsa.ragged._gather import (
+    add_up,
+    checked_index,
+    host,
+    position,
+    rows_of,
+    splits_of,
+    take,
+)
 from asrloss.fsa.ragged._shape import Device, RaggedShape, flatten, from_row_splits, parse_nested
 
 _STATE_VERSION = 1
@@ -43,8 +51,7 @@ class RaggedTensor:
     ) -> None:
         if shape is not None or isinstance(data, RaggedShape):
             shape, values = data if shape is None else shape, dtype if value is None else value
-            if not isinstance(shape, RaggedShape):
-                raise TypeError(f"shape must be a RaggedShape, not {describe(shape)}")
+            instance("shape", shape, RaggedShape, "a RaggedShape")
             if not isinstance(values, torch.Tensor):
                 raise TypeError(f"a shape needs a tensor of values, not {describe(values)}")
             if values.shape != (shape.numel(),):
@@ -242,9 +249,9 @@ class RaggedTensor:
         """The log-sum of each innermost list. Where it is -inf, its gradient is zero."""
         peak, rest, void = self._log_sums(self._floats("logsumexp"))
         sums = (peak + rest).masked_fill(void, -math.inf)
-        return (
-            sums if initial_value == -math.inf else sums.logaddexp(sums.new_tensor(initial_value))
-        )
+        if initial_value == -math.inf:
+            return sums
+        return sums.logaddexp(sums.new_tensor(initial_value))
 
     def normalize(self, use_log: bool) -> RaggedTensor:
         """Each innermost list scaled to sum to one, or with `use_log` shifted to log-sum to 0.
@@ -342,8 +349,7 @@ class RaggedTensor:
         if len(srcs) == 0:
             raise ValueError("srcs is empty")
         for i, src in enumerate(srcs):
-            if not isinstance(src, RaggedTensor):
-                raise TypeError(f"srcs[{i}] must be a RaggedTensor, not {describe(src)}")
+            instance(f"srcs[{i}]", src, RaggedTensor, "a RaggedTensor")
             if src.num_axes != srcs[0].num_axes or (axis == 1 and src.dim0 != srcs[0].dim0):
                 raise ValueError(
                     f"srcs[{i}] has {src.num_axes} axes and {src.dim0} rows, "
@@ -400,6 +406,30 @@ class RaggedTensor:
 
     def __copy__(self) -> RaggedTensor:
         return RaggedTensor(self._shape, self._values)
+
+
+def index(
+    src: torch.Tensor, indexes: RaggedTensor, default_value: float | None = None
+) -> RaggedTensor:
+    """`indexes` with each element i replaced by `src[i]`, and -1 by `default_value` or 0.
+
+    >>> fsa.ragged.index(torch.tensor([10, 20]), fsa.RaggedTensor([[1, 0], [-1]])).tolist()
+    [[20, 10], [0]]
+    """
+    if not isinstance(src, torch.Tensor) or src.ndim != 1:
+        raise TypeError(f"src must be a 1-D tensor, not {describe(src)}")
+    instance("indexes", indexes, RaggedTensor, "a RaggedTensor")
+    positions = checked_index("indexes", indexes.values, len(src))
+    return RaggedTensor(indexes.shape, take(src, positions, default_value or 0))
+
+
+def index_and_sum(src: torch.Tensor, indexes: RaggedTensor) -> torch.Tensor:
+    """For each innermost list of `indexes`, the sum of the elements of `src` that it names.
+
+    >>> fsa.ragged.index_and_sum(torch.tensor([0.5, 2.0]), fsa.RaggedTensor([[1, 0], []]))
+    tensor([2.5000, 0.0000])
+    """
+    return index(src, indexes).sum()
 
 
 def storable(value: Any) -> Any:
