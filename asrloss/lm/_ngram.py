@@ -204,7 +204,7 @@ class NGram:
         """The symbol of the model that each label stands for."""
         if symbols is None and self._is_over_strings:
             raise ValueError("this model is over strings; pass symbols=, a label for each string")
-        symbols = {token: token for token in self._vocabulary} if symbols is None else symbols
+        symbols = {token: int(token) for token in self._vocabulary} if symbols is None else symbols
         if not isinstance(symbols, Mapping):
             raise TypeError(f"symbols must be a mapping, not {type(symbols).__name__}")
         # The exact spelling comes first, and then the earliest equivalent one.
