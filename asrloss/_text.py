@@ -16,6 +16,7 @@ MAX_LINE, MAX_FILE = 2**24, 2**33  # characters
 # Text shrinks to between a third and a twentieth, and endless repetition to a thousandth.
 MAX_EXPANSION, FREE_EXPANSION = 100, 2**24
 _CHUNK = 2**21
+_REMEDY = "save the file as UTF-8, or name its encoding with encoding="
 
 # str.split() would also cut a word at a no-break or ideographic space.
 _FIELD = re.compile(r"[^ \t\r\n]+")
@@ -49,14 +50,17 @@ def parse_number(field: str) -> float | None:
     return float(field) if _NUMBER.fullmatch(field) else None
 
 
-def iter_lines(path: StrPath, encoding: str | None = None) -> Iterator[str]:
-    """The lines of a plain or gzipped file. A byte order mark outranks `encoding`."""
-    for _, block in iter_blocks(path, encoding):
+def iter_lines(path: StrPath, encoding: str | None = None, remedy: str = _REMEDY) -> Iterator[str]:
+    """The lines of a plain or gzipped file. A byte order mark outranks `encoding`.
+
+    `remedy` ends the error for a file in another encoding.
+    """
+    for _, block in iter_blocks(path, encoding, remedy):
         yield from block.split("\n")
 
 
 def iter_blocks(
-    path: StrPath, encoding: str | None = None, *, keep_marks: bool = False
+    path: StrPath, encoding: str | None = None, remedy: str = _REMEDY, *, keep_marks: bool = False
 ) -> Iterator[tuple[int, str]]:
     """The same lines, many at a time with "\\n" between them, after the number of the first."""
     try:
@@ -78,7 +82,6 @@ def iter_blocks(
                 lines = block.removesuffix("\n").removeprefix("\ufeff" * (number == 1))
                 if (place := lines.find("\0")) >= 0:
                     number += lines.count("\n", 0, place)
-                    remedy = "save the file as UTF-8, or name its encoding with encoding="
                     raise ValueError(f"{path}, line {number}: is not {encoding} text; {remedy}")
                 last = number + lines.count("\n")
                 if len(lines) - lines.rfind("\n") - 1 > MAX_LINE:

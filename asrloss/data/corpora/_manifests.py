@@ -45,8 +45,7 @@ def words_of(supervision: SupervisionSegment) -> str:
 
 def _parse(split: Split, path: Path, what: str, parse: Callable[[Any, str], Any]) -> Iterator[Any]:
     """What `parse` makes of each item. A string says why an item is unusable."""
-    read = _lines if path.name.endswith((".jsonl", ".jsonl.gz")) else _items
-    for place, text in read(path):
+    for place, text in _items(path):
         try:
             found = parse(json.loads(text, object_hook=_without_unused), place)
         except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -58,18 +57,11 @@ def _parse(split: Split, path: Path, what: str, parse: Callable[[Any, str], Any]
             yield found
 
 
-def _lines(path: Path) -> Iterator[tuple[str, str]]:
-    """The place and the JSON of each item of a .jsonl file."""
-    try:
-        for number, line in enumerate(iter_lines(path), 1):
-            if line.strip():
-                yield f"{path}, line {number}", line
-    except ValueError as error:  # JSON is UTF-8, whatever the corpus's other files are.
-        raise ValueError(str(error).partition(", or name its encoding")[0]) from None
-
-
 def _items(path: Path) -> Iterator[tuple[str, str]]:
-    """The same for a .json file."""
+    """The place and the JSON of each item. JSON is UTF-8, whatever the corpus's other files are."""
+    if path.name.endswith((".jsonl", ".jsonl.gz")):
+        lines = enumerate(iter_lines(path, remedy="save the file as UTF-8"), 1)
+        return ((f"{path}, line {number}", line) for number, line in lines if line.strip())
     try:
         with open_best(path, "rb") as file:
             items = json.load(file)
