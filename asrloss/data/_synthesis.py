@@ -5,7 +5,6 @@ that glide from one phone's targets to the next. It resembles speech only roughl
 """
 
 import io
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -69,22 +68,13 @@ WORDS = {
 }
 
 
-@dataclass(frozen=True)
 class _Voice:
-    pitch: float
-    formant_scale: float
-    tempo: float
-    brightness: float
-
-    @classmethod
-    def draw(cls, rng: np.random.Generator) -> "_Voice":
+    def __init__(self, rng: np.random.Generator) -> None:
         size = rng.uniform()  # A shorter throat has both higher formants and a higher pitch.
-        return cls(
-            pitch=(95 + 120 * size) * rng.uniform(0.9, 1.1),
-            formant_scale=0.92 + 0.22 * size,
-            tempo=rng.uniform(0.85, 1.2),
-            brightness=rng.uniform(0.5, 1.0),
-        )
+        self.pitch = (95 + 120 * size) * rng.uniform(0.9, 1.1)
+        self.formant_scale = 0.92 + 0.22 * size
+        self.tempo = rng.uniform(0.85, 1.2)
+        self.brightness = rng.uniform(0.5, 1.0)
 
 
 def synthesise_corpus(folder: Path, splits: dict[str, tuple[int, int]] = SPLITS) -> None:
@@ -94,15 +84,13 @@ def synthesise_corpus(folder: Path, splits: dict[str, tuple[int, int]] = SPLITS)
     (folder / "README.txt").write_text(NOTICE, encoding="utf-8")
     entries = [f"{word} {phones}\n" for word, variants in WORDS.items() for phones in variants]
     (folder / "lexicon.txt").write_text("".join(entries), encoding="utf-8")
-    speaker = 0
-    for split, (num_voices, num_utterances) in splits.items():
-        for _ in range(num_voices):
-            speaker += 1
-            _write_speaker(folder / split, speaker, num_utterances, rng)
+    voices = [(split, count) for split, (number, count) in splits.items() for _ in range(number)]
+    for speaker, (split, count) in enumerate(voices, 1):
+        _write_speaker(folder / split, speaker, count, rng)
 
 
 def _write_speaker(split: Path, speaker: int, count: int, rng: np.random.Generator) -> None:
-    voice = _Voice.draw(rng)
+    voice = _Voice(rng)
     chapter = split / str(speaker) / "1"
     chapter.mkdir(parents=True)
     lines = []

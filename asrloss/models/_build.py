@@ -11,10 +11,8 @@ from asrloss.models._torchaudio import Conformer, Wav2Letter
 
 
 def build_model(num_features: int, num_outputs: int, config: ModelConfig) -> nn.Module:
-    if config.type == "tdnn":
+    if config.type in ("tdnn", "tdnn-lstm"):
         return TDNN(num_features, num_outputs, config)
-    if config.type == "tdnn-lstm":
-        return TDNN(num_features, num_outputs, config, config.lstm_layers)
     if config.type == "wav2letter":
         return Wav2Letter(num_features, num_outputs)
     try:

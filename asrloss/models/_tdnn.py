@@ -6,12 +6,7 @@ one. So an utterance's scores do not depend on what it is batched with.
 
 import torch
 from torch import nn
-from torch.nn.utils.rnn import (
-    PackedSequence,
-    pack_padded_sequence,
-    pack_sequence,
-    pad_packed_sequence,
-)
+from torch.nn.utils import rnn
 
 from asrloss.engine._devices import upload
 from asrloss.models._config import ModelConfig
@@ -23,18 +18,15 @@ FRONT_BANDS = 8
 class TDNN(nn.Module):
     """Gives ceil(T / subsampling) frames."""
 
-    def __init__(
-        self, num_features: int, num_outputs: int, config: ModelConfig, lstm_layers: int = 0
-    ) -> None:
+    def __init__(self, num_features: int, num_outputs: int, config: ModelConfig) -> None:
         super().__init__()
         self.subsampling = config.subsampling
         self.front = Front(num_features, config.channels, config.subsampling)
         self.blocks = nn.ModuleList(
             _Block(config.channels, 1 + layer % 3, config.dropout) for layer in range(config.layers)
         )
-        self.lstms = nn.Sequential(
-            *(_Recurrent(config.channels, config.dropout) for _ in range(lstm_layers))
-        )
+        lstms = range(config.lstm_layers if config.type == "tdnn-lstm" else 0)
+        self.lstms = nn.Sequential(*(_Recurrent(config.channels, config.dropout) for _ in lstms))
         self.norm = nn.LayerNorm(config.channels)
         self.output = nn.Linear(config.channels, num_outputs)
 
@@ -50,8 +42,8 @@ class TDNN(nn.Module):
 
     def _recur(self, hidden: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         is_sorted = bool((lengths.diff() <= 0).all())  # Sorting would wait for a GPU.
-        packed = pack_padded_sequence(hidden, lengths, True, enforce_sorted=is_sorted)
-        return pad_packed_sequence(self.lstms(packed), True, total_length=hidden.shape[1])[0]
+        packed = rnn.pack_padded_sequence(hidden, lengths, True, enforce_sorted=is_sorted)
+        return rnn.pad_packed_sequence(self.lstms(packed), True, total_length=hidden.shape[1])[0]
 
 
 def frame_mask(features: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
@@ -100,16 +92,16 @@ class _Recurrent(nn.Module):
         self.project = nn.Linear(2 * self.lstm.hidden_size, channels)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, packed: PackedSequence) -> PackedSequence:
+    def forward(self, packed: rnn.PackedSequence) -> rnn.PackedSequence:
         normed = packed._replace(data=self.norm(packed.data))
         update = self._one_by_one(normed) if packed.data.is_cpu else self.lstm(normed)[0]
         return packed._replace(data=packed.data + self.dropout(self.project(update.data)))
 
-    def _one_by_one(self, packed: PackedSequence) -> PackedSequence:
+    def _one_by_one(self, packed: rnn.PackedSequence) -> rnn.PackedSequence:
         """The same. On a CPU, the backward of torch's packed LSTM is quadratic in the length."""
-        padded, lengths = pad_packed_sequence(PackedSequence(packed.data, packed.batch_sizes))
+        padded, lengths = rnn.pad_packed_sequence(packed._replace(unsorted_indices=None))
         # oneDNN has no LSTM in half precision on most processors.
         with torch.autocast("cpu", enabled=False):
             rows = zip(padded.float().unbind(1), lengths, strict=True)
             outputs = [self.lstm(row[:length])[0] for row, length in rows]
-        return pack_sequence(outputs)
+        return rnn.pack_sequence(outputs)
