@@ -1,4 +1,13 @@
-"""Errors of a hypothesis against its reference, and how far their rate can be trusted."""
+"""Errors of a hypothesis against its reference, and how far their rate can be trusted.
+
+Example:
+    >>> pair_up(["the", "cat", "sat"], ["a", "cat"])
+    [('the', 'a'), ('cat', 'cat'), ('sat', None)]
+    >>> count_errors(["the", "cat", "sat"], ["a", "cat"])
+    Errors(substitutions=1, insertions=0, deletions=1, length=3)
+    >>> token_errors([[[1, 2], [1, 3]], [[4]]], [1, 3, 9, 4], silence=9).total
+    0
+"""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
