@@ -58,7 +58,7 @@ def to_str_simple(fsa: Fsa, openfst: bool = False) -> str:
 
 
 def to_tensor(fsa: Fsa) -> torch.Tensor:
-    """The same as `fsa.arcs_as_tensor()`.
+    """The same as `fsa.arcs_as_tensor()`: int32 (num_arcs, 4) for one graph.
 
     >>> fsa.to_tensor(fsa.linear_fsa([5])).tolist()
     [[0, 1, 5, 0], [1, 2, -1, 0]]
@@ -84,6 +84,8 @@ def get_tot_scores(
 ) -> torch.Tensor:
     r"""`Fsa.get_tot_scores` in k2's older form, where either argument gives the precision.
 
+    The result is (num_graphs,).
+
     >>> graph = fsa.Fsa.from_str("0 1 5 -2.0\n0 1 6 -1.0\n1 2 -1 0.0\n2")
     >>> fsa.get_tot_scores(graph, log_semiring=False, use_float_scores=True)
     tensor([-1.])
@@ -100,6 +102,8 @@ def get_tot_scores(
 
 def index_select(src: torch.Tensor, index: torch.Tensor, default_value: float = 0) -> torch.Tensor:
     """`src[index]`, with `default_value` where the index is -1. Its gradient is repeatable.
+
+    `src` is (rows, ...) and `index` is (n,). The result is (n, ...).
 
     >>> fsa.index_select(torch.tensor([10, 20]), torch.tensor([1, -1, 0]))
     tensor([20,  0, 10])

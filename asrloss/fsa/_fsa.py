@@ -120,7 +120,7 @@ class Fsa(Storage):
     ) -> Fsa:
         """Read lines of `source destination label [aux_label ...] [cost]` and `state [cost]`.
 
-        Scores are the negated costs. The first line's state is the start and trades numbers with
+        Scores are the negated costs. The first line's state is the start and swaps numbers with
         state 0. Each final state gets an arc with label -1 to one new last state. Four columns of
         whole numbers can be an acceptor or a transducer, so they need `acceptor`. The arguments
         are those of `from_str`.
@@ -136,7 +136,12 @@ class Fsa(Storage):
 
     @staticmethod
     def from_dict(dict_in: Mapping[str, Any]) -> Fsa:
-        """The graph that `as_dict`, or k2's, describes."""
+        """The graph that `as_dict`, or k2's, describes.
+
+        >>> saved = fsa.linear_fst([5], [7]).as_dict()
+        >>> fsa.Fsa.from_dict(saved).aux_labels.tolist()
+        [7, -1]
+        """
         if not isinstance(dict_in, Mapping) or "arcs" not in dict_in:
             raise TypeError(f"dict_in must be a dict with the key 'arcs', not {describe(dict_in)}")
         fsa = Fsa(dict_in["arcs"], dict_in.get("aux_labels"))
@@ -147,7 +152,12 @@ class Fsa(Storage):
 
     @staticmethod
     def load(path: StrPath) -> Fsa:
-        """The graph in a file of `torch.save(fsa.as_dict(), path)`, or of k2's. No code is run."""
+        """The graph in a file of `torch.save(fsa.as_dict(), path)`, or of k2's. No code is run.
+
+        >>> torch.save(fsa.ctc_topo(2).as_dict(), "H.pt")
+        >>> fsa.Fsa.load("H.pt")
+        Fsa(shape=(4, None), num_arcs=12)
+        """
         path = os.fspath(path)
         try:
             return Fsa.from_dict(_saved.read_dict(path))
@@ -160,6 +170,9 @@ class Fsa(Storage):
 
         If any of them is a transducer, the acceptors get their own labels as aux labels. Any other
         per-arc attribute that a graph lacks is filled in.
+
+        >>> fsa.Fsa.from_fsas([fsa.linear_fst([5], [7]), fsa.linear_fsa([6])]).aux_labels.tolist()
+        [7, -1, 6, -1]
         """
         return Fsa._merge(graphs_of("fsas", fsas, vectors=False))
 
@@ -188,11 +201,20 @@ class Fsa(Storage):
 
     @property
     def arcs(self) -> _saved.Arcs:
-        """A read-only view of the arcs, with `values()` and `shape()` as in k2."""
+        """A read-only view of the arcs, with `values()` and `shape()` as in k2.
+
+        >>> arcs = fsa.linear_fsa([5]).arcs
+        >>> arcs.shape(), arcs.values()[:, :3].tolist()
+        ([ [ x ] [ x ] [ ] ], [[0, 1, 5], [1, 2, -1]])
+        """
         return _saved.Arcs(self)
 
     def requires_grad_(self, requires_grad: bool = True) -> Fsa:
-        """Set whether autograd records operations on `scores`, and return this graph."""
+        """Set whether autograd records operations on `scores`, and return this graph.
+
+        >>> fsa.linear_fsa([5]).requires_grad_().scores
+        tensor([0., 0.], requires_grad=True)
+        """
         self.scores.requires_grad_(requires_grad)
         return self
 
@@ -206,30 +228,58 @@ class Fsa(Storage):
         return fsa
 
     def clone(self) -> Fsa:
-        """A copy, whose gradients flow back to this graph."""
+        """A copy, whose gradients flow back to this graph.
+
+        >>> graph = fsa.linear_fsa([5])
+        >>> graph.clone().labels[0] = 9
+        >>> graph.labels.tolist()
+        [5, -1]
+        """
         return self._map(lambda value: value.clone())
 
     def detach(self) -> Fsa:
-        """A graph that shares the scores and attributes, but not their gradients."""
+        """A graph that shares the scores and attributes, but not their gradients.
+
+        >>> fsa.linear_fsa([5]).requires_grad_().detach().requires_grad
+        False
+        """
         return self._map(lambda value: value.detach())
 
     def to(self, device: Device) -> Fsa:
-        """A copy on `device`, whose gradients flow back; this graph itself if it is there."""
+        """A copy on `device`, whose gradients flow back; this graph itself if it is there.
+
+        >>> graph = fsa.linear_fsa([5])
+        >>> graph.to("cpu") is graph
+        True
+        """
         if torch.empty(0, device=device).device == self.device:
             return self
         return self._map(lambda value: value.to(device))
 
     def to_(self, device: Device) -> Fsa:
-        """Move this graph to `device`, and return it."""
+        """Move this graph to `device`, and return it.
+
+        >>> fsa.linear_fsa([5]).to_("cpu").device
+        device(type='cpu')
+        """
         self.scores = self.scores.to(device=device)
         return self
 
     def invert(self) -> Fsa:
-        """A copy with `labels` and `aux_labels` swapped, and their symbol tables too."""
+        """A copy with `labels` and `aux_labels` swapped, and their symbol tables too.
+
+        >>> fsa.linear_fst([5], [7]).invert().labels.tolist()
+        [7, -1]
+        """
         return self.clone().invert_()
 
     def invert_(self) -> Fsa:
-        """Swap `labels` and `aux_labels`, and their symbol tables, and return this graph."""
+        """Swap `labels` and `aux_labels`, and their symbol tables, and return this graph.
+
+        >>> graph = fsa.linear_fst([5], [7])
+        >>> graph.invert_() is graph, graph.labels.tolist()
+        (True, [7, -1])
+        """
         if "aux_labels" not in self._attributes:
             raise ValueError("an acceptor cannot be inverted: it has no aux_labels")
         if isinstance(self.aux_labels, RaggedTensor):
@@ -248,7 +298,12 @@ class Fsa(Storage):
         self.labels = torch.where(nothing, -final.int(), labels)
 
     def rename_tensor_attribute_(self, src_name: str, dest_name: str) -> Fsa:
-        """Rename a per-arc attribute, with its `_sym` and `_filler`; `labels` and `scores` stay."""
+        """Rename a per-arc attribute, with its `_sym` and `_filler`; `labels` and `scores` stay.
+
+        >>> graph = fsa.linear_fst([5], [7]).rename_tensor_attribute_("aux_labels", "words")
+        >>> graph.words.tolist(), hasattr(graph, "aux_labels")
+        ([7, -1], False)
+        """
         if src_name not in ("labels", "scores", *self._attributes):
             raise ValueError(f"this Fsa has no per-arc attribute {src_name!r}")
         if src_name == dest_name:
@@ -263,7 +318,11 @@ class Fsa(Storage):
         return self
 
     def convert_attr_to_ragged_(self, name: str, remove_eps: bool = True) -> Fsa:
-        """Make a per-arc attribute ragged, by default with empty rows for its zeros."""
+        """Make a per-arc attribute ragged, by default with empty rows for its zeros.
+
+        >>> fsa.linear_fst([5, 6], [7, 0]).convert_attr_to_ragged_("aux_labels").aux_labels.tolist()
+        [[7], [], [-1]]
+        """
         if name not in self._attributes:
             raise ValueError(f"this Fsa has no per-arc attribute {name!r} that can be ragged")
         ragged = _attributes.as_ragged(name, self._attributes[name])
@@ -272,9 +331,14 @@ class Fsa(Storage):
 
     @eager
     def set_scores_stochastic_(self, scores: torch.Tensor) -> None:
-        """Set the scores to `scores`, shifted so that each state's arcs have probability one.
+        r"""Set the scores to the log-softmax of `scores`, (num_arcs,), over the arcs of each state.
 
         Gradients reach `scores`, which may be on another device.
+
+        >>> graph = fsa.Fsa.from_str("0 1 5\n0 1 6\n1 2 -1\n2")
+        >>> graph.set_scores_stochastic_(torch.tensor([1.0, 3.0, 9.0]).log())
+        >>> graph.scores.exp()
+        tensor([0.2500, 0.7500, 1.0000])
         """
         self._check_per_arc("scores", scores, (torch.float32, torch.float64))
         normalized = RaggedTensor(self.arcs.shape(), scores).normalize(use_log=True)
@@ -300,19 +364,41 @@ class Fsa(Storage):
 
     @eager
     def get_forward_scores(self, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
-        """(num_states,): the total, as in `get_tot_scores`, from the start to each state."""
+        r"""(num_states,): the total, as in `get_tot_scores`, from the start to each state.
+
+        In the log semiring, forward[s] = log Σ exp(forward[source] + score) over the arcs into s,
+        and the start has 0. A vector's states come graph by graph.
+
+        >>> graph = fsa.Fsa.from_str("0 1 5 -1.0\n1 2 -1 -0.5\n2")
+        >>> graph.get_forward_scores(False, log_semiring=True)
+        tensor([ 0.0000, -1.0000, -1.5000])
+        """
         totals = state_scores(self._dag, self.scores, False, to_semiring(log_semiring))
         return self._deliver(totals, use_double_scores)
 
     @eager
     def get_backward_scores(self, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
-        """(num_states,): the total, as in `get_tot_scores`, from each state to the final one."""
+        r"""(num_states,): the total, as in `get_tot_scores`, from each state to the final one.
+
+        In the log semiring, backward[s] = log Σ exp(score + backward[destination]) over the arcs
+        that leave s, and the final state has 0. A vector's states come graph by graph.
+
+        >>> graph = fsa.Fsa.from_str("0 1 5 -1.0\n1 2 -1 -0.5\n2")
+        >>> graph.get_backward_scores(False, log_semiring=True)
+        tensor([-1.5000, -0.5000,  0.0000])
+        """
         totals = state_scores(self._dag, self.scores, True, to_semiring(log_semiring))
         return self._deliver(totals, use_double_scores)
 
     @eager
     def get_arc_post(self, use_double_scores: bool, log_semiring: bool) -> torch.Tensor:
-        """(num_arcs,): log posteriors, forward[source] + score + backward[destination] - total."""
+        r"""(num_arcs,): each arc's log posterior, or -inf if it is on no path.
+
+        That is forward[source] + score + backward[destination] - total.
+
+        >>> fsa.Fsa.from_str("0 1 5\n0 1 6\n1 2 -1\n2").get_arc_post(False, True).exp()
+        tensor([0.5000, 0.5000, 1.0000])
+        """
         semiring, scores = to_semiring(log_semiring), self.scores.cpu().double()
         forward = state_scores(self._dag, scores, False, semiring)
         backward = state_scores(self._dag, scores, True, semiring)
@@ -350,11 +436,22 @@ class Fsa(Storage):
         return fsa
 
     def arcs_as_tensor(self) -> torch.Tensor:
-        """The arcs as k2 stores them, which `Fsa(...)` reads."""
+        """The arcs as k2 stores them, which `Fsa(...)` reads.
+
+        One graph gives int32 (num_arcs, 4): source, destination, label and the bits of the float32
+        score. A vector gives the same rows flattened, after a header.
+
+        >>> fsa.linear_fsa([5]).arcs_as_tensor().tolist()
+        [[0, 1, 5, 0], [1, 2, -1, 0]]
+        """
         return _saved.pack(self)
 
     def as_dict(self) -> dict[str, Any]:
-        """The graph in k2's form for `torch.save`. float64 scores get a key of their own."""
+        """The graph in k2's form for `torch.save`. float64 scores get a key of their own.
+
+        >>> list(fsa.linear_fst([5], [7]).as_dict())
+        ['arcs', 'aux_labels']
+        """
         per_arc = self.named_tensor_attr(include_scores=self.scores.dtype == torch.float64)
         detached = {name: value.detach() for name, value in per_arc}
         return {"arcs": self.arcs_as_tensor(), **detached, **self._notes}
@@ -363,19 +460,37 @@ class Fsa(Storage):
         """Text that `from_str` or `from_openfst` reads; for a vector, a listing of its graphs.
 
         The int32 attributes follow the label in order of their names, and then the ragged ones.
+
+        >>> print(fsa.linear_fst([5], [7]).to_str(openfst=True))
+        0 1 5 7 0.0
+        1 0.0
         """
         if self._is_vector:
             return "".join(f"FsaVec[{i}]:\n{self[i].to_str(openfst)}" for i in range(self.shape[0]))
         return _write.write(self, openfst)
 
     def to_str_simple(self, openfst: bool = False) -> str:
-        """As `to_str`, with no attribute but `aux_labels`, and that only if it is not ragged."""
+        """As `to_str`, with no attribute but `aux_labels`, and that only if it is not ragged.
+
+        >>> graph = fsa.linear_fst([5], [7])
+        >>> graph.phones = torch.tensor([3, 0], dtype=torch.int32)
+        >>> print(graph.to_str_simple())
+        0 1 5 7 0.0
+        1 2 -1 -1 0.0
+        2
+        """
         bare, aux_labels = self.detach(), self._attributes.get("aux_labels")
         bare._attributes = {"aux_labels": aux_labels} if torch.is_tensor(aux_labels) else {}
         return bare.to_str(openfst)
 
     def draw(self, filename: StrPath | None = None, title: str | None = None) -> graphviz.Digraph:
-        """A drawing, which a notebook shows; saved too, in the format of `filename`'s suffix."""
+        """A drawing, which a notebook shows; saved too, in the format of `filename`'s suffix.
+
+        It needs the `draw` extra, and Graphviz's `dot` program for any file but `.gv`.
+
+        >>> '0 -> 1 [label="5:7/0"]' in fsa.linear_fst([5], [7]).draw().source
+        True
+        """
         return _write.draw(self, filename, title)
 
     def _repr_svg_(self) -> str | None:

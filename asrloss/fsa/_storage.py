@@ -91,42 +91,76 @@ class Storage:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """`(num_states, None)` for one graph and `(num_graphs, None, None)` for a vector."""
+        """`(num_states, None)` for one graph and `(num_graphs, None, None)` for a vector.
+
+        >>> fsa.linear_fsa([5]).shape, fsa.linear_fsa([[5], [6]]).shape
+        ((3, None), (2, None, None))
+        """
         if self._is_vector:
             return (len(self._num_states), None, None)
         return (int(self._num_states[0]), None)
 
     @property
     def num_arcs(self) -> int:
-        """The number of arcs, of all its graphs in a vector."""
+        """The number of arcs, of all its graphs in a vector.
+
+        >>> fsa.linear_fsa([[5], [6, 7]]).num_arcs
+        5
+        """
         return len(self._arc_rows)
 
     @property
     def properties(self) -> int:
-        """The bits of `fsa_properties` that hold."""
+        """The bits of `fsa_properties` that hold.
+
+        >>> bool(fsa.linear_fsa([5, 0]).properties & fsa.fsa_properties.EPSILON_FREE)
+        False
+        """
         return self._cached("properties", Structure.properties)
 
     @property
     def properties_str(self) -> str:
-        """The names of those bits."""
+        """The names of the bits of `properties`.
+
+        >>> print(fsa.ctc_topo(2).properties_str)
+        "Valid|Nonempty|ArcSorted|ArcSortedAndDeterministic|MaybeAccessible|MaybeCoaccessible"
+        """
         return fsa_properties.to_str(self.properties)
 
     @property
     def device(self) -> torch.device:
-        """Where the scores, labels and attributes are."""
+        """Where the scores, labels and attributes are.
+
+        >>> fsa.linear_fsa([5]).device
+        device(type='cpu')
+        """
         return self._scores.device
 
     def is_cpu(self) -> bool:
-        """Whether `device` is the CPU."""
+        """Whether `device` is the CPU.
+
+        >>> fsa.linear_fsa([5]).is_cpu()
+        True
+        """
         return self.device.type == "cpu"
 
     def is_cuda(self) -> bool:
-        """Whether `device` is a GPU."""
+        """Whether `device` is a GPU.
+
+        >>> fsa.linear_fsa([5]).is_cuda()
+        False
+        """
         return self.device.type == "cuda"
 
     @property
     def labels(self) -> torch.Tensor:
-        """int32 (num_arcs,). Assigning to it, or into it, relabels the graph."""
+        """int32 (num_arcs,). Assigning to it, or into it, relabels the graph.
+
+        >>> graph = fsa.linear_fsa([5, 6])
+        >>> graph.labels[0] = 9
+        >>> graph.labels
+        tensor([ 9,  6, -1], dtype=torch.int32)
+        """
         if self.is_cpu():
             return self._arcs[:, 2]
         if self._mirror is None:
@@ -147,6 +181,11 @@ class Storage:
         """float32 or float64 (num_arcs,). A tensor assigned is kept, with its autograd history.
 
         One on another device takes the graph there.
+
+        >>> graph = fsa.linear_fsa([5])
+        >>> graph.scores = torch.tensor([-1.0, -0.5])
+        >>> graph.get_tot_scores(False, log_semiring=True)
+        tensor([-1.5000])
         """
         return self._scores
 
@@ -160,12 +199,24 @@ class Storage:
 
     @property
     def grad(self) -> torch.Tensor | None:
-        """The gradient of `scores`."""
+        r"""(num_arcs,): the gradient of `scores`, or None before a backward pass.
+
+        >>> graph = fsa.Fsa.from_str("0 1 5\n0 1 6\n1 2 -1\n2").requires_grad_()
+        >>> graph.get_tot_scores(False, log_semiring=True).backward()
+        >>> graph.grad  # each arc's posterior
+        tensor([0.5000, 0.5000, 1.0000])
+        """
         return self._scores.grad
 
     @property
     def requires_grad(self) -> bool:
-        """Whether autograd records operations on `scores`."""
+        """Whether autograd records operations on `scores`.
+
+        >>> graph = fsa.linear_fsa([5])
+        >>> graph.requires_grad = True
+        >>> graph.scores.requires_grad
+        True
+        """
         return self._scores.requires_grad
 
     @requires_grad.setter
@@ -173,16 +224,32 @@ class Storage:
         self._scores.requires_grad_(value)
 
     def get_filler(self, attribute_name: str) -> float:
-        """The attribute's value on a new arc: that of `<attribute_name>_filler`, or else 0."""
+        """The attribute's value on a new arc: that of `<attribute_name>_filler`, or else 0.
+
+        >>> graph = fsa.linear_fsa([5])
+        >>> graph.phones_filler = -1
+        >>> graph.get_filler("phones"), graph.get_filler("words")
+        (-1, 0)
+        """
         return self._notes.get(f"{attribute_name}_filler", 0)
 
     def named_tensor_attr(self, include_scores: bool = True) -> Iterator[tuple[str, Any]]:
-        """The name and value of each attribute that has a row for each arc, but `labels`."""
+        """The name and value of each attribute that has a row for each arc, but `labels`.
+
+        >>> [name for name, _ in fsa.linear_fst([5], [7]).named_tensor_attr()]
+        ['scores', 'aux_labels']
+        """
         scores = [("scores", self._scores)] if include_scores else []
         return iter([*scores, *self._attributes.items()])
 
     def named_non_tensor_attr(self) -> Iterator[tuple[str, Any]]:
-        """The name and value of each other attribute."""
+        """The name and value of each attribute that is not a tensor or a ragged tensor.
+
+        >>> graph = fsa.linear_fsa([5])
+        >>> graph.speaker = "a"
+        >>> dict(graph.named_non_tensor_attr())
+        {'speaker': 'a'}
+        """
         return iter(list(self._notes.items()))
 
     def __getattr__(self, name: str) -> Any:

@@ -25,5 +25,9 @@ _NAMES = (
 
 
 def to_str(p: int) -> str:
-    """The names of the bits that are set in `p`, in quotation marks as k2 gives them."""
+    """The names of the bits that are set in `p`, in quotation marks as k2 gives them.
+
+    >>> print(fsa.fsa_properties.to_str(fsa.fsa_properties.VALID | fsa.fsa_properties.TOPSORTED))
+    "Valid|TopSorted"
+    """
     return '"' + "|".join(name for bit, name in enumerate(_NAMES) if p >> bit & 1) + '"'

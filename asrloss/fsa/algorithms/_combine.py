@@ -102,6 +102,8 @@ def cat(srcs: Iterable[Fsa]) -> Fsa:
 def index_fsa(src: Fsa, indexes: torch.Tensor) -> Fsa:
     """The vector of the graphs of `src` that `indexes` names; -1 names an empty graph.
 
+    `indexes` is (n,), and the result has n graphs. Scores and attributes follow the arcs.
+
     >>> fsa.index_fsa(fsa.linear_fsa([[1], [2]]), torch.tensor([1, 1, 0])).labels.tolist()
     [2, -1, 2, -1, 1, -1]
     """

@@ -46,13 +46,16 @@ def intersect(
 ) -> Fsa | WithMaps:
     r"""One path for each pair of paths with the same labels, at the sum of their scores.
 
+    So a label sequence x has the total a(x) + b(x), in the log and the tropical semiring alike.
+
     The graphs need not be sorted. Vectors are paired graph by graph, and a single graph is shared.
     The result may have dead ends, which `connect` removes. It has a state for each pair of states
     that is reached, and the cost is linear in its size, up to a logarithm.
 
     Args:
         treat_epsilons_specially: whether label 0 reads nothing, or is a label like any other.
-        ret_arc_maps: also return each arc's place in `a_fsa` and in `b_fsa`, or -1.
+        ret_arc_maps: also return each arc's place in `a_fsa` and in `b_fsa`, or -1, as two int32
+            tensors (num_arcs,).
         max_arcs: a larger result is a ValueError. By default, about as many as the machine's
             memory can hold.
 
@@ -98,8 +101,8 @@ def intersect_device(
 ) -> Fsa | WithMaps:
     """The vector of `a_fsas[b_to_a_map[i]]` intersected with `b_fsas[i]`; 0 is an ordinary label.
 
-    `sorted_match_a` is k2's choice of method, and changes nothing here. The other arguments and the
-    cost are those of `intersect`.
+    `b_to_a_map` has an integer for each graph of `b_fsas`. `sorted_match_a` is k2's choice of
+    method, and changes nothing here. The other arguments and the cost are those of `intersect`.
 
     >>> a, b = fsa.linear_fsa([[1], [2]]), fsa.linear_fsa([[2], [1], [2]])
     >>> fsa.intersect_device(a, b, torch.tensor([1, 1, 1])).get_tot_scores(False, True)
@@ -120,6 +123,11 @@ def compose(
     max_arcs: int | None = None,
 ) -> Fsa:
     """As `intersect`, but matching the aux labels of `a_fsa` with the labels of `b_fsa`.
+
+        result(x, z) = log Σ over y of exp(a(x, y) + b(y, z))
+
+    Here a(x, y) is the total of the paths with labels x and aux labels y (Mohri, Pereira and Riley,
+    "Weighted Finite-State Transducers in Speech Recognition", 2002).
 
     The result has the labels of `a_fsa` and the aux labels of `b_fsa`, or its labels if it is an
     acceptor. The aux labels of either may be ragged.
@@ -189,7 +197,7 @@ def invert(fsa: Fsa, ret_arc_map: bool = False) -> Fsa | tuple[Fsa, torch.Tensor
     """A transducer with its labels and aux labels swapped, in time linear in its size.
 
     An arc with several aux labels becomes a chain. Its first arc has the score and attributes, and
-    the others have -1 in the arc map. A top-sorted graph stays so.
+    the others have -1 in the arc map, which is int32 (num_arcs,). A top-sorted graph stays so.
 
     >>> inverse = fsa.invert(fsa.linear_fst([1, 2], [7, 0]))
     >>> inverse.labels.tolist(), inverse.aux_labels.tolist()

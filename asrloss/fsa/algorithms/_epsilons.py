@@ -20,7 +20,7 @@ def add_epsilon_self_loops(fsa: Fsa, ret_arc_map: Literal[True]) -> tuple[Fsa, t
 def add_epsilon_self_loops(fsa: Fsa, ret_arc_map: bool = False) -> Fsa | tuple[Fsa, torch.Tensor]:
     """Give each state but the final one a first arc to itself, with label 0 and score 0.
 
-    The arc map has -1 for these loops. The cost is linear in states and arcs.
+    The arc map, int32 (num_arcs,), has -1 for these loops. The cost is linear in states and arcs.
 
     >>> fsa.add_epsilon_self_loops(fsa.linear_fsa([5])).labels.tolist()
     [0, 5, 0, -1]

@@ -31,9 +31,8 @@ def arc_sort(fsa: Fsa, ret_arc_map: Literal[True]) -> tuple[Fsa, torch.Tensor]: 
 def arc_sort(fsa: Fsa, ret_arc_map: bool = False) -> Fsa | tuple[Fsa, torch.Tensor]:
     r"""Order each state's arcs by label, with -1 last, and then by destination.
 
-    A graph that is in order is returned itself. The arc map has the old place of each arc.
-
-    The cost is O(E log E) for E arcs.
+    A graph that is in order is returned itself. The arc map, int32 (num_arcs,), has the old place
+    of each arc. The cost is O(E log E) for E arcs.
 
     >>> graph = fsa.Fsa.from_str("0 1 7\n0 1 3\n1 2 -1\n2")
     >>> ordered, arc_map = fsa.arc_sort(graph, ret_arc_map=True)

@@ -24,7 +24,13 @@ def ctc_loss(
 ) -> torch.Tensor:
     """Minus the log total of each graph against its segment: +inf where there is no path.
 
+        loss = -log Σ over paths of exp(the path's arc scores + Σₜ log_probs[t, label of arc t])
+
+    With the graphs of `ctc_graph`, this is CTC (Graves et al., "Connectionist Temporal
+    Classification", 2006).
+
     Args:
+        decoding_graph: one graph for all segments, or one for each. Label l reads class l.
         output_beam: unused, since nothing is pruned.
         delay_penalty: an arc that starts a token at frame t of T gains this times T // 2 - t.
             Such arcs are told by the graph's `_is_repeat_token_`, or else by its `aux_labels`.
@@ -32,7 +38,7 @@ def ctc_loss(
         target_lengths: needed for "mean"; a length of 0 counts as 1.
 
     Returns:
-        float64 for float64 `log_probs`, and otherwise float32.
+        A scalar, or (num_segments,) for "none": float64 for float64 `log_probs`, else float32.
 
     >>> dense = fsa.DenseFsaVec(torch.full((1, 2, 2), 0.5).log(), torch.tensor([[0, 0, 2]]))
     >>> fsa.ctc_loss(fsa.ctc_graph([[1]]), dense)  # -log(3 / 4)
@@ -96,6 +102,11 @@ class CtcLoss(StoredModule):
         delay_penalty: float = 0.0,
         target_lengths: Integers | None = None,
     ) -> torch.Tensor:
-        """The loss of each graph against its segment, reduced."""
+        """The loss of each graph against its segment: (num_segments,), or a scalar if reduced.
+
+        >>> dense = fsa.DenseFsaVec(torch.full((1, 2, 2), 0.5).log(), torch.tensor([[0, 0, 2]]))
+        >>> fsa.CtcLoss(10, reduction="none")(fsa.ctc_graph([[]]), dense)  # -log(1 / 4)
+        tensor([1.3863])
+        """
         settings = self.output_beam, delay_penalty, self.reduction, self.use_double_scores
         return ctc_loss(decoding_graph, dense_fsa_vec, *settings, target_lengths)

@@ -27,7 +27,10 @@ def intersect_dense(
 ) -> Fsa:
     """The lattices of all the paths that take exactly their segment's frames.
 
-    Their `get_tot_scores` is computed as `graph_score` does it, with no arcs. Those are built when
+    The result is a vector with a graph for each segment, or for each entry of `a_to_b_map`. An arc
+    at frame t with label l scores its arc of `a_fsas` plus `log_probs[t, l]`.
+
+    Its `get_tot_scores` is computed as `graph_score` does it, with no arcs. Those are built when
     something else is asked of the result, in order of segment, frame and graph arc. Either
     costs O(T E) for T frames and E arcs. The graphs may have cycles.
 
@@ -35,7 +38,7 @@ def intersect_dense(
         a_fsas: one graph for all segments, or one for each. Label l reads class l.
         output_beam: unused, since nothing is pruned.
         max_states, max_arcs: building more than this is an error.
-        a_to_b_map: for each graph, the index of its segment.
+        a_to_b_map: (num_graphs,); for each graph, the index of its segment.
         seqframe_idx_name: names an attribute for each arc's row in `b_fsas.scores`.
         frame_idx_name: names an attribute for each arc's frame within its segment.
 
@@ -69,7 +72,7 @@ def intersect_dense_pruned(
     frame_idx_name: str | None = None,
     allow_partial: bool = False,
 ) -> Fsa:
-    """The lattices that a beam search leaves; an empty graph where it finds no path.
+    """A vector with the lattice that a beam search leaves of each segment; empty with no path.
 
     Each frame costs the arcs that leave its active states. NaN or +inf is a ValueError.
 

@@ -78,19 +78,32 @@ class DenseFsaVec:
         return self._checked
 
     def dim0(self) -> int:
-        """The number of segments."""
+        """The number of segments.
+
+        >>> fsa.DenseFsaVec(torch.zeros(1, 9, 5), torch.tensor([[0, 0, 4], [0, 4, 5]])).dim0()
+        2
+        """
         return len(self._checked.rows)
 
     @property
     def duration(self) -> torch.Tensor:
-        """int32, on the CPU: each segment's number of frames, after any clipping."""
+        """int32 (num_segments,), on the CPU: each one's number of frames, after any clipping.
+
+        >>> rows = torch.tensor([[0, 0, 4], [0, 4, 6]])
+        >>> fsa.DenseFsaVec(torch.zeros(1, 9, 5), rows, allow_truncate=1).duration.tolist()
+        [4, 5]
+        """
         return torch.tensor(self._checked.lengths, dtype=torch.int32, device="cpu")
 
     @property
     def scores(self) -> torch.Tensor:
-        """A differentiable copy in k2's layout, where label l has index l + 1.
+        """(Σ (length + 1), C + 1): a differentiable copy in k2's layout, with label l at l + 1.
 
         Each segment has a row per frame, and then one that allows only label -1.
+
+        >>> fsa.DenseFsaVec(torch.tensor([[[-1.0, -2.0]]]), torch.tensor([[0, 0, 1]])).scores
+        tensor([[-inf, -1., -2.],
+                [ 0., -inf, -inf]])
         """
         frames = self._frames.on_host()
         sequences, length, classes = frames.scores.shape
@@ -103,19 +116,36 @@ class DenseFsaVec:
 
     @property
     def device(self) -> torch.device:
-        """Where its lattices and their totals will be."""
+        """Where its lattices and their totals will be.
+
+        >>> fsa.DenseFsaVec(torch.zeros(1, 9, 5), torch.tensor([[0, 0, 9]])).device
+        device(type='cpu')
+        """
         return self._checked.device
 
     def is_cpu(self) -> bool:
-        """Whether `device` is the CPU."""
+        """Whether `device` is the CPU.
+
+        >>> fsa.DenseFsaVec(torch.zeros(1, 9, 5), torch.tensor([[0, 0, 9]])).is_cpu()
+        True
+        """
         return self.device.type == "cpu"
 
     def is_cuda(self) -> bool:
-        """Whether `device` is a GPU."""
+        """Whether `device` is a GPU.
+
+        >>> fsa.DenseFsaVec(torch.zeros(1, 9, 5), torch.tensor([[0, 0, 9]])).is_cuda()
+        False
+        """
         return self.device.type == "cuda"
 
     def to(self, device: torch.device | str) -> DenseFsaVec:
-        """The same segments on `device`; gradients flow back to `log_probs`."""
+        """The same segments on `device`; gradients flow back to `log_probs`.
+
+        >>> dense = fsa.DenseFsaVec(torch.zeros(1, 9, 5), torch.tensor([[0, 0, 9]]))
+        >>> dense.to("cpu") is dense
+        True
+        """
         moved = self._with(device=torch.empty(0, device=device).device)
         return self if moved.device == self.device else moved
 

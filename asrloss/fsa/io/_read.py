@@ -138,7 +138,7 @@ class _Parser:
             added[:, 0], added[:, 1] = states, final
             arcs, scores = np.r_[arcs, added], np.r_[scores, weights]
             by_arc += [[[]] * self.num_lists] * len(states)
-            # As in k2, the start state and state 0 trade numbers.
+            # As in k2, the start state and state 0 swap numbers.
             ends = arcs[:, :2]
             ends[:] = np.where(ends == start, 0, np.where(ends == 0, start, ends))
         else:

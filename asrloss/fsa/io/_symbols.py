@@ -48,7 +48,11 @@ class SymbolTable(Generic[Symbol]):
 
     @staticmethod
     def from_str(s: str) -> SymbolTable[str]:
-        """Read lines of `symbol id`, where 0 is `<eps>` by default, or of symbols from id 0 on."""
+        r"""Read lines of `symbol id`, where 0 is `<eps>` by default, or of symbols from id 0 on.
+
+        >>> fsa.SymbolTable.from_str("yes 1\nno 2")["no"], fsa.SymbolTable.from_str("-\na\nb")["b"]
+        (2, 2)
+        """
         if not isinstance(s, str):
             raise TypeError(f"s must be text, not {describe(s)}; for a file use from_file")
         if split_fields(s) == [s]:
@@ -59,40 +63,73 @@ class SymbolTable(Generic[Symbol]):
 
     @staticmethod
     def from_file(filename: StrPath, *, encoding: str | None = None) -> SymbolTable[str]:
-        """Read a file of such lines, as `words.txt` and `tokens.txt` are."""
+        r"""Read a file of such lines, as `words.txt` and `tokens.txt` are.
+
+        >>> fsa.SymbolTable.from_str("yes 1\nno 2").to_file("words.txt")
+        >>> fsa.SymbolTable.from_file("words.txt")[2]
+        'no'
+        """
         lines = read_table_lines(filename, encoding)
         if not any(map(split_fields, lines)):
             raise ValueError(f"{os.fspath(filename)}: the file holds no symbols")
         return _parse(lines, f"{os.fspath(filename)}, ")
 
     def to_str(self) -> str:
-        """Text that `from_str` reads."""
+        r"""Lines of `symbol id`, in order of id, which `from_str` reads.
+
+        >>> print(fsa.SymbolTable.from_str("no 2\nyes 1").to_str())
+        <eps> 0
+        yes 1
+        no 2
+        """
         for symbol, label in self._sym2id.items():
             if symbol != " " and not (isinstance(symbol, str) and split_fields(symbol) == [symbol]):
                 raise ValueError(f"symbol {label}, {symbol!r}, is not one field of text")
         return "".join(f"{self._id2sym[label]} {label}\n" for label in self.ids)
 
     def to_file(self, filename: StrPath) -> None:
-        """Write `to_str()` in UTF-8."""
+        """Write `to_str()` in UTF-8.
+
+        >>> fsa.SymbolTable(eps="<blk>").to_file("tokens.txt")
+        >>> fsa.SymbolTable.from_file("tokens.txt").symbols
+        ['<blk>']
+        """
         Path(filename).write_text(self.to_str(), encoding="utf-8")
 
     @property
     def eps(self) -> Symbol:
-        """The symbol of label 0."""
+        """The symbol of label 0.
+
+        >>> fsa.SymbolTable().eps, fsa.SymbolTable.from_str("<blk> 0").eps
+        ('<eps>', '<blk>')
+        """
         return self._id2sym[0]
 
     @property
     def ids(self) -> list[int]:
-        """All ids, sorted."""
+        r"""All ids, sorted.
+
+        >>> fsa.SymbolTable.from_str("yes 7\nno 2").ids
+        [0, 2, 7]
+        """
         return sorted(self._id2sym)
 
     @property
     def symbols(self) -> list[Symbol]:
-        """All symbols, sorted."""
+        r"""All symbols, sorted.
+
+        >>> fsa.SymbolTable.from_str("yes 1\nno 2").symbols
+        ['<eps>', 'no', 'yes']
+        """
         return sorted(self._sym2id)
 
     def add(self, symbol: Hashable, index: int | None = None) -> int:
-        """The id of `symbol`. A new one gets `index`, or by default one more than the largest."""
+        """The id of `symbol`. A new one gets `index`, or by default one more than the largest.
+
+        >>> words = fsa.SymbolTable()
+        >>> words.add("yes"), words.add("no", 7), words.add("maybe"), words.add("yes")
+        (1, 7, 8, 1)
+        """
         symbol = _key(symbol)
         if isinstance(symbol, int):
             raise TypeError(f"the symbol {symbol} would be taken for an id; make it a string")
@@ -109,12 +146,21 @@ class SymbolTable(Generic[Symbol]):
         return index
 
     def get(self, k: Any) -> Any:
-        """The symbol of an id, or the id of a symbol. KeyError if there is none."""
+        r"""The symbol of an id, or the id of a symbol. KeyError if there is none.
+
+        >>> words = fsa.SymbolTable.from_str("yes 1\nno 2")
+        >>> words.get("no"), words.get(1)
+        (2, 'yes')
+        """
         k = self._spelling(_key(k))
         return self._id2sym[k] if isinstance(k, int) else self._sym2id[k]
 
     def merge(self, other: SymbolTable[Symbol]) -> SymbolTable[Symbol]:
-        """A new table with the symbols of both, which must agree."""
+        """A new table with the symbols of both, which must agree.
+
+        >>> fsa.SymbolTable.from_str("yes 1").merge(fsa.SymbolTable.from_str("no 2")).symbols
+        ['<eps>', 'no', 'yes']
+        """
         merged = _from_pairs(self._id2sym)
         for label, symbol in other._id2sym.items():
             if merged.add(symbol, label) != label:

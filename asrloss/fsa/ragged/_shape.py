@@ -69,53 +69,101 @@ class RaggedShape:
 
     @property
     def dim0(self) -> int:
-        """The number of rows."""
+        """The number of rows.
+
+        >>> fsa.RaggedShape("[ [x x] [] [x] ]").dim0
+        3
+        """
         return len(self._splits[0]) - 1
 
     @property
     def num_axes(self) -> int:
-        """The depth of the nesting: at least 2."""
+        """The depth of the nesting: at least 2.
+
+        >>> fsa.RaggedShape("[ [[x] [x]] [[x]] ]").num_axes
+        3
+        """
         return len(self._splits) + 1
 
     @property
     def device(self) -> torch.device:
-        """Where `row_splits` and `row_ids` put their results."""
+        """Where `row_splits` and `row_ids` put their results.
+
+        >>> fsa.RaggedShape("[ [x x] [x] ]").device
+        device(type='cpu')
+        """
         return self._device
 
     def numel(self) -> int:
-        """The number of elements."""
+        """The number of elements.
+
+        >>> fsa.RaggedShape("[ [x x] [x] ]").numel()
+        3
+        """
         return int(self._splits[-1][-1])
 
     def tot_size(self, axis: int) -> int:
-        """The number of items on `axis`, over all the lists that hold them."""
+        """The number of items on `axis`, over all the lists that hold them.
+
+        >>> fsa.RaggedShape("[ [[x x] [x]] [[x]] ]").tot_size(1)
+        3
+        """
         return self.tot_sizes()[self._axis(axis, 0)]
 
     def tot_sizes(self) -> tuple[int, ...]:
-        """`tot_size` of every axis."""
+        """`tot_size` of every axis.
+
+        >>> fsa.RaggedShape("[ [[x x] [x]] [[x]] ]").tot_sizes()
+        (2, 3, 4)
+        """
         return (self.dim0, *(int(splits[-1]) for splits in self._splits))
 
     def max_size(self, axis: int) -> int:
-        """The length of the longest list of items on `axis`."""
+        """The length of the longest list of items on `axis`.
+
+        >>> fsa.RaggedShape("[ [x x] [x] ]").max_size(1)
+        2
+        """
         return int(np.diff(self._splits[self._axis(axis, 1) - 1]).max(initial=0))
 
     def row_splits(self, axis: int) -> torch.Tensor:
-        """int32: where each list of items on `axis` starts, and where the last one ends."""
+        """int32 (tot_size(axis - 1) + 1,): where each list of items on `axis` starts, and the end.
+
+        >>> fsa.RaggedShape("[ [x x] [] [x] ]").row_splits(1).tolist()
+        [0, 2, 2, 3]
+        """
         return self._tensor(self._splits[self._axis(axis, 1) - 1])
 
     def row_ids(self, axis: int) -> torch.Tensor:
-        """int32: for each item on `axis`, the list that holds it."""
+        """int32 (tot_size(axis),): for each item on `axis`, the list that holds it.
+
+        >>> fsa.RaggedShape("[ [x x] [] [x] ]").row_ids(1).tolist()
+        [0, 0, 2]
+        """
         return self._tensor(rows_of(self._splits[self._axis(axis, 1) - 1]))
 
     def to(self, device: Device) -> RaggedShape:
-        """The same shape on `device`."""
+        """The same shape on `device`.
+
+        >>> fsa.RaggedShape("[ [x x] [x] ]").to("cpu").device
+        device(type='cpu')
+        """
         return self._make(self._splits, torch.empty(0, device=device).device)
 
     def get_layer(self, layer: int) -> RaggedShape:
-        """The shape of axes `layer` and `layer + 1` alone."""
+        """The shape of axes `layer` and `layer + 1` alone.
+
+        >>> fsa.RaggedShape("[ [[x x] [x]] [[x]] ]").get_layer(0)
+        [ [ x x ] [ x ] ]
+        """
         return self._make([self._splits[self._axis(layer, 0, 1, "layer")]], self._device)
 
     def remove_axis(self, axis: int) -> RaggedShape:
-        """The shape without `axis`: the lists on it are joined within their parents."""
+        """The shape without `axis`: the lists on it are joined within their parents.
+
+        >>> fsa.RaggedShape("[ [[x x] [x]] [[x]] ]").remove_axis(1)
+        [ [ x x x ] [ x ] ]
+        """
         axis, splits = self._axis(axis, 0), list(self._splits)
         if self.num_axes == 2:
             raise ValueError("a ragged shape needs two axes, so neither can be removed")
@@ -125,7 +173,11 @@ class RaggedShape:
         return self._make(splits, self._device)
 
     def compose(self, other: RaggedShape) -> RaggedShape:
-        """The shape in which each element of this one is a row of `other`."""
+        """The shape in which each element of this one is a row of `other`.
+
+        >>> fsa.RaggedShape("[ [x x] ]").compose(fsa.RaggedShape("[ [x] [] ]"))
+        [ [ [ x ] [ ] ] ]
+        """
         if other.dim0 != self.numel():
             raise ValueError(f"other has {other.dim0} rows for {self.numel()} elements")
         return self._make(self._splits + other._splits, self._device)
@@ -137,6 +189,10 @@ class RaggedShape:
 
         On axis 0, -1 gives an empty row. On the others an item stays in its own list, so the
         lists must come in order.
+
+        >>> shape, old = fsa.RaggedShape("[ [x x] [x] ]").index(0, torch.tensor([1, -1, 0]))
+        >>> shape, old.tolist()
+        ([ [ x ] [ ] [ x x ] ], [2, 0, 1])
         """
         shape, elements = self._select(axis, self._positions(axis, indexes))
         return shape, self._tensor(elements) if need_value_indexes else None

@@ -31,7 +31,7 @@ class RaggedTensor:
     `"[ [1 2] [3] ]"`, or a tensor of two or more axes. Whole numbers are int32 by default, and
     others float32. `RaggedTensor(shape, value)` keeps the 1-D tensor `value` itself as `values`.
 
-    Reductions such as `sum` give one value for each innermost list.
+    Reductions such as `sum` give one value for each of the num_lists innermost lists.
 
     >>> rows = fsa.RaggedTensor([[1, 2], [], [3]])
     >>> rows.values.tolist(), rows.shape
@@ -82,47 +82,85 @@ class RaggedTensor:
 
     @property
     def values(self) -> torch.Tensor:
-        """All elements, in one axis. Writing into it changes this ragged tensor."""
+        """(numel,): all elements. Writing into it changes this ragged tensor.
+
+        >>> fsa.RaggedTensor([[1, 2], [3]]).values
+        tensor([1, 2, 3], dtype=torch.int32)
+        """
         return self._values
 
     @property
     def shape(self) -> RaggedShape:
-        """How `values` are grouped."""
+        """How `values` are grouped.
+
+        >>> fsa.RaggedTensor([[1, 2], [3]]).shape
+        [ [ x x ] [ x ] ]
+        """
         return self._shape
 
     @property
     def dim0(self) -> int:
-        """The number of rows."""
+        """The number of rows.
+
+        >>> fsa.RaggedTensor([[1, 2], [3]]).dim0
+        2
+        """
         return self._shape.dim0
 
     @property
     def num_axes(self) -> int:
-        """The depth of the nesting: at least 2."""
+        """The depth of the nesting: at least 2.
+
+        >>> fsa.RaggedTensor([[[1], [2]], [[3]]]).num_axes
+        3
+        """
         return self._shape.num_axes
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type of `values`."""
+        """The type of `values`.
+
+        >>> fsa.RaggedTensor([[1]]).dtype, fsa.RaggedTensor([[0.5]]).dtype
+        (torch.int32, torch.float32)
+        """
         return self._values.dtype
 
     @property
     def device(self) -> torch.device:
-        """Where `values` are."""
+        """Where `values` are.
+
+        >>> fsa.RaggedTensor([[1, 2], [3]]).device
+        device(type='cpu')
+        """
         return self._values.device
 
     @property
     def is_cuda(self) -> bool:
-        """Whether `values` are on a GPU."""
+        """Whether `values` are on a GPU.
+
+        >>> fsa.RaggedTensor([[1, 2], [3]]).is_cuda
+        False
+        """
         return self._values.is_cuda
 
     @property
     def grad(self) -> torch.Tensor | None:
-        """The gradient of `values`."""
+        """(numel,): the gradient of `values`, or None before a backward pass.
+
+        >>> rows = fsa.RaggedTensor([[1.0, 2.0], [3.0]]).requires_grad_()
+        >>> rows.max().sum().backward()
+        >>> rows.grad
+        tensor([0., 1., 1.])
+        """
         return self._values.grad
 
     @property
     def requires_grad(self) -> bool:
-        """Whether autograd records operations on `values`."""
+        """Whether autograd records operations on `values`.
+
+        >>> fsa.RaggedTensor([[1.0, 2.0], [3.0]]).requires_grad
+        False
+        """
         return self._values.requires_grad
 
     @requires_grad.setter
@@ -130,37 +168,67 @@ class RaggedTensor:
         self.requires_grad_(value)
 
     def requires_grad_(self, requires_grad: bool = True) -> RaggedTensor:
-        """Set `requires_grad`, and return this tensor."""
+        """Set `requires_grad`, and return this tensor.
+
+        >>> fsa.RaggedTensor([[1.0, 2.0], [3.0]]).requires_grad_().values
+        tensor([1., 2., 3.], requires_grad=True)
+        """
         self._values.requires_grad_(requires_grad)
         return self
 
     def numel(self) -> int:
-        """The number of elements."""
+        """The number of elements.
+
+        >>> fsa.RaggedTensor([[1, 2], [3]]).numel()
+        3
+        """
         return len(self._values)
 
     def tot_size(self, axis: int) -> int:
-        """The number of items on `axis`, over all the lists that hold them."""
+        """The number of items on `axis`, over all the lists that hold them.
+
+        >>> fsa.RaggedTensor([[[1, 2], [3]], [[4]]]).tot_size(1)
+        3
+        """
         return self._shape.tot_size(axis)
 
     def tolist(self) -> list[Any]:
-        """The elements as nested Python lists."""
+        """The elements as nested Python lists.
+
+        >>> fsa.RaggedTensor("[ [1 2] [] [3] ]").tolist()
+        [[1, 2], [], [3]]
+        """
         return self._shape._nest(self._values.tolist())
 
     def to(
         self, device: Device | torch.dtype | None = None, dtype: torch.dtype | None = None
     ) -> RaggedTensor:
-        """On another device or of another dtype; itself if nothing changes."""
+        """On another device or of another dtype; itself if nothing changes.
+
+        >>> fsa.RaggedTensor([[1, 2], [3]]).to(torch.float64)
+        RaggedTensor([[1.0, 2.0], [3.0]], dtype=torch.float64)
+        """
         if isinstance(device, torch.dtype):
             device, dtype = None, device
         values = self._values.to(device=device, dtype=dtype)
         return self if values is self._values else RaggedTensor(self._shape, values)
 
     def clone(self) -> RaggedTensor:
-        """A copy, whose gradients flow back to this tensor."""
+        """A copy, whose gradients flow back to this tensor.
+
+        >>> rows = fsa.RaggedTensor([[1, 2], [3]])
+        >>> rows.clone().values[0] = 9
+        >>> rows.tolist()
+        [[1, 2], [3]]
+        """
         return RaggedTensor(self._shape, self._values.clone())
 
     def detach(self) -> RaggedTensor:
-        """A tensor that shares `values`, but not their gradient."""
+        """A tensor that shares `values`, but not their gradient.
+
+        >>> fsa.RaggedTensor([[1.0, 2.0], [3.0]]).requires_grad_().detach().requires_grad
+        False
+        """
         return RaggedTensor(self._shape, self._values.detach())
 
     def index(self, indexes: Any, axis: int = 0, need_value_indexes: bool = False) -> Any:
@@ -168,6 +236,13 @@ class RaggedTensor:
 
         Ragged `indexes` choose rows and group them as they are grouped themselves; then the
         result alone is returned.
+
+        >>> rows = fsa.RaggedTensor([[1, 2], [3]])
+        >>> chosen, old = rows.index(torch.tensor([1, 0]), need_value_indexes=True)
+        >>> chosen.tolist(), old.tolist()
+        ([[3], [1, 2]], [2, 0, 1])
+        >>> rows.index(fsa.RaggedTensor([[1, 1], [0]])).tolist()
+        [[[3], [3]], [[1, 2]]]
         """
         if isinstance(indexes, RaggedTensor):
             chosen = self._rows(self._shape._positions(0, indexes.values))
@@ -181,7 +256,11 @@ class RaggedTensor:
         return RaggedTensor(shape, take(self._values, elements))
 
     def arange(self, axis: int, begin: int, end: int) -> RaggedTensor:
-        """Items `begin` to `end` of `axis`, as the rows of a tensor that shares these values."""
+        """Items `begin` to `end` of `axis`, as the rows of a tensor that shares these values.
+
+        >>> fsa.RaggedTensor([[1, 2], [3], [4]]).arange(0, 1, 3).tolist()
+        [[3], [4]]
+        """
         size = self.tot_size(self._shape._axis(axis, 0, 1))
         if not 0 <= begin <= end <= size:
             raise ValueError(f"{begin=} and {end=} must be in order, from 0 to {size}")
@@ -189,15 +268,27 @@ class RaggedTensor:
         return RaggedTensor(shape, self._values[elements])
 
     def remove_axis(self, axis: int) -> RaggedTensor:
-        """Without `axis`, which cannot be the last: its lists are joined within their parents."""
+        """Without `axis`, which cannot be the last: its lists are joined within their parents.
+
+        >>> fsa.RaggedTensor([[[1, 2], [3]], [[4]]]).remove_axis(1).tolist()
+        [[1, 2, 3], [4]]
+        """
         return RaggedTensor(self._shape.remove_axis(self._shape._axis(axis, 0, 1)), self._values)
 
     def remove_values_leq(self, cutoff: float) -> RaggedTensor:
-        """The same lists, with only the elements above `cutoff`."""
+        """The same lists, with only the elements above `cutoff`.
+
+        >>> fsa.RaggedTensor([[7, 0, -1], [0]]).remove_values_leq(0).tolist()
+        [[7], []]
+        """
         return self._without(self._values <= cutoff)
 
     def remove_values_eq(self, target: float) -> RaggedTensor:
-        """The same lists, without the elements that equal `target`."""
+        """The same lists, without the elements that equal `target`.
+
+        >>> fsa.RaggedTensor([[7, 0, -1], [0]]).remove_values_eq(0).tolist()
+        [[7, -1], []]
+        """
         return self._without(self._values == target)
 
     def _without(self, dropped: torch.Tensor) -> RaggedTensor:
@@ -210,7 +301,11 @@ class RaggedTensor:
         return self._shape._splits[-1]
 
     def sum(self, initial_value: float = 0) -> torch.Tensor:
-        """The sum of each innermost list and `initial_value`."""
+        """(num_lists,): the sum of each innermost list and `initial_value`.
+
+        >>> fsa.RaggedTensor([[1, 2], [], [4]]).sum().tolist()
+        [3, 0, 4]
+        """
         return self._sums(self._values) + initial_value
 
     def _sums(self, values: torch.Tensor) -> torch.Tensor:
@@ -221,15 +316,27 @@ class RaggedTensor:
         return take(per_list, rows_of(self._last))
 
     def max(self, initial_value: float | None = None) -> torch.Tensor:
-        """The largest of each innermost list and `initial_value`."""
+        """(num_lists,): the largest of each innermost list and `initial_value`.
+
+        >>> fsa.RaggedTensor([[1, 2], [], [4]]).max(initial_value=0).tolist()
+        [2, 0, 4]
+        """
         return take(self._values, *self._extreme("amax", initial_value))
 
     def min(self, initial_value: float | None = None) -> torch.Tensor:
-        """The smallest of each innermost list and `initial_value`."""
+        """(num_lists,): the smallest of each innermost list and `initial_value`.
+
+        >>> fsa.RaggedTensor([[1.0, 2.0], [], [4.0]]).min()
+        tensor([1., inf, 4.])
+        """
         return take(self._values, *self._extreme("amin", initial_value))
 
     def argmax(self, initial_value: float | None = None) -> torch.Tensor:
-        """Where in `values` each `max` last occurs; -1 if it is not in the list."""
+        """int32 (num_lists,): where in `values` each `max` last occurs; -1 if not in its list.
+
+        >>> fsa.RaggedTensor([[2, 1], [], [4, 4]]).argmax().tolist()
+        [0, -1, 3]
+        """
         return self._shape._tensor(self._extreme("amax", initial_value)[0])
 
     def _extreme(self, kind: str, initial: float | None) -> tuple[np.ndarray, float]:
@@ -246,7 +353,13 @@ class RaggedTensor:
         return positions.numpy(), initial
 
     def logsumexp(self, initial_value: float = -math.inf) -> torch.Tensor:
-        """The log-sum of each innermost list. Where it is -inf, its gradient is zero."""
+        """(num_lists,): log Σ exp(x) over each innermost list and `initial_value`.
+
+        Where it is -inf, its gradient is zero.
+
+        >>> fsa.RaggedTensor([[0.0, 0.0], [], [4.0]]).logsumexp()
+        tensor([0.6931,   -inf, 4.0000])
+        """
         peak, rest, void = self._log_sums(self._floats("logsumexp"))
         sums = (peak + rest).masked_fill(void, -math.inf)
         if initial_value == -math.inf:
@@ -254,9 +367,12 @@ class RaggedTensor:
         return sums.logaddexp(sums.new_tensor(initial_value))
 
     def normalize(self, use_log: bool) -> RaggedTensor:
-        """Each innermost list scaled to sum to one, or with `use_log` shifted to log-sum to 0.
+        """x / Σ x over each innermost list, or with `use_log` x - log Σ exp(x).
 
         A list with no mass stays as it is, and has no gradient.
+
+        >>> fsa.RaggedTensor([[1.0, 3.0], [5.0]]).normalize(use_log=False).tolist()
+        [[0.25, 0.75], [1.0]]
         """
         values = self._floats("normalize")
         if use_log:
@@ -283,14 +399,22 @@ class RaggedTensor:
         return self._values
 
     def add(self, value: torch.Tensor, alpha: float = 1) -> RaggedTensor:
-        """With `alpha * value[i]` added to each element of innermost list i."""
+        """With `alpha * value[i]` added to each element of list i. `value` is (num_lists,).
+
+        >>> fsa.RaggedTensor([[1, 2], [3]]).add(torch.tensor([10, 20]), alpha=2).tolist()
+        [[21, 22], [43]]
+        """
         count = len(self._last) - 1
         if not isinstance(value, torch.Tensor) or value.shape != (count,):
             raise ValueError(f"value must be a tensor of shape ({count},), not {describe(value)}")
         return RaggedTensor(self._shape, self._values + alpha * self._spread(value.to(self.device)))
 
     def pad(self, mode: str, padding_value: float) -> torch.Tensor:
-        """A matrix, padded with a "constant" or, in "replicate" mode, each row's last element."""
+        """(dim0, longest), padded with a "constant" or, to "replicate", each row's last element.
+
+        >>> fsa.RaggedTensor([[1, 2], [], [3]]).pad("replicate", padding_value=0).tolist()
+        [[1, 2], [0, 0], [3, 3]]
+        """
         replicate = choice("mode", mode, ("constant", "replicate")) == "replicate"
         if self.num_axes != 2:
             raise ValueError(f"pad needs two axes, not {self.num_axes}")
@@ -303,7 +427,12 @@ class RaggedTensor:
     def sort_(
         self, descending: bool = False, need_new2old_indexes: bool = False
     ) -> torch.Tensor | None:
-        """Sort each innermost list, stably; on request, return each element's old position."""
+        """Sort each innermost list, stably; on request, return each element's old position.
+
+        >>> rows = fsa.RaggedTensor([[2, 1], [5, 3, 4]])
+        >>> rows.sort_(need_new2old_indexes=True).tolist(), rows.tolist()
+        ([1, 0, 3, 4, 2], [[1, 2], [3, 4, 5]])
+        """
         order = self._values.detach().cpu().argsort(descending=descending, stable=True).numpy()
         order = order[np.argsort(rows_of(self._last)[order], kind="stable")]
         if self.requires_grad:
@@ -318,6 +447,11 @@ class RaggedTensor:
         """The first of each set of equal innermost lists that have the same parent.
 
         On request, also how often each occurred and which list it was.
+
+        >>> rows = fsa.RaggedTensor([[3], [1, 2], [3]])
+        >>> distinct, repeats, _ = rows.unique(need_num_repeats=True)
+        >>> distinct.tolist(), repeats.tolist()
+        ([[3], [1, 2]], [[2, 1]])
         """
         if self.num_axes > 3:
             raise ValueError(f"unique needs two or three axes, not {self.num_axes}")
@@ -385,7 +519,11 @@ class RaggedTensor:
         )
 
     def to_str_simple(self) -> str:
-        """The same as `str`."""
+        """The same as `str`.
+
+        >>> print(fsa.RaggedTensor([[1, 2], [3]]).to_str_simple())
+        RaggedTensor([[1, 2], [3]], dtype=torch.int32)
+        """
         return repr(self)
 
     def __repr__(self) -> str:
@@ -413,6 +551,8 @@ def index(
 ) -> RaggedTensor:
     """`indexes` with each element i replaced by `src[i]`, and -1 by `default_value` or 0.
 
+    `src` is 1-D, and the result has the shape of `indexes`.
+
     >>> fsa.ragged.index(torch.tensor([10, 20]), fsa.RaggedTensor([[1, 0], [-1]])).tolist()
     [[20, 10], [0]]
     """
@@ -424,7 +564,7 @@ def index(
 
 
 def index_and_sum(src: torch.Tensor, indexes: RaggedTensor) -> torch.Tensor:
-    """For each innermost list of `indexes`, the sum of the elements of `src` that it names.
+    """(num_lists,): Σ src[i] over the i of each innermost list of `indexes`. `src` is 1-D.
 
     >>> fsa.ragged.index_and_sum(torch.tensor([0.5, 2.0]), fsa.RaggedTensor([[1, 0], []]))
     tensor([2.5000, 0.0000])
