@@ -10,7 +10,7 @@ import torch
 from lhotse.cut import Cut
 from lhotse.dataset import SpecAugment
 from lhotse.utils import supervision_to_frames
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from asrloss._distributed import is_main, rank, world_size
@@ -74,7 +74,7 @@ def progress(cuts: Sequence[Cut], config: CorpusConfig, title: str) -> Iterator[
 
 
 @dataclass
-class Batches:
+class Batches(Dataset[Batch]):
     """Makes batches, in worker processes if there are any. `prepare` compiles their `targets`."""
 
     cuts: Sequence[Cut]

@@ -5,6 +5,7 @@ renamed into place, so it is never seen half made. It has a checksum, so a damag
 """
 
 import atexit
+import bisect
 import hashlib
 import itertools
 import json
@@ -53,7 +54,7 @@ class Cuts(Sequence[Cut]):
 
     def __init__(self, manifests: Sequence[Manifest]) -> None:
         indexes = [np.load(manifest.folder / INDEX) for manifest in manifests]
-        self.manifests, self._ends = manifests, np.cumsum([len(index) for index in indexes])
+        self.manifests, self._ends = manifests, list(itertools.accumulate(map(len, indexes)))
         rows = np.concatenate([np.empty(0, _ROW), *indexes])
         self._offsets, self.durations = rows["offset"], rows["duration"]
         self.num_utterances = int(rows["utterances"].sum())
@@ -63,7 +64,7 @@ class Cuts(Sequence[Cut]):
 
     def __getitem__(self, number: int) -> Cut:  # type: ignore[override]
         offset = self._offsets[number]
-        folder = self.manifests[self._ends.searchsorted(number % len(self), "right")].folder
+        folder = self.manifests[bisect.bisect(self._ends, number % len(self))].folder
         with reading_cache(folder / LINES), open(folder / LINES, "rb") as lines:
             lines.seek(offset)
             cut = deserialize_cut(json.loads(lines.readline()))

@@ -91,7 +91,7 @@ class Config(CorpusConfig, CriteriaConfig):
 
 def all_keys(section: type[Section] = Config, prefix: str = "") -> dict[str, FieldInfo]:
     """The declaration of every setting, by its dotted name."""
-    keys = {}
+    keys: dict[str, FieldInfo] = {}
     for name, field in section.model_fields.items():
         key, is_section = prefix + name, isinstance(field.default, Section)
         keys |= all_keys(type(field.default), f"{key}.") if is_section else {key: field}
@@ -108,7 +108,7 @@ def takes_text(key: str) -> bool:
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Each value of a dumped config by its dotted key. One such as `mix.weights` stays whole."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         key = f"{prefix}{name}"
         is_section = isinstance(value, Mapping) and key not in all_keys()
