@@ -99,9 +99,9 @@ class Fsa(Storage):
         [7, -1]
         """
         tables = {"labels_sym": labels_sym, "aux_labels_sym": aux_labels_sym}
-        columns = acceptor, num_aux_labels, aux_label_names, ragged_label_names
-        *arrays, attributes = _read.read(s, *columns, openfst, tables, encoding)
-        fsa = Fsa._from_arrays(*arrays)
+        fields = acceptor, num_aux_labels, aux_label_names, ragged_label_names
+        arcs, num_states, scores, attributes = _read.read(s, *fields, openfst, tables, encoding)
+        fsa = Fsa._from_arrays(arcs, num_states, scores)
         for name, value in attributes.items():
             setattr(fsa, name, value)
         return fsa
@@ -130,9 +130,9 @@ class Fsa(Storage):
         1 2 -1 -0.25
         2
         """
-        columns = acceptor, num_aux_labels, aux_label_names, ragged_label_names
-        tables = {"labels_sym": labels_sym, "aux_labels_sym": aux_labels_sym}
-        return Fsa.from_str(s, *columns, openfst=True, encoding=encoding, **tables)
+        fields = acceptor, num_aux_labels, aux_label_names, ragged_label_names
+        tables: dict[str, Any] = {"labels_sym": labels_sym, "aux_labels_sym": aux_labels_sym}
+        return Fsa.from_str(s, *fields, openfst=True, encoding=encoding, **tables)
 
     @staticmethod
     def from_dict(dict_in: Mapping[str, Any]) -> Fsa:

@@ -112,8 +112,9 @@ def _graph(
     """The graph of the engine's arrays; by default on the device of the labels `given`."""
     if device is None:
         device = given.device if isinstance(given, torch.Tensor | RaggedTensor) else "cpu"
-    scores = torch.zeros(len(output[0]), dtype=torch.float32, device=device)
-    fsa = Fsa._build(*output[:3], scores, is_vector)
+    arcs, arc_splits, num_states, *_ = output
+    scores = torch.zeros(len(arcs), dtype=torch.float32, device=device)
+    fsa = Fsa._build(arcs, arc_splits, num_states, scores, is_vector)
     if aux_labels is not None:
         fsa.aux_labels = torch.from_numpy(aux_labels)
     return fsa
