@@ -15,22 +15,15 @@ import torch
 from asrloss import Hypothesis
 from asrloss._distributed import of_all_ranks
 from asrloss.data._batches import Batch
+from asrloss.data.corpora._audio import Origin
 from asrloss.decoding._error_rate import Errors, count_errors, interval, is_same, pair_up
-from asrloss.decoding._result import Result
-from asrloss.evaluation._formats import (
-    Place,
-    Timed,
-    as_field,
-    as_file_name,
-    as_json,
-    ctm_lines,
-    write_lines,
-)
+from asrloss.evaluation import _formats as formats
+from asrloss.evaluation._formats import Place, Timed, as_field, as_json, write_lines
 from asrloss.evaluation._search import Search, reference_words
 from asrloss.evaluation._system import own_frames
 from asrloss.lm._ngram import perplexity
 from asrloss.training import _run_folder as files
-from asrloss.training._metrics import token_result, token_summary
+from asrloss.training._metrics import Tally, tally_tokens, total
 
 NBEST_VERSION = 1
 _KINDS = ("substitutions", "insertions", "deletions")
@@ -61,7 +54,7 @@ class _Utterance:
     """`found` counts its hypotheses, and `words` are the chosen one's. `errors` are by unit."""
 
     id: str
-    place: Place
+    origin: Origin
     found: int
     words: list[Timed]
     nbest: list[dict[str, Any]]
@@ -91,11 +84,11 @@ class Transcription:
         dump: zipfile.ZipFile | None = None,
     ) -> None:
         self._search, self._options, self._scored = search, options, scored
-        self._tokens: list[Result] = []
+        self._tally = Tally()
         ours = [each for batch in batches for each in self._transcribe(batch, dump)]
         # By id, since the order of batches depends on their size and on the number of ranks.
         self.utterances = sorted(chain(*of_all_ranks(ours)), key=lambda each: each.id)
-        self.token_figures = token_summary(Result.join(self._tokens).gather())
+        self.token_figures = total([self._tally]).figures()
 
     @torch.no_grad()
     def _transcribe(self, batch: Batch, dump: zipfile.ZipFile | None) -> Iterator[_Utterance]:
@@ -107,18 +100,19 @@ class Transcription:
         if self._scored:
             # A transcript that the lexicon cannot spell has no objective and no reference tokens.
             spelled, its_segments, unspelled = system.spellable(batch, segments)
-            self._tokens.append(token_result(system.first, spelled, scores, its_segments))
-            token_errors = iter(self._tokens[-1].outputs["tokens"])
+            tally, errors = tally_tokens(system.first, spelled, scores, its_segments)
+            self._tally += tally
+            token_errors = iter(errors)
         for key, text, place, found, own in zip(
             rows["id"], rows["text"], places, lists, searched, strict=True
         ):
             words = place.timed(found[: options.rank][-1].word_spans if found else [])
             nbest = [_entry(each, place) for each in found[: options.nbest or 0]]
-            each = _Utterance(key, place, len(found), words, nbest)
+            each = _Utterance(key, place.origin, len(found), words, nbest)
             if options.frames:
                 each.frames = [system.classes[best] for best in own.argmax(-1).tolist()]
             if dump is not None:
-                with dump.open(f"{as_file_name(key)}.npy", "w", force_zip64=True) as file:
+                with dump.open(f"{formats.as_file_name(key)}.npy", "w", force_zip64=True) as file:
                     np.lib.format.write_array(file, own.log_softmax(-1).cpu().numpy())
             if self._scored:
                 each.reference, each.is_spelled = reference_words(text), key not in unspelled
@@ -143,9 +137,9 @@ class Transcription:
         figures: dict[str, Any] = {}
         for unit, (rate, _) in _UNITS.items():
             errors = [each.errors[unit] for each in utterances]
-            total = sum(errors, Errors())
+            whole = sum(errors, Errors())
             bounds = interval([each.total for each in errors], [each.length for each in errors])
-            figures |= {rate: total.percent, f"{rate}_interval": [*bounds], **_counts(unit, total)}
+            figures |= {rate: whole.percent, f"{rate}_interval": [*bounds], **_counts(unit, whole)}
         value, unknown = math.inf, None
         if search.lm is not None:
             value, unknown = perplexity(search.lm, (" ".join(u.reference) for u in utterances))
@@ -166,7 +160,8 @@ class Transcription:
         write_lines(folder / files.HYPOTHESES, self.lines("hypothesis"))
         if self._options.frames:
             write_lines(folder / "frames.txt", self.lines("frames"))
-        write_lines(folder / files.TIMES, ctm_lines((u.place.origin, u.words) for u in utterances))
+        times = formats.ctm_lines((each.origin, each.words) for each in utterances)
+        write_lines(folder / files.TIMES, times)
         if self._options.nbest is not None:
             entries = (
                 as_json(NBEST_VERSION, {"id": each.id, "rank": rank, **entry})

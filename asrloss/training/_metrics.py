@@ -1,72 +1,81 @@
 """The objective and the token errors of a pass over some data."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 
-from asrloss import Segments, Stats, Status
+from asrloss import Segments, Stats, Status, Totals
+from asrloss._distributed import of_all_ranks
 from asrloss.data._batches import Batch
 from asrloss.decoding._error_rate import Errors, token_errors
-from asrloss.decoding._result import Result
 from asrloss.training._recogniser import Recogniser
 
 
-def loss_result(ids: Sequence[str], stats: Stats) -> Result:
-    """The criterion's stats, with the name of each dropped utterance."""
-    dropped = []
+@dataclass(frozen=True)
+class Tally:
+    """Adding tallies gives what one batch of all their utterances would have given.
+
+    Attributes:
+        totals: the criterion's.
+        dropped_ids: why each utterance with no path has none.
+        errors: of the decoded tokens, where there are any.
+    """
+
+    totals: Totals = field(default_factory=Totals)
+    dropped_ids: dict[str, str] = field(default_factory=dict)
+    errors: Errors = field(default_factory=Errors)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        dropped_ids = self.dropped_ids | other.dropped_ids
+        return Tally(self.totals + other.totals, dropped_ids, self.errors + other.errors)
+
+    def losses(self) -> dict[str, Any]:
+        """The fields that metrics and results give for training."""
+        counts = {name: count for name, count in asdict(self.totals).items() if name != "loss"}
+        dropped_ids = dict(sorted(self.dropped_ids.items()))
+        return {"objective": self.totals.per_frame, **counts, "dropped_ids": dropped_ids}
+
+    def figures(self) -> dict[str, Any]:
+        """Those for dev and test, which have token errors too."""
+        errors = self.errors
+        rate = {"ter": errors.percent, "token_errors": errors.total, "tokens": errors.length}
+        return rate | self.losses()
+
+
+def total(tallies: Iterable[Tally]) -> Tally:
+    """Of all ranks' tallies. Every rank must call it."""
+    return sum(of_all_ranks(sum(tallies, Tally())), Tally())
+
+
+def tally_losses(ids: Sequence[str], stats: Stats) -> Tally:
+    dropped_ids = {}
     for key, status in zip(ids, stats.status, strict=True):
         if status is Status.NAN:
             raise FloatingPointError(
                 f"the loss of utterance {key} is NaN; if training diverged, lower optimizer.lr"
             )
         if status is not Status.OK:
-            dropped.append((key, status.name.lower()))
-    counts = asdict(stats.totals)
-    del counts["loss"]
-    return Result(
-        size=counts.pop("frames"),
-        losses={"objective": stats.totals.per_frame},
-        summaries={**counts, "dropped_ids": dropped},
-    )
+            dropped_ids[key] = status.name.lower()
+    return Tally(stats.totals, dropped_ids)
 
 
-def loss_summary(result: Result) -> dict[str, Any]:
-    """The fields that metrics and results give for joined `loss_result`s."""
-    counts = result.summaries
-    return {
-        "objective": result.losses.get("objective", 0.0),
-        "frames": result.size,
-        **{name: counts.get(name, 0) for name in ("utterances", "dropped")},
-        "dropped_ids": dict(sorted(counts.get("dropped_ids", []))),
-        **{name: counts.get(name, 0) for name in ("oov", "clipped", "fallbacks")},
-    }
-
-
-def token_result(
+def tally_tokens(
     recogniser: Recogniser, batch: Batch, scores: torch.Tensor, segments: Segments
-) -> Result:
-    """Every utterance is decoded: one that the objective drops still counts in the error rate."""
+) -> tuple[Tally, list[Errors]]:
+    """With each utterance's token errors. One that the objective drops still counts in them."""
     criterion, lexicon = recogniser.objective.criterion, recogniser.lexicon
-    texts, errors = batch["supervisions"]["text"], []
-    for text, heard in zip(texts, criterion.decode(scores, segments), strict=True):
+    rows, errors = batch["supervisions"], []
+    for text, heard in zip(rows["text"], criterion.decode(scores, segments), strict=True):
         pronunciations = [[ids for ids, _ in word] for word in lexicon._spell(text)[0]]
         errors.append(token_errors(pronunciations, heard, lexicon._silence_id))
-    stats = criterion(scores, texts, segments, return_stats=True)[1]
-    return loss_result(batch["supervisions"]["id"], stats) + Result(outputs={"tokens": errors})
-
-
-def token_summary(result: Result) -> dict[str, Any]:
-    """The same as `loss_summary`, with the token errors, for joined `token_result`s."""
-    errors = sum(result.outputs.get("tokens", []), Errors())
-    rate = {"ter": errors.percent, "token_errors": errors.total, "tokens": errors.length}
-    return rate | loss_summary(result)
+    stats = criterion(scores, rows["text"], segments, return_stats=True)[1]
+    return tally_losses(rows["id"], stats) + Tally(errors=sum(errors, Errors())), errors
 
 
 @torch.no_grad()
 def evaluate(recogniser: Recogniser, batches: Iterable[Batch]) -> dict[str, Any]:
     """The figures of all ranks' batches together. Every rank must call it."""
     recogniser.eval()
-    results = (token_result(recogniser, batch, *recogniser(batch)) for batch in batches)
-    return token_summary(Result.join(results).gather())
+    return total(tally_tokens(recogniser, each, *recogniser(each))[0] for each in batches).figures()

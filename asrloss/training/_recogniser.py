@@ -100,20 +100,19 @@ class Recogniser(nn.Module):
             "step": self.step,
             "lexicon": plain_state(self.lexicon),
             "lm": plain_state(self.lm) if isinstance(self.lm, Fsa) else None,
+            "ngram": plain_state(self.lm) if isinstance(self.lm, NGram) else None,
             "model": self.model.state_dict(),
             "criterion": self.objective.criterion.state_dict(),
             "added": self.objective.added.state_dict(),
             "training": training,
         }
-        if isinstance(self.lm, NGram):
-            checkpoint["ngram"] = plain_state(self.lm)
         save_stored(path, CHECKPOINT_VERSION, checkpoint)
 
     def load_weights(self, checkpoint: Mapping[str, Any]) -> None:
         try:
             self.model.load_state_dict(checkpoint["model"])
             self.objective.criterion.load_state_dict(checkpoint["criterion"])
-            self.objective.added.load_state_dict(checkpoint.get("added", {}))
+            self.objective.added.load_state_dict(checkpoint["added"])
         except RuntimeError as error:
             cause = str(error).splitlines()[-1].strip()
             raise ValueError(f"the checkpoint does not fit the settings: {cause}") from None
@@ -146,9 +145,8 @@ class Recogniser(nn.Module):
                     f"{path} needs the class {setting.partition('=')[2]}, and importing it runs "
                     f"its code; to allow that, add {setting} to the command"
                 )
-        lm = checkpoint["lm"] and restore(Fsa, checkpoint["lm"])
-        if "ngram" in checkpoint:
-            lm = restore(NGram, checkpoint["ngram"])
+        graph, ngram = checkpoint["lm"], checkpoint["ngram"]
+        lm = restore(Fsa, graph) if graph else ngram and restore(NGram, ngram)
         recogniser = cls(config, restore(Lexicon, checkpoint["lexicon"]), lm)
         recogniser.load_weights(checkpoint)
         return recogniser.to(choose_device(config.device)).eval()

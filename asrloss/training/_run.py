@@ -120,7 +120,7 @@ def _resume(
     recogniser: Recogniser, checkpoint: dict[str, Any], digests: dict[str, str]
 ) -> dict[str, Any]:
     """Load a checkpoint's weights, unless it was trained on anything else. Gives the rest of it."""
-    config, state = recogniser.config, checkpoint.get("training") or {}
+    config, state = recogniser.config, checkpoint["training"]
     # The checkpoint's config and not the folder's, which may have been edited.
     files.check_same(make_config(checkpoint["config"], []), config)
     # For a checkpoint without digests, the trainer still compares the durations.

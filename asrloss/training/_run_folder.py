@@ -101,7 +101,7 @@ def check_out(config: Config) -> dict[str, Any] | None:
             )
         check_same(load_config(out / CONFIG), config)
         if (out / RESULTS).exists():
-            return _record((out / RESULTS).read_bytes(), str(out / RESULTS), "test")
+            return read_record((out / RESULTS).read_bytes(), str(out / RESULTS), "test")
     paths = [out / name for name, earlier in _WRITTEN_AFTER.items() if not (out / earlier).exists()]
     kept = range(1, config.epochs + 1)[::-1][: config.checkpoint.keep]
     paths += [epoch_checkpoint(out, epoch) for epoch in kept if not _has_saved(out, epoch)]
@@ -116,19 +116,19 @@ def _has_saved(folder: Path, epoch: int) -> bool:
     """Whether the file of that epoch is one that the folder's run saved, and no copy of another."""
     with suppress(OSError, ValueError):
         saved = read_checkpoint(epoch_checkpoint(folder, epoch))
-        is_own = saved["epoch"] == epoch and not saved.get("training")
-        return is_own and (folder / METRICS).exists()
+        return saved["epoch"] == epoch and not saved["training"] and (folder / METRICS).exists()
     return False
 
 
-def _record(text: bytes, source: str, key: str) -> dict[str, Any]:
-    """The JSON object that a run wrote, known by one of its keys."""
+def read_record(text: bytes, source: str, *keys: str) -> dict[str, Any]:
+    """The JSON object that a run wrote, known by some of its keys."""
+    refusal = f"{source} is damaged, or no run wrote it"
     try:
         record = json.loads(text)
-    except ValueError:
-        record = None
-    if not (isinstance(record, dict) and {"version", key} <= record.keys()):
-        raise ValueError(f"{source} is damaged, or no run wrote it")
+    except ValueError as error:
+        raise ValueError(f"{refusal}: it is not JSON ({error})") from None
+    if not (isinstance(record, dict) and {"version", *keys} <= record.keys()):
+        raise ValueError(refusal)
     check_format(f"record ({source})", record, FIGURES_VERSION)
     return record
 
@@ -186,7 +186,7 @@ def rewind_metrics(folder: Path, epochs: int) -> dict[str, Any]:
     # A kill or a crash may have left the last line unfinished, or as zeros.
     if lines[epochs:] and _METRICS_START.startswith(lines[-1].strip(b"\0")[: len(_METRICS_START)]):
         lines.pop()
-    records = [_record(line, f"{path}, line {n}", "epoch") for n, line in enumerate(lines, 1)]
+    records = [read_record(s, f"{path}, line {n}", "epoch") for n, s in enumerate(lines, 1)]
     if len(lines) < epochs:
         raise ValueError(f"{path} has {len(lines)} lines, but the checkpoint is of epoch {epochs}")
     if path.exists():

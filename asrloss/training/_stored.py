@@ -15,8 +15,7 @@ from asrloss._files import atomic_write
 
 Kept = TypeVar("Kept", bound=Fsa | Lexicon | NGram)
 
-# A checkpoint of version 1 never has `ngram`.
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 _ZIP = b"PK\x03\x04"
 
 
@@ -48,8 +47,17 @@ def load_stored(path: Path, what: str, newest: int, keys: Sequence[str]) -> dict
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
+    """A checkpoint of any version, in the form of the present one."""
     keys = "config", "epoch", "step", "lexicon", "lm", "model", "criterion"
-    return load_stored(path, "checkpoint", CHECKPOINT_VERSION, keys)
+    stored = load_stored(path, "checkpoint", CHECKPOINT_VERSION, keys)
+    checkpoint = {"ngram": None, "added": {}, **stored, "training": stored.get("training") or {}}
+    # Up to version 2, an unfinished epoch's loss was a mean over `size` frames.
+    if old := checkpoint["training"].get("epoch", {}).pop("result", None):
+        dropped_ids = dict(old["summaries"].pop("dropped_ids", []))
+        loss = old["losses"].get("objective", 0.0) * old["size"]
+        totals = {"loss": loss, "frames": old["size"], **old["summaries"]}
+        checkpoint["training"]["epoch"]["tally"] = {"totals": totals, "dropped_ids": dropped_ids}
+    return checkpoint
 
 
 def plain_state(value: Fsa | Lexicon | NGram) -> dict[str, Any]:

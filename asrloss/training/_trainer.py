@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from asrloss import Stats
+from asrloss import Stats, Totals
 from asrloss._distributed import is_main, rank, shared, world_size
 from asrloss.data._batches import Batch, Batches, Job, plan_batches, reseed
 from asrloss.data._cache import Cuts
-from asrloss.decoding._result import Result
-from asrloss.training._metrics import loss_result, loss_summary
+from asrloss.training._metrics import Tally, tally_losses, total
 from asrloss.training._recogniser import Recogniser
 from asrloss.training._tensorboard import Board
 from asrloss.training._update import Updater
@@ -30,7 +29,7 @@ class _SoFar:
     """What is done of the present epoch, on all ranks."""
 
     batches: int = 0
-    result: Result = field(default_factory=Result)
+    tally: Tally = field(default_factory=Tally)
     seconds: float = 0.0
     loss_seconds: float = 0.0
 
@@ -118,26 +117,26 @@ class Trainer:
     def _tally(self) -> float:
         """Read and log the stats of all ranks' latest steps. Gives the epoch's objective."""
         unread, self._unread = self._unread, []
-        latest = Result.join(itertools.starmap(loss_result, unread)).gather()
+        latest = total(itertools.starmap(tally_losses, unread))
         so_far, updater = self._so_far, self.updater
-        so_far.result += latest
+        so_far.tally += latest
         so_far.loss_seconds += updater.loss_time.take()
         start, self._clock = self._clock, time.perf_counter()
         so_far.seconds += self._clock - start
         scalars = {
-            "objective": latest.losses["objective"],
-            "dropped": latest.summaries["dropped"],
+            "objective": latest.totals.per_frame,
+            "dropped": latest.totals.dropped,
             "lr": updater.optimizer.param_groups[0]["lr"],
             "gradient_norm": float(updater.gradient_norm),
         }
         if updater.scaler.is_enabled():
             scalars["loss_scale"] = updater.scaler.get_scale()
         self.board.add_scalars("step", scalars, self.recogniser.step)
-        return so_far.result.losses["objective"]
+        return so_far.tally.totals.per_frame
 
     def _end_epoch(self) -> dict[str, Any]:
         recogniser, so_far = self.recogniser, self._so_far
-        summary = loss_summary(so_far.result)
+        summary = so_far.tally.losses()
         if summary["dropped"] == summary["utterances"]:
             key, status = next(iter(summary["dropped_ids"].items()))
             raise ValueError(
@@ -180,6 +179,8 @@ class Trainer:
                 "the training data or the tokens have changed since the run was stopped, so it "
                 "cannot be resumed"
             )
-        self._so_far = _SoFar(**{**state["epoch"], "result": Result(**state["epoch"]["result"])})
+        sums = state["epoch"]["tally"]
+        tally = Tally(Totals(**sums["totals"]), sums["dropped_ids"])
+        self._so_far = _SoFar(**{**state["epoch"], "tally": tally})
         self.updater.optimizer.load_state_dict(state["optimizer"])
         self.updater.scaler.load_state_dict(state["scaler"])

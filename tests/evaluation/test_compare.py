@@ -19,6 +19,7 @@ from asrloss.evaluation.comparing._ranking import paired_p_value
 
 STORED = SAMPLES / "stored"
 PLOT = _curves._plot
+NOT_JSON = "is damaged, or no run wrote it: it is not JSON"
 
 
 @pytest.fixture(autouse=True)
@@ -233,10 +234,10 @@ def test_finding_and_naming_runs():
 @pytest.mark.parametrize(
     ("file", "text", "message"),
     [
-        ("metrics.jsonl", '{"vers\n{}\n', "metrics.jsonl, line 1 is not JSON"),
+        ("metrics.jsonl", '{"vers\n{}\n', f"metrics.jsonl, line 1 {NOT_JSON}"),
         ("metrics.jsonl", '{"version": 1}', "metrics.jsonl, line 1: epoch: Field required"),
         ("results.json", '{"version": 3}', "results.json) was saved in format 3"),
-        ("test/utterances.jsonl", '{"vers', "utterances.jsonl, line 1 is not JSON"),
+        ("test/utterances.jsonl", '{"vers', f"utterances.jsonl, line 1 {NOT_JSON}"),
         ("config.yaml", "a: [", "config.yaml is not YAML"),
         ("config.yaml", "- a", "a config is a mapping"),
     ],

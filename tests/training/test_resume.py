@@ -229,16 +229,38 @@ def test_init_takes_the_weights_of_another_run():
     assert "holds no checkpoint" in refusal("init=corpus")
 
 
-def test_a_stored_checkpoint_and_index_resume():
+@pytest.mark.parametrize("name", ["last-1.pt", "last-3.pt"])
+def test_a_stored_checkpoint_and_index_resume(name):
     stored = SAMPLES / "stored"
-    recogniser = Recogniser.load(stored / "last-1.pt")
+    recogniser = Recogniser.load(stored / name)
     for sample in ("cache-1", "index-1"):
         shutil.copytree(stored / sample, "entry", dirs_exist_ok=True)
     cuts = Cuts([Manifest(Path("entry"), {})])
     trainer = Trainer(recogniser, cuts, Board(None))
-    trainer.load_state_dict(read_checkpoint(stored / "last-1.pt")["training"])
+    trainer.load_state_dict(read_checkpoint(stored / name)["training"])
     objectives = [trainer.run_epoch(save=lambda: None)["objective"] for _ in range(3)]
     assert objectives == pytest.approx([0.872782, 0.749006, 0.708942], rel=1e-4)
+
+
+def test_an_earlier_version_keeps_the_counts_of_its_unfinished_epoch():
+    checkpoint = torch.load(SAMPLES / "stored/last-1.pt", weights_only=True)
+    counts = {"utterances": 3, "dropped": 1, "oov": 4, "clipped": 5, "fallbacks": 6}
+    summaries = {**counts, "dropped_ids": [("b", "too_short")]}
+    checkpoint["training"]["epoch"]["result"] |= {"size": 20, "summaries": summaries}
+    torch.save(checkpoint, "last.pt")
+    assert read_checkpoint(Path("last.pt"))["training"]["epoch"]["tally"] == {
+        "totals": {"loss": pytest.approx(20 * 0.8727822), "frames": 20, **counts},
+        "dropped_ids": {"b": "too_short"},
+    }
+
+
+def test_a_run_resumed_within_an_epoch_still_names_what_it_dropped(monkeypatch):
+    add_words("1-1-0000", "MACHINE " * 40)
+    _, expected = train("epochs=1", out="unbroken")
+    interrupt(monkeypatch, _run_folder, "append_metrics", "epochs=1", "checkpoint.every=1")
+    _, lines = train("epochs=1", "resume=true")
+    assert timeless(lines) == timeless(expected)
+    assert lines[0]["dropped_ids"] == {"1-1-0000": "too_short"}
 
 
 class MakesAFolder:

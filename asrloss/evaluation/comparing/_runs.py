@@ -9,7 +9,6 @@ from typing import Any, Literal, TypeVar
 import yaml
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
-from asrloss._arguments import check_format
 from asrloss._text import normalize
 from asrloss.training import _run_folder as files
 from asrloss.training._config import Config, flatten
@@ -157,12 +156,7 @@ def _read_lines(kind: type[Record], path: Path, growing: bool) -> Iterator[Recor
 
 def _parse(kind: type[Record], text: bytes, source: str) -> Record:
     try:
-        record = json.loads(text)
-    except ValueError as error:
-        raise ValueError(f"{source} is not JSON: {error}") from None
-    check_format(f"record ({source})", record, files.FIGURES_VERSION)
-    try:
-        return kind.model_validate(record)
+        return kind.model_validate(files.read_record(text, source))
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"{source}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
