@@ -2,23 +2,28 @@
 
 import copy
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
+from torch.testing import assert_close
 
 from asrloss import Segments, Stats, Status
 
-TARGETS, LENGTHS = [[1, 2], [3, 3, 1, 2], [4]], [11, 14, 8]
+TARGETS, LENGTHS = [[1, 2], [3, 3, 1, 2], [4]], [11, 17, 8]
 
 
 class Call(NamedTuple):
     loss: Tensor
     gradient: Tensor
     stats: Stats
+
+
+def randn(shape: Sequence[int], seed: int = 0) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def _call(criterion: Any, scores: Tensor, *arguments: Any, form: Any = None) -> Call:
@@ -30,21 +35,18 @@ def _call(criterion: Any, scores: Tensor, *arguments: Any, form: Any = None) -> 
 
 
 def _require(what: str, found: Any, wanted: Any, tolerance: float = 1e-9) -> None:
-    torch.testing.assert_close(
-        found, wanted, rtol=tolerance, atol=tolerance, check_device=False, msg=what
-    )
+    assert_close(found, wanted, rtol=tolerance, atol=tolerance, check_device=False, msg=what)
 
 
 class Contract:
-    """Each method compares calls with `plain`, a call on three utterances in float64."""
+    """Each public method is a guarantee. It compares calls with `plain`, which is in float64."""
 
     def __init__(self, make: Callable[..., Any], device: torch.device) -> None:
         # In evaluation mode, where no call moves a prior or a schedule.
         self.make = lambda **options: make(**options).to(device, torch.float64).eval()
         self.criterion = self.make()
         shape = max(LENGTHS), len(LENGTHS), self.criterion.num_outputs
-        generator = torch.Generator().manual_seed(0)
-        self.scores = torch.randn(shape, generator=generator).to(device, torch.float64)
+        self.scores = randn(shape).to(device, torch.float64)
         self.plain = _call(self.criterion, self.scores)
         if self.plain.loss.shape != (len(LENGTHS),) or not self.plain.loss.isfinite().all():
             raise AssertionError(f'with reduction="none", the loss is {self.plain.loss.tolist()}')
@@ -80,14 +82,15 @@ class Contract:
             "preparing the targets": (self.criterion.prepare(TARGETS), LENGTHS),
             "Segments": (TARGETS, Segments([0, 1, 2], [0, 0, 0], LENGTHS)),
         }
+        if getattr(self.criterion, "lexicon", None) is not None:
+            forms["text"] = [" ".join(f"w{k}" for k in target) for target in TARGETS], LENGTHS
         for name, arguments in forms.items():
             self._require_plain(name, _call(self.criterion, self.scores, *arguments))
         pack = partial(pack_padded_sequence, lengths=LENGTHS, enforce_sorted=False)
         self._require_plain("packing", _call(self.criterion, self.scores, TARGETS, form=pack))
         swap = partial(torch.transpose, dim0=0, dim1=1)
-        self._require_plain(
-            "batch_first", _call(self.make(batch_first=True), self.scores, form=swap)
-        )
+        swapped = _call(self.make(batch_first=True), self.scores, form=swap)
+        self._require_plain("batch_first", swapped)
 
     def half_precision(self) -> None:
         criterion, scores = self.make().float(), self.scores.bfloat16()
@@ -147,15 +150,4 @@ class Contract:
         return found
 
 
-GUARANTEES = {
-    "reductions": Contract.reductions,
-    "padding": Contract.padding,
-    "batch independence": Contract.batch_independence,
-    "forms of input": Contract.forms_of_input,
-    "half precision": Contract.half_precision,
-    "no path": Contract.no_path,
-    "NaN": Contract.nan,
-    "repeatability": Contract.repeatability,
-    "pickling": Contract.pickling,
-    "stats": Contract.stats,
-}
+GUARANTEES = [name for name in vars(Contract) if not name.startswith("_")]

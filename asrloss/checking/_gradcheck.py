@@ -1,9 +1,10 @@
 """Compares a criterion's backward pass with central differences, in float64."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+from contextlib import ExitStack, nullcontext, suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,20 +12,14 @@ from torch import Tensor, nn
 from torch.autograd.gradcheck import GradcheckError
 from torch.nn.utils.rnn import PackedSequence
 
+from asrloss._arguments import describe, limit, scale
 from asrloss.checking._inputs import make_up_inputs
 
 # Not 1, so that a backward which ignores its upstream gradient, or its sign, is caught.
 _UPSTREAM = -1.5
 
-
-class _Comparison(NamedTuple):
-    """One derivative; `excess` is its error in units of the tolerance."""
-
-    excess: float
-    loss_index: int
-    where: str
-    backward: float
-    differences: float
+Loss = Callable[[], Tensor]
+Leaves = dict[str, Tensor]  # By name.
 
 
 def gradcheck(
@@ -80,49 +75,35 @@ def gradcheck(
         >>> asrloss.gradcheck(torch.nn.CTCLoss(), scores, *arguments, raise_exception=False)
         False
     """
-    _check_settings(criterion, eps, atol, rtol, max_entries)
+    if not callable(criterion) or isinstance(criterion, type):
+        raise TypeError(f"criterion must be a module instance or a function, got {criterion!r}")
+    eps, atol, rtol = scale("eps", eps), scale("atol", atol), scale("rtol", rtol)
+    if not (eps and atol):
+        raise ValueError(f"eps and atol must be above 0, not {eps} and {atol}")
+    max_entries = limit("max_entries", max_entries, default=sys.maxsize)
     leaves = {f"parameters[{k}]": leaf for k, leaf in enumerate(parameters)}
-    for name, leaf in leaves.items():
-        if not (isinstance(leaf, Tensor) and leaf.is_leaf and leaf.requires_grad):
-            raise TypeError(f"{name} must be a leaf tensor that requires grad, got {leaf!r}")
 
     with ExitStack() as stack:
         if isinstance(criterion, nn.Module):
             criterion, leaves = _float64_copy(criterion, leaves)
             for module in criterion.modules():
-                hold = getattr(module, "_held_fixed", None)
-                if hold is not None:
-                    stack.enter_context(hold())
+                stack.enter_context(getattr(module, "_held_fixed", nullcontext)())
         for name, leaf in leaves.items():
-            if leaf.dtype != torch.float64:
-                raise TypeError(f"{name} must be float64, got {leaf.dtype}")
-        data, loss = _bind(criterion, scores, targets, input_lengths, target_lengths)
-        try:
-            _compare(loss, {"scores": data, **leaves}, eps, atol, rtol, max_entries)
-        except GradcheckError:
-            if raise_exception:
-                raise
-            return False
-    return True
+            is_float64 = isinstance(leaf, Tensor) and leaf.dtype == torch.float64
+            if not (is_float64 and leaf.is_leaf and leaf.requires_grad):
+                raise TypeError(f"{name} must be a float64 leaf that requires grad, got {leaf!r}")
+        arguments: tuple[Any, ...] = targets, input_lengths, target_lengths
+        if scores is None:
+            scores, arguments = make_up_inputs(criterion, *arguments)
+        data, loss = _bind(criterion, scores, arguments)
+        if not raise_exception:
+            stack.enter_context(suppress(GradcheckError))
+        _compare(loss, {"scores": data, **leaves}, eps, atol, rtol, max_entries)
+        return True
+    return False
 
 
-def _check_settings(
-    criterion: object, eps: float, atol: float, rtol: float, max_entries: int | None
-) -> None:
-    if not callable(criterion) or isinstance(criterion, type):
-        raise TypeError(f"criterion must be a module instance or a function, got {criterion!r}")
-    for name, value in (("eps", eps), ("atol", atol)):
-        if not 0 < value < torch.inf:
-            raise ValueError(f"{name} must be positive and finite, got {value}")
-    if not 0 <= rtol < torch.inf:
-        raise ValueError(f"rtol must be finite and not negative, got {rtol}")
-    if max_entries is not None and max_entries < 1:
-        raise ValueError(f"max_entries must be positive or None, got {max_entries}")
-
-
-def _float64_copy(
-    module: nn.Module, further: dict[str, Tensor]
-) -> tuple[nn.Module, dict[str, Tensor]]:
+def _float64_copy(module: nn.Module, further: Leaves) -> tuple[nn.Module, Leaves]:
     """The copy and its leaves. A further leaf that the module holds is followed into the copy."""
     copies: dict[int, Any] = {}
     module = copy.deepcopy(module, copies).double()
@@ -131,24 +112,14 @@ def _float64_copy(
 
 
 def _bind(
-    criterion: Callable[..., Tensor],
-    scores: Tensor | PackedSequence | None,
-    targets: Any,
-    input_lengths: Any,
-    target_lengths: Any,
-) -> tuple[Tensor, Callable[[], Tensor]]:
+    criterion: Callable[..., Tensor], scores: Tensor | PackedSequence, arguments: tuple[Any, ...]
+) -> tuple[Tensor, Loss]:
     """A float64 leaf of scores, and a call that gives the losses on it as a vector."""
-    arguments: tuple[Any, ...] = (targets, input_lengths, target_lengths)
-    if scores is None:
-        if input_lengths is not None:
-            raise ValueError("input_lengths was given without the scores that it describes")
-        scores, arguments = make_up_inputs(criterion, targets, target_lengths)
     while arguments and arguments[-1] is None:
         arguments = arguments[:-1]
     values = scores.data if isinstance(scores, PackedSequence) else scores
     if not (isinstance(values, Tensor) and values.is_floating_point()):
-        found = values.dtype if isinstance(values, Tensor) else type(values).__name__
-        raise TypeError(f"scores must be a floating-point tensor or PackedSequence, got {found}")
+        raise TypeError(f"scores must be a float tensor or PackedSequence, not {describe(values)}")
     data = values.detach().to(torch.float64, copy=True).requires_grad_()
     first = scores._replace(data=data) if isinstance(scores, PackedSequence) else data
 
@@ -164,45 +135,32 @@ def _bind(
 
 
 def _compare(
-    loss: Callable[[], Tensor],
-    leaves: dict[str, Tensor],
-    eps: float,
-    atol: float,
-    rtol: float,
-    max_entries: int | None,
+    loss: Loss, leaves: Leaves, eps: float, atol: float, rtol: float, max_entries: int
 ) -> None:
     value = loss().detach()
     _require_checkable(value, loss().detach(), eps * atol)
     rows = [_backward(loss, k, list(leaves.values())) for k in range(len(value))]
-    generator = torch.Generator().manual_seed(0)
-    entries: list[_Comparison] = []
-    directions: list[_Comparison] = []
-    depends_on_scores = False
+    wrong, checked, depends_on_scores = [], 0, False
     for position, (name, leaf) in enumerate(leaves.items()):
         jacobian = torch.stack([row[position] for row in rows])
-        for index, direction in _directions(jacobian, max_entries, generator):
+        for where, direction in _directions(name, leaf.shape, jacobian, max_entries):
             numeric = _central_difference(loss, leaf, eps * direction) / eps
-            analytic = (jacobian @ direction) if index is None else jacobian[:, index]
+            analytic = jacobian.where(direction != 0, 0) @ direction  # No other entry's NaN.
             excess = (analytic - numeric).abs() / (atol + rtol * numeric.abs())
-            excess = excess.nan_to_num(nan=torch.inf, posinf=torch.inf)
-            k = int(excess.argmax())
-            where = _describe(name, leaf, index)
-            (directions if index is None else entries).append(
-                _Comparison(excess[k].item(), k, where, analytic[k].item(), numeric[k].item())
-            )
+            worst, k = excess.nan_to_num(nan=torch.inf).max(0)
+            if worst > 1:
+                message = (
+                    f"wrong gradient of {'loss' if len(value) == 1 else f'loss[{k}]'} {where}: "
+                    f"backward gives {analytic[k]:.8g}, finite differences give {numeric[k]:.8g}"
+                )
+                # A single entry tells more than a direction, so it is the one to report.
+                wrong.append((-int(direction.count_nonzero()), worst.item(), message))
+            checked += 1
             depends_on_scores |= position == 0 and bool((numeric.abs() > atol).any())
 
-    # A single entry tells more than a direction, so it is the one to report.
-    for comparisons in (entries, directions):
-        wrong = [each for each in comparisons if each.excess > 1]
-        if wrong:
-            worst = max(wrong, key=lambda each: each.excess)
-            which = "loss" if len(value) == 1 else f"loss[{worst.loss_index}]"
-            raise GradcheckError(
-                f"wrong gradient of {which} {worst.where}: backward gives {worst.backward:.8g}, "
-                f"finite differences give {worst.differences:.8g} (the worst of {len(wrong)} "
-                f"that differ, among {len(comparisons)} checked)"
-            )
+    if wrong:
+        counts = f"the worst of {len(wrong)} that differ, among {checked} checked"
+        raise GradcheckError(f"{max(wrong)[-1]} ({counts})")
     if not depends_on_scores:
         raise GradcheckError(
             "the loss does not depend on the scores, so nothing was checked; "
@@ -227,7 +185,7 @@ def _require_checkable(value: Tensor, again: Tensor, noise: float) -> None:
         )
 
 
-def _backward(loss: Callable[[], Tensor], index: int, leaves: list[Tensor]) -> list[Tensor]:
+def _backward(loss: Loss, index: int, leaves: list[Tensor]) -> list[Tensor]:
     """The flat gradients of one loss. A fresh forward, since not every graph can be retained."""
     value = loss()
     if not value.requires_grad:
@@ -239,26 +197,22 @@ def _backward(loss: Callable[[], Tensor], index: int, leaves: list[Tensor]) -> l
 
 
 def _directions(
-    jacobian: Tensor, max_entries: int | None, generator: torch.Generator
-) -> Iterator[tuple[int | None, Tensor]]:
-    """Unit vectors with their flat indices, then, if any were left out, random signs with None."""
-    size = jacobian.shape[1]
-    chosen = torch.arange(size)
-    if max_entries is not None and size > max_entries:
-        largest, rest = (
-            jacobian.abs().amax(0).argsort(descending=True).tensor_split([max_entries // 2])
-        )
-        sample = rest[torch.randperm(len(rest), generator=generator)]
-        chosen = torch.cat([largest, sample])[:max_entries]
-    for index in chosen.tolist():
-        unit = torch.zeros(size, dtype=torch.float64)
-        unit[index] = 1
-        yield index, unit
-    if len(chosen) < size:
-        yield None, torch.randint(2, (size,), generator=generator, dtype=torch.float64) * 2 - 1
+    name: str, shape: torch.Size, jacobian: Tensor, max_entries: int
+) -> Iterator[tuple[str, Tensor]]:
+    """Unit vectors and then, if any were left out, random signs; each after its description."""
+    generator, size = torch.Generator().manual_seed(0), shape.numel()
+    ranked = jacobian.abs().amax(0).argsort(descending=True)
+    largest, rest = ranked.tensor_split([min(size, max_entries // 2)])
+    sample = rest[torch.randperm(len(rest), generator=generator)]
+    for index in torch.cat([largest, sample]).tolist()[:max_entries]:
+        place = [int(i) for i in np.unravel_index(index, shape)]
+        yield f"at {name}{place or ''}", (torch.arange(size) == index).double()
+    if max_entries < size:
+        signs = torch.randint(2, (size,), generator=generator, dtype=torch.float64) * 2 - 1
+        yield f"along a random direction through all of {name}", signs
 
 
-def _central_difference(loss: Callable[[], Tensor], leaf: Tensor, step: Tensor) -> Tensor:
+def _central_difference(loss: Loss, leaf: Tensor, step: Tensor) -> Tensor:
     original = leaf.detach().clone()
     step = step.reshape(leaf.shape).to(leaf.device)
     values = []
@@ -269,9 +223,3 @@ def _central_difference(loss: Callable[[], Tensor], leaf: Tensor, step: Tensor) 
     finally:
         leaf.detach().copy_(original)
     return (values[0] - values[1]) / 2
-
-
-def _describe(name: str, leaf: Tensor, index: int | None) -> str:
-    if index is None:
-        return f"along a random direction through all of {name}"
-    return f"at {name}{[int(i) for i in np.unravel_index(index, leaf.shape)] or ''}"

@@ -1,17 +1,24 @@
-"""Small inputs on which a criterion of this library has a path for every utterance."""
+"""Inputs to check a criterion on: small ones for finite differences, and hard ones for float32."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+NUM_TOKENS = 6
 _FRAME_COUNTS = (9, 17, 33, 65, 129, 257, 513, 1025)
+
+# float32 scores (T, N, C), targets and lengths.
+Batch = tuple[Tensor, list[list[int]], list[int]]
 
 
 def make_up_inputs(
-    criterion: Any, targets: Any, target_lengths: Any
+    criterion: Any, targets: Any, input_lengths: Any, target_lengths: Any
 ) -> tuple[Tensor, tuple[Any, ...]]:
-    """Returns unnormalised float64 scores and the other arguments of a call to `criterion`."""
+    """Small float64 scores, and the other arguments of a call in which each has a path."""
+    if input_lengths is not None:
+        raise ValueError("input_lengths was given without the scores that it describes")
     if not all(hasattr(criterion, name) for name in ("num_outputs", "prepare", "decode")):
         raise TypeError(
             f"scores: inputs can be made up only for a criterion of asrloss, not for "
@@ -20,13 +27,13 @@ def make_up_inputs(
     generator = torch.Generator().manual_seed(0)
     device = next((p.device for p in criterion.parameters()), torch.device("cpu"))
     # A multiple of two suits the chain topology too.
-    columns = criterion.num_outputs or 2 * (getattr(criterion, "blank", 0) // 2 + 3)
+    classes = criterion.num_outputs or 2 * (getattr(criterion, "blank", 0) // 2 + 3)
     if targets is None and hasattr(criterion, "_example_targets"):
         targets = criterion._example_targets()
     batch = 2 if targets is None else len(targets if target_lengths is None else target_lengths)
 
     def draw(frames: int) -> Tensor:
-        scores = torch.randn(frames, batch, columns, dtype=torch.float64, generator=generator)
+        scores = torch.randn(frames, batch, classes, dtype=torch.float64, generator=generator)
         return (scores.transpose(0, 1) if criterion.batch_first else scores).to(device)
 
     for frames in _FRAME_COUNTS:
@@ -46,3 +53,36 @@ def make_up_inputs(
         f"targets: found no path through {type(criterion).__name__} in up to "
         f"{_FRAME_COUNTS[-1]} frames; pass scores and targets that have one"
     )
+
+
+def hard_batches(criterion: Any) -> Iterator[tuple[str, Batch]]:
+    """Named batches that strain float32: they need more range than one scale per frame gives."""
+    generator, classes = torch.Generator().manual_seed(0), criterion.num_outputs
+
+    def randn(frames: int, utterances: int) -> Tensor:
+        return torch.randn(frames, utterances, classes, generator=generator)
+
+    def transcripts(*sizes: int) -> list[list[int]]:
+        """Ids 1..V-1 are tokens both where ids start at 0 and where they start at 1."""
+        return [torch.randint(1, NUM_TOKENS, (n,), generator=generator).tolist() for n in sizes]
+
+    yield "100 x randn", (100 * randn(80, 3), transcripts(20, 12, 5), [80, 61, 47])
+
+    # More utterances than a vector has lanes, and transcripts on both sides of its width.
+    lengths = [90 - 2 * n for n in range(19)]
+    yield "ordinary scores", (randn(90, 19), transcripts(*(n // 2 - 24 for n in lengths)), lengths)
+
+    # One class in every fifth frame, which leaves paths round the masks.
+    scores, frames = randn(80, 2), torch.arange(4, 76, 5)
+    scores[frames, :, frames % classes] = torch.tensor([-1e9, torch.finfo(torch.float32).min])
+    yield "huge masks", (scores, transcripts(20, 16), [80, 80])
+
+    logits, targets = randn(1500, 2), transcripts(150, 100)
+    logits[:, :, 0] += 8
+    yield "mostly blank, 1,500 frames", (logits.log_softmax(2), targets, [1500, 1100])
+
+    runs = torch.randint(classes, (30, 2), generator=generator).repeat_interleave(8, 0)
+    scores = (randn(240, 2) + 25 * torch.nn.functional.one_hot(runs, classes)).log_softmax(2)
+    heard, extra = criterion.decode(scores), transcripts(10, 10)
+    targets = [a[: len(a) // 2] + b + a[len(a) // 2 :] for a, b in zip(heard, extra, strict=True)]
+    yield "confident, ten extra tokens", (scores, targets, [240, 240])

@@ -4,7 +4,7 @@ import click
 import torch
 
 from asrloss import build_info
-from asrloss.checking._suite import CPU, run, subjects
+from asrloss.checking._suite import CPU, run_checks
 from asrloss.engine._devices import find_gpu
 
 
@@ -59,13 +59,12 @@ def _check_on(device: torch.device, heading: str, criteria: tuple[str, ...]) -> 
     """Prints a table, and returns the subjects that failed."""
     click.echo(f"\n{heading:31} {'result':8}float32 gradient error")
     failed = []
-    for subject, checks in subjects(device, criteria):
-        outcome = run(checks)
+    for outcome in run_checks(device, criteria):
         if outcome.failures:
-            failed.append(subject)
-            click.echo(f"{subject:31} {click.style('FAILED', fg='red')}")
-            for failure in outcome.failures:
-                click.echo(f"  {failure}")
+            failed.append(outcome.title)
+            click.echo(f"{outcome.title:31} {click.style('FAILED', fg='red')}")
+            for error, checks in outcome.failures.items():
+                click.echo(f"  {'; '.join(checks)}: {error}")
         else:
-            click.echo(f"{subject:31} {'ok':8}{outcome.gradient_error:.1e}")
+            click.echo(f"{outcome.title:31} {'ok':8}{outcome.gradient_error:.1e}")
     return failed

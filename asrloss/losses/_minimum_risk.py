@@ -279,8 +279,8 @@ register(
         "criterion_weight": {"default": 0.1, "ge": 0},
     },
     examples={
-        "Minimum risk": lambda num_tokens, **options: MinimumRiskLoss(
-            CTCLoss(num_tokens=num_tokens), decoder=_fixed_hypotheses, **options
+        "Minimum risk": lambda lexicon, **options: MinimumRiskLoss(
+            CTCLoss(lexicon=lexicon), decoder=_fixed_hypotheses, **options
         )
     },
 )

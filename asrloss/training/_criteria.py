@@ -1,8 +1,7 @@
 """The objective that the trainer minimises: a criterion chosen by name, and any added to it."""
 
 import copy
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,25 +19,6 @@ def estimate_lm(config: Config, lexicon: Lexicon, texts: Iterable[str]) -> Fsa |
     return config.lfmmi.estimate_lm(lexicon, texts, config.seed, config.encoding)
 
 
-@dataclass(frozen=True)
-class Prepared:
-    """A batch's targets, for each part of an objective."""
-
-    targets: list[Any]
-
-
-@dataclass(frozen=True)
-class Preparer:
-    """Turns transcripts into targets, in a loader's worker say."""
-
-    criteria: list[Any]
-
-    def __call__(self, texts: Sequence[str]) -> Prepared:
-        return Prepared(
-            [each.prepare(texts) if hasattr(each, "prepare") else texts for each in self.criteria]
-        )
-
-
 class Objective(nn.Module):
     """A weighted sum of losses on the same outputs.
 
@@ -51,19 +31,22 @@ class Objective(nn.Module):
         super().__init__()
         self._lexicon = lexicon
         context = Context(lexicon, lm, config.section)
-        self._parts = config.section(config.criterion).parts(config.criterion, context)
+        self._parts = config.section(config.criterion).parts(context)
         self.criterion = self._parts[0].criterion
         self.added = nn.ModuleList(part.criterion for part in self._parts[1:])
+        self.num_outputs = int(self.criterion.num_outputs)
 
-    @property
-    def num_outputs(self) -> int:
-        return int(self.criterion.num_outputs)
+    def preparer(self) -> Callable[[Sequence[str]], dict[int, Any]]:
+        """What turns transcripts into targets, in a loader's worker say.
 
-    def preparer(self) -> Preparer:
-        """It holds copies on the CPU, so that no worker touches a GPU. They share the lexicon."""
-        criteria = [part.criterion for part in self._parts]
-        copies = copy.deepcopy(criteria, {id(self._lexicon): self._lexicon})
-        return Preparer([criterion.cpu() for criterion in copies])
+        It holds a copy on the CPU, so that no worker touches a GPU. The two share the lexicon.
+        """
+        return copy.deepcopy(self, {id(self._lexicon): self._lexicon}).cpu()._prepare
+
+    def _prepare(self, texts: Sequence[str]) -> dict[int, Any]:
+        """A batch's targets, by the place of each part. One without `prepare` gets the texts."""
+        criteria = (self.criterion, *self.added)
+        return {k: getattr(each, "prepare", list)(texts) for k, each in enumerate(criteria)}
 
     def metrics(self, progress: float) -> dict[str, Any]:
         """The weights when the fraction `progress` of training is done."""
@@ -76,7 +59,7 @@ class Objective(nn.Module):
     def forward(
         self,
         scores: torch.Tensor,
-        targets: Sequence[str] | Prepared,
+        targets: Sequence[str] | dict[int, Any],
         segments: Segments,
         progress: float,
         scale: float = 1.0,
@@ -85,7 +68,7 @@ class Objective(nn.Module):
 
         A sum, because only the trainer knows the frames of all ranks and accumulated batches.
         """
-        each = targets.targets if isinstance(targets, Prepared) else [targets] * len(self._parts)
+        each = targets.values() if isinstance(targets, dict) else [targets] * len(self._parts)
         losses, stats = [], []
         for part, its_targets in zip(self._parts, each, strict=True):
             if self._runs(part, progress):

@@ -131,8 +131,8 @@ def registry(monkeypatch):
         (_broken, "RuntimeError: no such kernel", "All checks passed"),
         (_reads_padding, "padding: AssertionError: NaN in the padding changes", "reductions"),
         (_reads_a_neighbour, "batch independence: AssertionError: utterance 0", "pickling"),
-        (_hides_nan, "NaN: AssertionError: the loss, gradient or status hides", "no path"),
-        (_invents_paths, "no path: AssertionError: with no path, the loss is not inf", "NaN"),
+        (_hides_nan, "nan: AssertionError: the loss, gradient or status hides", "no path"),
+        (_invents_paths, "no path: AssertionError: with no path, the loss is not inf", "nan"),
         (_noisy, "repeatability: AssertionError: a second call changes", "reductions"),
         (_coarse_in_half, "half precision: AssertionError", "reductions"),
         (lambda scores: scores, "pickling: ", "repeatability"),
@@ -153,7 +153,7 @@ def test_a_wrong_criterion_fails(flaw, reported, not_reported):
 
 def test_a_check_that_cannot_hold_is_skipped():
     examples = {"skipped": {"flaw": _hides_nan}, "checked": {"flaw": _hides_nan}}
-    asrloss.register("wrong", Wrong, examples=examples, skip={"skipped": ["NaN"]})
+    asrloss.register("wrong", Wrong, examples=examples, skip={"skipped": ["nan"]})
     assert "checks failed for: checked\n" in CliRunner().invoke(check, "wrong --device=cpu").output
 
 

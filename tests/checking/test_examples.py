@@ -1,49 +1,37 @@
-"""Every registered example keeps the guarantees that need no oracle, and none is left out."""
+"""Every registered example keeps the contract, with no edit here when a criterion is added."""
 
-from functools import partial
+import itertools
 
 import pytest
 import torch
 from criteria import CASES
 
 import asrloss
-from asrloss.checking._contract import GUARANTEES
-from asrloss.checking._suite import make_example, subjects
+from asrloss.checking import _suite
+from asrloss.checking._inputs import hard_batches
 from asrloss.losses.base._registry import BUILT_IN
 
-EXAMPLES = {title: name for name, each in BUILT_IN.items() for title in each.examples}
+EXAMPLES = {title: each for each in BUILT_IN.values() for title in each.examples}
 
 
-@pytest.mark.backends("cpu", "emulated", "cuda")
-@pytest.mark.parametrize("title", EXAMPLES)
-def test_an_example_keeps_the_contract(title, backend):
+@pytest.mark.parametrize("case", EXAMPLES)
+def test_an_example_keeps_the_contract(case, backend, monkeypatch):
     """`test_check.py` adds the long batches, which take the emulator too long."""
-    name, device = EXAMPLES[title], torch.device(backend.device)
-    checks = dict(subjects(device, [name]))[title]
-    for check in ("float32, 100 x randn", *GUARANTEES):
-        if check not in BUILT_IN[name].skip.get(title, ()):
-            checks[check]()
-    criterion = make_example(BUILT_IN[name].examples[title]).to(device)
-    assert asrloss.gradcheck(criterion, max_entries=4)
+    monkeypatch.setattr(_suite, "hard_batches", lambda c: itertools.islice(hard_batches(c), 1))
+    example, device = EXAMPLES[case].examples[case], torch.device(backend.device)
+    outcome = _suite.Outcome(case, EXAMPLES[case].skip.get(case, ()))
+    _suite.check_example(outcome, example, device)
+    assert outcome.failures == {}
+    if backend.name != "cpu":  # There the suite compares with the CPU in its place.
+        assert asrloss.gradcheck(_suite.make_example(example).to(device), max_entries=4)
 
 
-def classes_of(makers):
-    return {type(make()) for make in makers}
+def test_no_two_examples_have_one_title():
+    assert len(EXAMPLES) == sum(len(each.examples) for each in BUILT_IN.values())
 
 
-def classes_in_examples(registration):
-    return classes_of(partial(make_example, each) for each in registration.examples.values())
-
-
-def test_each_registered_criterion_has_an_oracle_or_examples_of_its_own():
-    with_oracle = classes_of(case.build for case in CASES.values())
-    for name, registration in BUILT_IN.items():
-        has_examples = list(registration.examples) != [name]
-        assert has_examples or classes_in_examples(registration) <= with_oracle, name
-
-
-def test_each_public_criterion_has_both():
+def test_each_public_criterion_has_an_example_and_an_oracle():
     public = {getattr(asrloss, name) for name in asrloss.__all__ if name.endswith("Loss")}
-    with_oracle = classes_of(case.build for case in CASES.values())
-    assert public <= {base for kind in with_oracle for base in kind.__mro__}
-    assert public <= set().union(*map(classes_in_examples, BUILT_IN.values()))
+    examples = (_suite.make_example(each.examples[title]) for title, each in EXAMPLES.items())
+    assert public <= set(map(type, examples))
+    assert public <= {base for case in CASES.values() for base in type(case.build()).__mro__}

@@ -10,7 +10,7 @@ from objectives import LEXICON, TEXTS, WORDS, call, objective
 import asrloss
 import asrloss.fsa as k2
 from asrloss.training._config_file import load_config
-from asrloss.training._criteria import estimate_lm
+from asrloss.training._criteria import Objective, estimate_lm
 from asrloss.training._recogniser import Recogniser
 
 
@@ -98,3 +98,10 @@ def test_the_ngram_leaves_out_a_name_for_the_blanks_id():
     config = load_config("demo", ["corpus=c", "criterion=lfmmi"])
     padded = Recogniser(config, lexicon, estimate_lm(config, lexicon, TEXTS)).objective
     assert call(padded)[0] == call(objective("criterion=lfmmi"))[0]
+
+
+@pytest.mark.parametrize("name", ["ctc", "torch-ctc", "stc", "otc", "minimum-risk"])
+def test_a_name_for_the_blanks_id_is_not_counted_as_a_token(name):
+    lexicon = asrloss.Lexicon(WORDS, tokens=["<pad>", "A", "B", "E", "SIL"], silence="SIL", oov="a")
+    padded = Objective(load_config("demo", ["corpus=c", f"criterion={name}"]), lexicon, None)
+    assert call(padded)[0] == call(objective(f"criterion={name}"))[0]

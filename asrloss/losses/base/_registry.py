@@ -7,24 +7,26 @@ from functools import partial
 from importlib import metadata
 from typing import Any, NamedTuple
 
-from asrloss._arguments import describe
+from asrloss._arguments import choice, describe
 from asrloss._importing import IMPORT_PATH, import_folder, import_named
 
 Factory = Callable[..., Any]
 
 GROUP = "asrloss.criteria"  # Of entry points.
-SET_BY_THE_TRAINER = ("lexicon", "num_tokens", "reduction", "zero_infinity", "batch_first")
+_OF_EVERY_CRITERION = ("lexicon", "reduction", "zero_infinity", "batch_first")
+SET_BY_THE_TRAINER = (*_OF_EVERY_CRITERION, "num_tokens")
 _KEY_PROPERTIES = ("default", "type", "choices", "ge", "gt", "le", "lt")
 
 
 class Registration(NamedTuple):
     """What `register` was given. Each key has its default, and each example is a function."""
 
+    name: str
     factory: Factory
     keys: dict[str, dict[str, Any]] | None  # None for a criterion that was never registered.
     examples: dict[str, Factory]
-    skip: Mapping[str, list[str]]
-    trainable: bool
+    skip: Mapping[str, list[str]] = {}
+    trainable: bool = True
 
 
 BUILT_IN: dict[str, Registration] = {}
@@ -53,8 +55,8 @@ def register(
             what the signature does not say of it: a `default`, a `type`, its `choices`, or the
             bounds `ge`, `gt`, `le` and `lt`.
         examples: Small instances to check, by title. Each is a dict of arguments for `factory`,
-            or a function to call in its place. They get `num_tokens=6` if they name that argument,
-            and otherwise a lexicon of six tokens. By default there is one, of the keys' defaults.
+            or a function to call in its place. They get those five too, for six tokens, unless
+            they set them. By default there is one example, of the keys' defaults.
         skip: By title, the checks that cannot hold for an example, as `asrloss check` names them.
         trainable: False for a criterion that cannot be made from a config, and is only checked.
 
@@ -76,22 +78,21 @@ def register(
         raise ValueError(f"name must be of letters, digits, - and _, not {name!r}")
     if name in BUILT_IN:
         raise ValueError(f"'{name}' is the name of a built-in criterion")
-    named, takes_any = arguments_of(factory)
+    defaults, takes_any = arguments_of(factory)
     if keys is None:
-        keys = {key: {} for key in named if key not in SET_BY_THE_TRAINER}
+        keys = {key: {} for key in defaults if key not in SET_BY_THE_TRAINER}
     complete = {}
     for key, given in keys.items():
-        if key in SET_BY_THE_TRAINER or not (key in named or takes_any):
+        if key in SET_BY_THE_TRAINER or not (key in defaults or takes_any):
             raise ValueError(f"keys: '{key}' is not an argument of {name} that a config can set")
-        if unknown := set(given).difference(_KEY_PROPERTIES):
-            raise ValueError(f"keys: '{key}' has {unknown}; choose from {_KEY_PROPERTIES}")
-        default = named[key].default if key in named else inspect.Parameter.empty
-        complete[key] = {"default": default, **given}
+        for each in given:
+            choice(f"keys: a property of '{key}'", each, _KEY_PROPERTIES)
+        complete[key] = {"default": defaults.get(key, inspect.Parameter.empty), **given}
         if complete[key]["default"] is inspect.Parameter.empty:
             raise ValueError(f"keys: '{key}' needs a default, here or in the signature of {name}")
     examples = examples or {name: {key: each["default"] for key, each in complete.items()}}
     makers = {k: v if callable(v) else partial(factory, **v) for k, v in examples.items()}
-    ADDED[name] = Registration(factory, complete, makers, skip or {}, trainable)
+    ADDED[name] = Registration(name, factory, complete, makers, skip or {}, trainable)
 
 
 def find_built_in() -> None:
@@ -101,19 +102,14 @@ def find_built_in() -> None:
     ADDED.clear()
 
 
-def entry_point_names() -> list[str]:
-    return sorted(metadata.entry_points(group=GROUP).names)
-
-
 def check_name(name: str, built_in: Collection[str]) -> str:
     """Refuses what cannot name a criterion. It imports nothing."""
-    if name not in built_in and not IMPORT_PATH.fullmatch(name):
-        known = dict.fromkeys([*sorted(built_in), *entry_point_names(), *ADDED])
-        if name not in known:
-            raise ValueError(
-                f"there is no criterion '{name}'; choose from {', '.join(known)}, "
-                "or name a class as module:Class"
-            )
+    if name in built_in or IMPORT_PATH.fullmatch(name):
+        return name
+    known = [*sorted(built_in), *sorted(metadata.entry_points(group=GROUP).names), *ADDED]
+    if name not in known:
+        choices = f"{', '.join(dict.fromkeys(known))}, or name a class as module:Class"
+        raise ValueError(f"there is no criterion '{name}'; choose from {choices}")
     return name
 
 
@@ -131,22 +127,24 @@ def look_up(name: str) -> Registration:
         raise ValueError(f"{what} could not be loaded from {targets[0]}: {error}") from error
     if not callable(factory):
         raise ValueError(f"{what} is neither a class nor a function, but {describe(factory)}")
-    registered = (each for each in ADDED.values() if each.factory is factory)
-    return next(registered, Registration(factory, None, {name: factory}, {}, True))
+    registered = (each._replace(name=name) for each in ADDED.values() if each.factory is factory)
+    return next(registered, Registration(name, factory, None, {name: factory}))
 
 
-def arguments_of(factory: Factory) -> tuple[dict[str, inspect.Parameter], bool]:
-    """The arguments that can be given by name, and whether it takes any other keyword too."""
+def arguments_of(factory: Factory) -> tuple[dict[str, Any], bool]:
+    """The default of each argument that can be given by name, and whether it has **kwargs."""
     parameters = inspect.signature(factory).parameters.values()
-    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    return named, any(p.kind is p.VAR_KEYWORD for p in parameters)
+    named = (p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+    return {p.name: p.default for p in named}, any(p.kind is p.VAR_KEYWORD for p in parameters)
 
 
 def accepted(
-    factory: Factory,
-    offered: Mapping[str, Any],
-    implied: Collection[str] = ("lexicon", "reduction", "zero_infinity", "batch_first"),
+    factory: Factory, offered: Mapping[str, Any], implied: Collection[str] = _OF_EVERY_CRITERION
 ) -> dict[str, Any]:
-    """The offered arguments that `factory` names, and the `implied` ones if it has **kwargs."""
+    """The offered arguments that `factory` names, and the `implied` ones if it has **kwargs.
+
+    What a `functools.partial` has fixed stays so.
+    """
     named, takes_any = arguments_of(factory)
-    return {k: v for k, v in offered.items() if k in named or (takes_any and k in implied)}
+    wanted = {*named, *(implied if takes_any else ())}.difference(getattr(factory, "keywords", ()))
+    return {key: value for key, value in offered.items() if key in wanted}

@@ -3,20 +3,19 @@
 import math
 import random
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
-from asrloss import CTCLoss, Fsa, Lexicon, LFMMILoss, NGram
+from asrloss import CTCLoss, Fsa, Lexicon, NGram
 from asrloss._section import Fraction, Location
 from asrloss.lm._back_off import BackOffBigram
 from asrloss.losses.base._topology import ctc_topology
-from asrloss.training.criteria._base import Context, CriterionConfig, Part, section_of
+from asrloss.training.criteria._base import OPTIONS, Context, CriterionConfig, Part
 
 MAX_LM_TRANSCRIPTS = 50_000
 
 
-@section_of("lfmmi")
 class LFMMIConfig(CriterionConfig):
     lm: Literal["learned", "ngram"] = "ngram"
     lm_order: PositiveInt = 2
@@ -34,14 +33,14 @@ class LFMMIConfig(CriterionConfig):
                 )
         return self
 
-    def build(self, context: Context) -> LFMMILoss:
-        lm = {"lm" if self.denominator is None else "denominator": context.lm}
-        return LFMMILoss(**self.arguments | lm, **context.shared)
+    def build(self, context: Context, **more: Any) -> Any:
+        argument = "lm" if self.denominator is None else "denominator"
+        return super().build(context, **{argument: context.lm})
 
-    def parts(self, name: str, context: Context) -> list[Part]:
-        parts = super().parts(name, context)
+    def parts(self, context: Context) -> list[Part]:
+        parts = super().parts(context)
         if self.ctc_weight or self.ctc_warm_start:
-            ctc = CTCLoss(topology=self.arguments["topology"], **context.shared)
+            ctc = CTCLoss(topology=self.arguments["topology"], lexicon=context.lexicon, **OPTIONS)
             start = [(0.0, 1.0)] if self.ctc_warm_start else []
             schedule = [*start, (self.ctc_warm_start, self.ctc_weight)]
             parts.append(Part("ctc", ctc, (schedule,)))

@@ -38,7 +38,7 @@ def test_the_default_example_has_the_defaults_of_the_keys():
         ("early", None, "'floor' needs a default"),
         ("early", {"huryr": {}}, "'huryr' is not an argument of early"),
         ("early", {"reduction": {}}, "'reduction' is not an argument of early that a config can"),
-        ("early", {"hurry": {"min": 0}}, "'hurry' has {'min'}; choose from"),
+        ("early", {"hurry": {"min": 0}}, "a property of 'hurry' must be one of 'default', "),
     ],
 )
 def test_a_bad_registration(name, keys, message):
