@@ -193,11 +193,31 @@ print(json.dumps([[result.exit_code, result.output] for result in results]))
 """
 
 
-def test_as_a_file_of_the_package(tmp_path):
+@pytest.fixture
+def python(tmp_path):
+    """Runs Python on a copy of the package, whose losses have two more files."""
     shutil.copytree(Path(asrloss.__file__).parent, "asrloss")
     shutil.copytree(ROOT / "configs", "configs")
     Path("asrloss/losses/_bonus.py").write_text(SOURCE)
     Path("asrloss/losses/_flawed.py").write_text(FLAWED)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    return lambda *arguments: subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True
+    )
+
+
+def test_the_contract_tests_take_in_a_file_of_the_package(python):
+    files = "checking/test_examples.py", "losses/base/test_contract_registered.py"
+    options = "--backends=baseline", "-rA", "--tb=no", "-pno:cacheprovider", "-k", "bonus or Flawed"
+    output = python("-m", "pytest", *options, *(ROOT / "tests" / name for name in files)).stdout
+    verdicts = re.findall(r"^(PASSED|FAILED|ERROR) \S*::(\w+)\[.*(bonus|Flawed)", output, re.M)
+    sound = {(verdict, test) for verdict, test, title in verdicts if title == "bonus"}
+    assert {verdict for verdict, _ in sound} == {"PASSED"}, output
+    assert {"test_an_example_keeps_the_contract", "test_any_strides"} < {test for _, test in sound}
+    assert ("FAILED", "test_an_example_keeps_the_contract", "Flawed") in verdicts
+
+
+def test_a_file_of_the_package_trains_and_is_checked(python):
     train = ["train", "demo", *SMALL, "epochs=1"]
     commands = [
         [*train, "criterion=ctc,bonus-ctc", "bonus_ctc.bonus=0.5", "out=runs"],
@@ -205,12 +225,7 @@ def test_as_a_file_of_the_package(tmp_path):
         ["check", "flawed", "--device=cpu"],
         [*train, "bonus_ctc.bonus=2"],
     ]
-    process = subprocess.run(
-        [sys.executable, "-c", IN_THE_PACKAGE, json.dumps(commands)],
-        env=os.environ | {"PYTHONPATH": str(tmp_path)},
-        capture_output=True,
-        text=True,
-    )
+    process = python("-c", IN_THE_PACKAGE, json.dumps(commands))
     assert process.returncode == 0, process.stderr
     codes, (_, sound, flawed, mistake) = zip(*json.loads(process.stdout), strict=True)
     assert codes == (0, 0, 1, 1), process.stdout
