@@ -31,7 +31,7 @@ def _call(criterion: Any, scores: Tensor, *arguments: Any, form: Any = None) -> 
     leaf = scores.clone().requires_grad_()
     arguments = arguments or (TARGETS, LENGTHS)
     loss, stats = criterion(form(leaf) if form else leaf, *arguments, return_stats=True)
-    return Call(loss.detach(), *torch.autograd.grad(loss, leaf, torch.ones_like(loss)), stats)
+    return Call(loss.detach(), torch.autograd.grad(loss.sum(), leaf)[0], stats)
 
 
 def _require(what: str, found: Any, wanted: Any, tolerance: float = 1e-9) -> None:
@@ -107,8 +107,8 @@ class Contract:
 
     def nan(self) -> None:
         found = self._spoil(self.make(zero_infinity=True), torch.nan)
-        shown = found.loss[1].isnan() and found.gradient[:, 1].isnan().any()
-        shown = bool(shown) and found.stats.status[1] == Status.NAN
+        in_both = found.loss[1].isnan() and found.gradient[:, 1].isnan().any()
+        shown = bool(in_both) and found.stats.status[1] == Status.NAN
         _require("the loss, gradient or status hides NaN in the scores", shown, True)
 
     def repeatability(self) -> None:
@@ -145,8 +145,8 @@ class Contract:
         scores = self.scores.clone()
         scores[5, 1] = value
         found = _call(criterion, scores)
-        others = [(each.loss[::2], each.gradient[:, ::2]) for each in (found, self.plain)]
-        _require(f"{value} in one utterance reaches another", *others)
+        spoilt, plain = ((each.loss[::2], each.gradient[:, ::2]) for each in (found, self.plain))
+        _require(f"{value} in one utterance reaches another", spoilt, plain)
         return found
 
 
