@@ -13,7 +13,7 @@ EXTRAS := $(addprefix $(VENV)/.extra-,recipes examples test)
 WORKERS := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTEST_ADDOPTS='-n auto --maxprocesses 8 --dist loadfile'
 SANITIZED := contract_values contract_inputs contract_modules contract_errors range graph_score \
 	kernels cuda emulator algorithms algorithm_properties lattice_scores intersect_dense \
-	search_exact alignment corruption fuzz_finds lexicon_files large_vocabularies workspace short_cuts \
+	search_exact alignment corruption fuzz_finds lexicon_files large_vocabularies workspace reductions \
 	large_asg word_boundaries
 
 .PHONY: test demo bench lint sanitize wheel-check gpu-check setup clean

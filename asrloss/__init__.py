@@ -31,6 +31,7 @@ from asrloss.losses._stc import STCLoss
 from asrloss.losses._word_piece import WordPieceLoss
 from asrloss.losses.base import _registry
 from asrloss.losses.base._alignment import Alignment
+from asrloss.losses.base._criterion import Criterion
 from asrloss.losses.base._registry import register
 from asrloss.losses.base._spans import Span
 from asrloss.losses.base._stats import Stats, Totals
@@ -43,6 +44,7 @@ __all__ = [
     "BeamDecoder",
     "CTCLoss",
     "ConvTransduce1d",
+    "Criterion",
     "DurationCRFLoss",
     "Fsa",
     "GraphLoss",

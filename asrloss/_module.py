@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
 from asrloss._arguments import check_format
 
 _STATE_VERSION = 1
+_T = TypeVar("_T")
+
+
+def derived(method: Callable[..., _T]) -> Callable[..., _T]:
+    """Keeps a method's results in its module's cache, by their arguments."""
+
+    @functools.wraps(method)
+    def cached(self: StoredModule, *arguments: Any) -> _T:
+        cache, key = self._derived, (method, *arguments)
+        if key not in cache:
+            # Whatever mode the module is made in, a later call must be able to train with this.
+            with torch.inference_mode(False), torch.device("cpu"):
+                cache[key] = method(self, *arguments)
+        return cache[key]
+
+    return cached
 
 
 class StoredModule(torch.nn.Module):
@@ -16,7 +34,7 @@ class StoredModule(torch.nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self._derived: dict[str, Any] = {}
+        self._derived: dict[Any, Any] = {}
 
     def _set_options(self, **options: Any) -> None:
         """Defaults stay on the class, and so out of pickles and reprs."""

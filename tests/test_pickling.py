@@ -53,6 +53,7 @@ def instances():
     dense = fsa.DenseFsaVec(scores.transpose(0, 1), torch.tensor([[0, 0, 3]]))
     (alignment,) = ctc.align(scores, texts)
     return [
+        asrloss.Criterion(lexicon=lexicon),
         *criteria,
         *stats,
         *(lexicon, lm, ctc.prepare(texts), asrloss.Segments([0], [0], [3])),

@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from asrloss._arguments import describe, limit, scale
 from asrloss.checking._inputs import make_up_inputs
+from asrloss.losses.base._criterion import Criterion
 
 # Not 1, so that a backward which ignores its upstream gradient, or its sign, is caught.
 _UPSTREAM = -1.5
@@ -83,21 +84,20 @@ def gradcheck(
     max_entries = limit("max_entries", max_entries, default=sys.maxsize)
     leaves = {f"parameters[{k}]": leaf for k, leaf in enumerate(parameters)}
 
-    with ExitStack() as stack:
-        if isinstance(criterion, nn.Module):
-            criterion, leaves = _float64_copy(criterion, leaves)
-            for module in criterion.modules():
-                stack.enter_context(getattr(module, "_held_fixed", nullcontext)())
-        for name, leaf in leaves.items():
-            is_float64 = isinstance(leaf, Tensor) and leaf.dtype == torch.float64
-            if not (is_float64 and leaf.is_leaf and leaf.requires_grad):
-                raise TypeError(f"{name} must be a float64 leaf that requires grad, got {leaf!r}")
-        arguments: tuple[Any, ...] = targets, input_lengths, target_lengths
-        if scores is None:
-            scores, arguments = make_up_inputs(criterion, *arguments)
-        data, loss = _bind(criterion, scores, arguments)
-        if not raise_exception:
-            stack.enter_context(suppress(GradcheckError))
+    if isinstance(criterion, nn.Module):
+        criterion, leaves = _float64_copy(criterion, leaves)
+        for module in criterion.modules():
+            if isinstance(module, Criterion):
+                module._held = {}
+    for name, leaf in leaves.items():
+        is_float64 = isinstance(leaf, Tensor) and leaf.dtype == torch.float64
+        if not (is_float64 and leaf.is_leaf and leaf.requires_grad):
+            raise TypeError(f"{name} must be a float64 leaf that requires grad, got {leaf!r}")
+    arguments: tuple[Any, ...] = targets, input_lengths, target_lengths
+    if scores is None:
+        scores, arguments = make_up_inputs(criterion, *arguments)
+    data, loss = _bind(criterion, scores, arguments)
+    with nullcontext() if raise_exception else suppress(GradcheckError):
         _compare(loss, {"scores": data, **leaves}, eps, atol, rtol, max_entries)
         return True
     return False

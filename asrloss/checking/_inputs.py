@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from asrloss.losses.base._criterion import Criterion
+
 NUM_TOKENS = 6
 _FRAME_COUNTS = (9, 17, 33, 65, 129, 257, 513, 1025)
 
@@ -28,8 +30,8 @@ def make_up_inputs(
     device = next((p.device for p in criterion.parameters()), torch.device("cpu"))
     # A multiple of two suits the chain topology too.
     classes = criterion.num_outputs or 2 * (getattr(criterion, "blank", 0) // 2 + 3)
-    if targets is None and hasattr(criterion, "_example_targets"):
-        targets = criterion._example_targets()
+    if targets is None and isinstance(criterion, Criterion):
+        targets = _undecoded_targets(criterion, classes)
     batch = 2 if targets is None else len(targets if target_lengths is None else target_lengths)
 
     def draw(frames: int) -> Tensor:
@@ -86,3 +88,16 @@ def hard_batches(criterion: Any) -> Iterator[tuple[str, Batch]]:
     heard, extra = criterion.decode(scores), transcripts(10, 10)
     targets = [a[: len(a) // 2] + b + a[len(a) // 2 :] for a, b in zip(heard, extra, strict=True)]
     yield "confident, ten extra tokens", (scores, targets, [240, 240])
+
+
+def _undecoded_targets(criterion: Criterion, classes: int) -> list[list[int]] | None:
+    """Two targets for the 9 and 8 frames that come first; None if `decode` can find better ones."""
+    tokens = criterion._topology.tokens or (1, 2)
+    first, last = tokens[0], tokens[-1]
+    if getattr(criterion, "frame_labels", False):
+        return [[first] * 6 + [last] * 2 + [first], [last] * 8]
+    try:
+        criterion.decode(torch.zeros(0, classes))
+    except (TypeError, ValueError):
+        return [[first, last], [last]]
+    return None

@@ -21,7 +21,7 @@ from asrloss.lexicon._tokens import find_ids
 from asrloss.lexicon._words import TokenTexts, Word
 from asrloss.lm._ngram import NGram
 from asrloss.lm._symbols import spells
-from asrloss.losses.base._criterion import BaseCriterion
+from asrloss.losses.base._criterion import Criterion
 from asrloss.losses.base._spans import TimedPath, Timer
 
 _STATE_VERSION = 1
@@ -94,7 +94,7 @@ class BeamDecoder:
 
     def __init__(
         self,
-        criterion: BaseCriterion,
+        criterion: Criterion,
         lexicon: Lexicon | None = None,
         lm: NGram | None = None,
         *,
@@ -104,7 +104,7 @@ class BeamDecoder:
         max_active: int | None = 2000,
         unit: str | None = None,
     ) -> None:
-        if not isinstance(criterion, BaseCriterion):
+        if not isinstance(criterion, Criterion):
             raise TypeError(f"criterion must be a criterion of asrloss, not {describe(criterion)}")
         if not isinstance(lexicon, Lexicon | None):
             raise TypeError(f"lexicon must be an asrloss.Lexicon, not {describe(lexicon)}")
@@ -116,14 +116,14 @@ class BeamDecoder:
         self._assemble(criterion, criterion.lexicon if lexicon is None else lexicon, lm, unit)
 
     def _assemble(
-        self, criterion: BaseCriterion, lexicon: Lexicon | None, lm: NGram | None, unit: str | None
+        self, criterion: Criterion, lexicon: Lexicon | None, lm: NGram | None, unit: str | None
     ) -> None:
         if unit is None:
             has_words = lexicon is not None and isinstance(lexicon._speller, Dictionary)
             unit = "word" if (has_words if lm is None else lm._is_over_strings) else "token"
         self._criterion, self._lexicon, self._lm = criterion, lexicon, lm
         self._unit = choice("unit", unit, ("word", "token"))
-        pieces = criterion._pieces()
+        pieces = criterion._outputs().pieces
         if lm is not None and lm._is_over_strings and lexicon is None and pieces is None:
             raise ValueError("lm is over strings, so BeamDecoder needs a lexicon")
 
@@ -136,9 +136,10 @@ class BeamDecoder:
         if unit == "token":
             own = criterion.lexicon or lexicon
             self._texts = TokenTexts.of_pieces(*pieces) if pieces else TokenTexts.of_lexicon(own)
-            if lm is not None and (columns := criterion.num_outputs) is not None:
+            if lm is not None and (classes := criterion.num_outputs) is not None:
+                frames = criterion._frames(torch.zeros(0, classes, device="cpu"), None)
                 with torch.no_grad():  # an lm over other symbols fails here, not later
-                    self._words_for(criterion._search_graph(columns).token_ids())
+                    self._words_for(criterion._search(frames, "beam with lm").token_ids())
         elif lm is not None and not lm._is_over_strings:
             raise ValueError('lm is over token ids, so unit must be "token"')
         elif lexicon is not None:
@@ -157,7 +158,7 @@ class BeamDecoder:
         return {lexicon.tokens[name]: i for name, i in ids.items()}
 
     @property
-    def criterion(self) -> BaseCriterion:
+    def criterion(self) -> Criterion:
         """The criterion whose topology is searched."""
         return self._criterion
 
@@ -194,7 +195,7 @@ class BeamDecoder:
         if self._words is None:
             key = tuple(tokens)
             if key not in self._token_trees:
-                pieces = self._criterion._pieces()
+                pieces = self._criterion._outputs().pieces
                 is_word = pieces_spell(*pieces) if pieces else spells(self._lexicon)
                 self._token_trees[key] = token_tree(tokens, self._names, self._lm, is_word)
             return self._token_trees[key]
@@ -227,15 +228,14 @@ class BeamDecoder:
         """
         criterion, options = self._criterion, self._options(nbest)
         frames = criterion._frames(scores, input_lengths)
-        search_graph = criterion._own_search_graph if self._lm is None else criterion._search_graph
-        graph = search_graph(frames.columns)
+        graph = criterion._search(frames, "beam" if self._lm is None else "beam with lm")
         if self._unit == "token" and graph.repeats == "merged":  # the repeats would only tie
             graph = graph._replace(repeats="graph")
         words = self._words_for(graph.token_ids())
-        found = beam_search(criterion._read(frames), graph, words.tree, options)
-        results = []
+        found = beam_search(frames, graph, words.tree, options)
+        results, outputs = [], criterion._outputs()
         for sentences, own in zip(found, utterances(frames), strict=True):
-            timer = criterion._timer(own)
+            timer = Timer(own, outputs)
             results.append([self._hypothesis(each, words.names, timer) for each in sentences])
         return results if frames.batched else results[0]
 

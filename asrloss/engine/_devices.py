@@ -23,7 +23,13 @@ gpus: dict[torch.device, Gpu | None] = {CPU: None}
 
 
 def build_info() -> dict[str, Any]:
-    """How the engine was built, and what it uses on this machine."""
+    """How the engine was built, and what it uses on this machine.
+
+    Example:
+        >>> info = asrloss.build_info()
+        >>> info["instruction_set"] in info["instruction_sets"], "cuda" in info
+        (True, True)
+    """
     built = _cuda_build()
     return {
         "version": __version__,
@@ -73,6 +79,12 @@ def _open(device: torch.device) -> Gpu:
             f"there ({error}); update the driver, or {_REBUILD}, an nvcc no newer than the driver, "
             "and this card in TORCH_CUDA_ARCH_LIST"
         ) from None
+
+
+def to_float64(parameter: torch.Tensor) -> torch.Tensor:
+    """On the CPU if its own device might lack that type."""
+    has_it = parameter.device.type in ("cpu", "cuda", "meta")
+    return (parameter if has_it else parameter.cpu()).double()
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

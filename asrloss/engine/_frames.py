@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
@@ -16,6 +16,7 @@ from asrloss.engine._segments import Segments
 Scores = torch.Tensor | PackedSequence
 Lengths = Integers | Segments | None
 
+_T = TypeVar("_T")
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
@@ -45,38 +46,45 @@ class Frames:
         self.device = scores.device
         if not self.batched:
             scores = scores.unsqueeze(0 if batch_first else 1)
-        self.dtype = torch.float64 if scores.dtype == torch.float64 else torch.float32
-        self.gpu = find_gpu(scores.device)
+        self.dtype = torch.float64 if scores.dtype is torch.float64 else torch.float32
+        self.gpu = find_gpu(self.device)
         self._take(scores)
 
         if limits is None:
-            sequences, frames = scores.shape[:2] if batch_first else scores.shape[1::-1]
-            limits = [frames] * sequences
+            outer, inner, _ = scores.shape
+            limits = [inner] * outer if batch_first else [outer] * inner
         self.clipped = 0
         if isinstance(input_lengths, Segments):
             self.rows, self.clipped = input_lengths._fit(limits)
             self.batched = True
-        else:
-            lengths = limits if input_lengths is None else self._check(input_lengths, limits)
-            self.rows = [(n, 0, length) for n, length in enumerate(lengths)]
-
-    def _take(self, scores: torch.Tensor) -> None:
-        if self.gpu is None and not (scores.is_cpu and scores.dtype == self.dtype):
-            scores = scores.cpu().to(self.dtype)
-        self.scores = scores.resolve_neg()
-        self.columns = scores.shape[2]
-
-    def _check(self, input_lengths: Integers, limits: list[int]) -> list[int]:
-        lengths = counts("input_lengths", input_lengths)
+            return
+        lengths = limits if input_lengths is None else counts("input_lengths", input_lengths)
         if len(lengths) != len(limits):
             raise ValueError(f"input_lengths has {len(lengths)} values, but {self.describe()}")
-        for n, (length, limit) in enumerate(zip(lengths, limits, strict=True)):
-            if length > limit:
+        self.rows = []
+        for n, length in enumerate(lengths):
+            if length > limits[n]:
                 raise ValueError(
                     f"input_lengths: utterance {n} has length {length}, "
-                    f"but scores has only {limit} frames for it"
+                    f"but scores has only {limits[n]} frames for it"
                 )
-        return lengths
+            self.rows.append((n, 0, length))
+
+    def _take(self, scores: torch.Tensor) -> None:
+        if self.gpu is None and not (scores.is_cpu and scores.dtype is self.dtype):
+            scores = scores.cpu().to(self.dtype)
+        self.scores = scores.resolve_neg() if scores.is_neg() else scores
+        self._made: dict[Any, Any] = {}
+
+    def once(self, make: Callable[..., _T], *arguments: Any) -> _T:
+        """`make(self, *arguments)`, for parts of one call that need the same result."""
+        if make not in self._made:
+            self._made[make] = make(self, *arguments)
+        return self._made[make]
+
+    @property
+    def num_classes(self) -> int:
+        return self.scores.shape[2]
 
     def describe(self) -> str:
         """How `scores` was read, for an error that a wrong `batch_first` can cause."""
@@ -90,9 +98,15 @@ class Frames:
         return [length for _, _, length in self.rows]
 
     def with_scores(self, scores: torch.Tensor) -> Frames:
-        """The same segments of a tensor derived from `self.scores`, with any number of columns."""
+        """The same segments of a tensor derived from `self.scores`, with any number of classes."""
         frames = copy.copy(self)
         frames._take(scores)
+        return frames
+
+    def with_rows(self, rows: list[tuple[int, int, int]]) -> Frames:
+        """Other segments of the same scores."""
+        frames = self.with_scores(self.scores)
+        frames.rows = rows
         return frames
 
     def on_host(self) -> Frames:
@@ -122,7 +136,7 @@ class Frames:
         return times < self.upload(lengths, torch.int64)[:, None]
 
     def upload(self, values: Any, dtype: torch.dtype) -> torch.Tensor:
-        """Numbers from the host, beside `scores`, without waiting for the device."""
+        """Numbers from the host, on the device of `scores`, without waiting for it."""
         return upload(torch.as_tensor(values, dtype=dtype, device="cpu"), self.scores.device)
 
     def deliver(self, values: torch.Tensor) -> torch.Tensor:
@@ -157,7 +171,7 @@ def _check_scores(scores: torch.Tensor) -> None:
         raise TypeError(f"scores must be a tensor or a PackedSequence, not {describe(scores)}")
     if scores.dtype not in _DTYPES:
         raise TypeError(f"scores must be float16, bfloat16, float32 or float64, not {scores.dtype}")
-    if scores.layout != torch.strided or scores.is_nested or scores.is_meta:
+    if scores.layout is not torch.strided or scores.is_nested or scores.is_meta:
         raise TypeError("scores must be a dense tensor with data, not sparse, nested or meta")
     if scores.ndim not in (2, 3):
         raise ValueError(

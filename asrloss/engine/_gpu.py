@@ -1,7 +1,5 @@
 """Runs a call's kernels on torch's current stream, in torch's memory, without waiting for them."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from asrloss.engine._jobs import Array
 from asrloss.engine._runtime import native
 
 
@@ -82,51 +79,36 @@ class Gpu:
 
 
 class GpuJob:
-    """A `Job` whose every step is queued. Autograd runs a backward on the stream of its forward."""
-
-    all_well = False  # the host does not know
-    offsets: torch.Tensor | None = None
+    """As `native.Job`, but each step is only queued. Autograd keeps a backward on its stream."""
 
     def __init__(
         self,
         gpu: Gpu,
         request: native.Request,
-        shape: tuple[int, int],
         graphs: Sequence[native.GraphBatch],
-        tropical: bool,
+        semiring: native.Semiring,
     ) -> None:
-        self._gpu, self._shape = gpu, shape
-        self._residents = [gpu.resident(each, tropical) for each in graphs]
+        self._gpu = gpu
+        self._residents = [gpu.resident(g, semiring == native.Semiring.tropical) for g in graphs]
         packed = [resident.packed for resident in self._residents]
         limits = gpu.shared_bytes, gpu.row_bytes, gpu.scaled_arcs
         self._job = native.DeviceJob(request, packed, gpu.library, *limits)
         self._table = gpu.send(self._job)
-        self.codes = gpu.empty(2, shape[1], dtype=torch.int8)
+        self.table_bytes = self._job.bytes()
 
     def sizes(self) -> tuple[int, int]:
-        return self._job.bytes() + self._job.result_bytes(), self._job.scratch_bytes()
+        return self._job.result_bytes(), self._job.scratch_bytes()
 
-    def run(self) -> tuple[torch.Tensor, torch.Tensor]:
-        gpu, job = self._gpu, self._job
-        totals = gpu.empty(*self._shape, dtype=torch.float64)
-        self.offsets = totals.new_empty(self._shape[1])
-        # The allocator hands freed scratch only to later work on the same stream.
-        results, scratch = gpu.empty(job.result_bytes()), gpu.empty(job.scratch_bytes())
-        with gpu.queue() as queue:
-            outputs = totals.data_ptr(), self.offsets.data_ptr(), self.codes.data_ptr()
-            job.run(results.data_ptr(), scratch.data_ptr(), *outputs, queue)
-        return totals, results
+    def forward(self, results: int, extra: int, codes: int, value: int) -> None:
+        # The allocator gives freed scratch only to later work on the same stream.
+        scratch = self._gpu.empty(self._job.scratch_bytes())
+        with self._gpu.queue() as queue:
+            self._job.forward(results, extra, codes, value, scratch.data_ptr(), queue)
+
+    def backward(self, results: int, upstream: int, scores: Any, parameters: Any) -> None:
+        with self._gpu.queue() as queue:
+            self._job.backward(results, upstream, scores, parameters, queue)
 
     def tokens(self, results: torch.Tensor) -> list[list[int]]:
         on_host = results.cpu()
         return self._job.tokens(on_host.data_ptr())
-
-    def write_score_gradient(self, results: torch.Tensor, upstream: int, gradient: Array) -> None:
-        with self._gpu.queue() as queue:
-            self._job.write_score_gradient(results.data_ptr(), upstream, gradient, queue)
-
-    def add_parameter_gradient(
-        self, results: torch.Tensor, upstream: int, term: int, parameters: int, gradient: int
-    ) -> None:
-        with self._gpu.queue() as queue:
-            self._job.add_parameter_gradient(results.data_ptr(), upstream, term, gradient, queue)

@@ -1,9 +1,11 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from asrloss.engine._native import GraphBatch
+from asrloss.engine._native import GraphBatch, Semiring
 
-_Array = tuple[int, int, Sequence[int], Sequence[int]]  # address, element type, shape, strides
+# address, element type, shape, strides, batch first
+_Array = tuple[int, int, Sequence[int], Sequence[int], bool]
+_Gradients = Sequence[tuple[int, int, int]]  # term, its parameters, their gradient
 _Queue = tuple[int, int]  # device, stream
 
 class Method:
@@ -14,26 +16,26 @@ class Request:
         self,
         scores: _Array,
         segments: Sequence[tuple[int, int, int]],
-        terms: Sequence[tuple[GraphBatch, int, int, bool]],
+        terms: Sequence[tuple[GraphBatch, float, int, int, bool]],
+        loss: tuple[str, Sequence[int], Sequence[int], bool, bool, bool],
+        other_signs: float,
+        levels: _Array | None,
+        semiring: Semiring,
         method: Method,
-        tropical: bool,
         wants_gradient: bool,
         wants_tokens: bool,
         budget: int,
-        levels: _Array | None,
         /,
     ) -> None: ...
 
 class Job:
     def __init__(self, request: Request, instruction_set: str, threads: int, /) -> None: ...
-    def result_bytes(self) -> int: ...
-    def scratch_bytes(self) -> int: ...
-    def run(self, results: int, totals: int, offsets: int, codes: int, /) -> bool: ...
-    def tokens(self) -> list[list[int]]: ...
-    def write_score_gradient(self, results: int, upstream: int, gradient: _Array, /) -> None: ...
-    def add_parameter_gradient(
-        self, results: int, upstream: int, term: int, parameters: int, gradient: int, /
+    def sizes(self) -> tuple[int, int]: ...
+    def forward(self, results: int, extra: int, codes: int, value: int, /) -> None: ...
+    def backward(
+        self, results: int, upstream: int, scores: _Array | None, parameters: _Gradients, /
     ) -> None: ...
+    def tokens(self, results: object, /) -> list[list[int]]: ...
 
 class CudaLibrary:
     def __init__(self, address: int, /) -> None: ...
@@ -59,38 +61,19 @@ class DeviceJob:
     def result_bytes(self) -> int: ...
     def scratch_bytes(self) -> int: ...
     def write(self, staging: int, device: int, /) -> None: ...
-    def run(
-        self, results: int, scratch: int, totals: int, offsets: int, codes: int, queue: _Queue, /
+    def forward(
+        self, results: int, extra: int, codes: int, value: int, scratch: int, queue: _Queue, /
+    ) -> None: ...
+    def backward(
+        self,
+        results: int,
+        upstream: int,
+        scores: _Array | None,
+        parameters: _Gradients,
+        queue: _Queue,
+        /,
     ) -> None: ...
     def tokens(self, results: int, /) -> list[list[int]]: ...
-    def write_score_gradient(
-        self, results: int, upstream: int, gradient: _Array, queue: _Queue, /
-    ) -> None: ...
-    def add_parameter_gradient(
-        self, results: int, upstream: int, term: int, gradient: int, queue: _Queue, /
-    ) -> None: ...
 
-class PlainCtc:
-    def result_bytes(self) -> int: ...
-    def run(self, loss: int, results: int, /) -> bool: ...
-    def write_gradient(
-        self, results: int, upstream: Sequence[float], gradient: _Array, /
-    ) -> None: ...
-
-def plain_ctc(
-    scores: _Array,
-    targets: object,
-    input_lengths: object,
-    target_lengths: object,
-    blank: object,
-    num_tokens: object,
-    reduction: object,
-    sums: bool,
-    wants_gradient: bool,
-    method: Method,
-    instruction_set: str,
-    threads: int,
-    /,
-) -> PlainCtc | None: ...
 def has_openmp() -> bool: ...
 def instruction_sets() -> list[str]: ...

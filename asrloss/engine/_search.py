@@ -1,9 +1,7 @@
-"""Best paths, exact or by beam search. Both run on the CPU, wherever the scores are."""
-
-from __future__ import annotations
+"""Best paths, exact or by beam search. All but `best_sequences` run on the CPU."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,37 +9,40 @@ import torch
 
 from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
-from asrloss.engine._score import Status, Term
+from asrloss.engine._score import Graphs, Status, best_tokens, refuse_nan
 
 
 class SearchGraph(NamedTuple):
     """Graphs whose arcs say where tokens begin.
 
     Attributes:
-        tokens: for each of the term's parameters, the token that its arc begins, or -1. A graph
+        tokens: for each of the graphs' parameters, the token that its arc begins, or -1. A graph
             from a topology needs none.
         repeats: how a token may follow itself: as the "graph" says; "apart", never by an arc back
             into the node that read the last frame; or "merged", also with no frame of its own.
         vocabulary: all the tokens, if a language model may have left some out of the graph.
+        unpack: if the arcs are marked with something other than token ids, this gives the tokens
+            of a path's marks, and for each token the place of its mark.
     """
 
-    term: Term
+    graphs: Graphs
     tokens: np.ndarray | None = None
     repeats: str = "graph"
     vocabulary: Sequence[int] | None = None
+    unpack: Callable[[list[int]], tuple[list[int], list[int]]] | None = None
 
     def token_ids(self) -> list[int]:
         """The distinct tokens of a shared graph, rising."""
         if self.vocabulary is not None:
             return list(self.vocabulary)
         if self.tokens is None:
-            return native.graph_tokens(self.term.graphs)
+            return native.graph_tokens(self.graphs.batch)
         return np.unique(self.tokens[self.tokens >= 0]).tolist()
 
     def _arguments(self) -> tuple[native.GraphBatch, np.ndarray, np.ndarray]:
-        graphs, weights = self.term
+        weights = self.graphs.parameters
         return (
-            graphs,
+            self.graphs.batch,
             np.zeros(0) if weights is None else weights.cpu().double().numpy(force=True),
             np.asarray(() if self.tokens is None else self.tokens, np.int32),
         )
@@ -49,7 +50,7 @@ class SearchGraph(NamedTuple):
 
 class Path(NamedTuple):
     score: float
-    labels: np.ndarray  # the column of each frame
+    labels: np.ndarray  # the class of each frame
     tokens: np.ndarray
     starts: np.ndarray  # each token's first frame; equal for tokens that share their frames
 
@@ -73,9 +74,20 @@ def utterances(frames: Frames) -> list[torch.Tensor]:
 
 def best_paths(frames: Frames, graph: SearchGraph) -> list[tuple[Path, Status]]:
     """Each utterance's exact best path, which is empty unless the status is OK."""
-    scores = [each.numpy() for each in utterances(frames)]
+    scores = [each.numpy() for each in utterances(graph.graphs.frames or frames)]
     found = native.best_paths(*graph._arguments(), scores, torch.get_num_threads())
     return [(Path(*path), _status(path[0], too_short)) for path, too_short in found]
+
+
+def best_sequences(frames: Frames, graph: SearchGraph) -> list[list[int]]:
+    """The tokens of each utterance's best path; none where there is no path."""
+    if graph.tokens is None:  # The kernels know them, on a GPU too.
+        found = best_tokens(graph.graphs.frames or frames, graph.graphs)
+    else:
+        paths = best_paths(frames, graph)
+        refuse_nan([status for _, status in paths])
+        found = [path.tokens.tolist() for path, _ in paths]
+    return found if graph.unpack is None else [graph.unpack(marks)[0] for marks in found]
 
 
 def _status(score: float, too_short: bool) -> Status:
@@ -90,7 +102,7 @@ def beam_search(
     frames: Frames, graph: SearchGraph, tree: native.WordTree, options: native.SearchOptions
 ) -> list[list[Sentence]]:
     """Each utterance's best sentences through the graph and the tree, best first."""
-    scores = [each.numpy() for each in utterances(frames)]
+    scores = [each.numpy() for each in utterances(graph.graphs.frames or frames)]
     repeats = native.Repeats.__members__[graph.repeats]
     found = tree.search(*graph._arguments(), repeats, scores, options, torch.get_num_threads())
     return [[Sentence(Path(*row[0]), *row[1:]) for row in rows] for rows in found]

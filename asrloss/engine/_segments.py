@@ -23,6 +23,12 @@ class Segments:
         length: its number of frames.
         allow_truncate: by how many frames a row may pass the end of its sequence. Such a row is
             clipped, and counted in `stats.clipped`.
+
+    Example:
+        >>> segments = asrloss.Segments(sequence=[0, 0], start=[0, 4], length=[4, 6])
+        >>> scores = torch.zeros(10, 1, 3)  # one recording, with two utterances
+        >>> asrloss.CTCLoss(reduction="none")(scores, [[1], [2, 1]], segments).shape
+        torch.Size([2])
     """
 
     def __init__(

@@ -18,12 +18,23 @@ def set_workspace_budget(size: int | None) -> None:
 
     Past it a call checkpoints its forward pass, and then scores fewer utterances at a time. One
     that still cannot fit warns, and runs in the least that it can. None lifts the budget.
+
+    Example:
+        >>> asrloss.set_workspace_budget(2**20)
+        >>> asrloss.workspace_size(asrloss.CTCLoss(), (2000, 1, 3), [[1, 2] * 100]) <= 2**20
+        True
+        >>> asrloss.set_workspace_budget(None)
     """
     kernels.budget = limit("size", size, 0)
 
 
 def get_workspace_budget() -> int | None:
-    """The size given to `set_workspace_budget`; None if there is no budget."""
+    """The size given to `set_workspace_budget`; None if there is no budget.
+
+    Example:
+        >>> asrloss.get_workspace_budget() is None
+        True
+    """
     return kernels.budget or None
 
 

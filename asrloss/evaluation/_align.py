@@ -13,12 +13,12 @@ from asrloss._files import atomic_write, only_file
 from asrloss._text import iter_lines
 from asrloss.data._batches import Batch, progress
 from asrloss.data.corpora._audio import Origin
-from asrloss.decoding._columns import shown
 from asrloss.evaluation import _formats as formats
 from asrloss.evaluation._formats import Tiers, as_file_name, write_lines
 from asrloss.evaluation._plot import plot_alignment
 from asrloss.evaluation._system import Inputs, System, load_system, own_frames
-from asrloss.losses.base._criterion import BaseCriterion
+from asrloss.losses.base._criterion import Criterion
+from asrloss.losses.base._outputs import shown
 from asrloss.training._run import Report
 from asrloss.training._run_folder import SUMMARY, output_folder
 
@@ -41,7 +41,7 @@ def run_alignment(
     system = load_system(inputs.checkpoints(), inputs.overrides)
     texts = _transcripts(inputs.audio, text, system.config.encoding)
     for module in system.criterion.modules():  # A criterion may be built on another.
-        if isinstance(module, BaseCriterion):
+        if isinstance(module, Criterion):
             module.lexicon = system.word_lexicon
     cuts = inputs.cuts(system.config)
     for i, transcript in enumerate(texts):
@@ -115,7 +115,7 @@ def _align(system: System, batch: Batch, plots: Path | None) -> Iterator[tuple[s
 def _gaps(system: System) -> set[int]:
     """The classes that stand for no speech: the blank or garbage, and silence."""
     silent = (c for c, name in enumerate(system.classes) if name == system.lexicon.silence)
-    return {*system.criterion._gap_columns(system.first.num_outputs), *silent}
+    return {*system.criterion._outputs().topology.blanks, *silent}
 
 
 def _write(folder: Path, aligned: list[Aligned]) -> None:

@@ -14,10 +14,10 @@ from asrloss.data._features import FRAME_SHIFT
 from asrloss.data._splits import audio_cuts, split_cuts
 from asrloss.data.corpora._audio import Origin
 from asrloss.data.corpora._manifests import utterance_ids
-from asrloss.decoding._columns import column_names
 from asrloss.decoding._ensemble import check_same_outputs, mean_posteriors, mean_weights
 from asrloss.evaluation._formats import Place
-from asrloss.losses.base._criterion import BaseCriterion
+from asrloss.losses.base._criterion import Criterion
+from asrloss.losses.base._outputs import output_names
 from asrloss.training._config import Config, all_keys
 from asrloss.training._recogniser import Recogniser
 from asrloss.training._run_folder import checkpoints_of, latest_checkpoint
@@ -30,7 +30,7 @@ _FIXED_BY_CHECKPOINT = re.compile(r"(lexicon|features[.\w]*|units(?!\.remove_str
 def is_searchable(recogniser: Recogniser) -> bool:
     """A plug-in need only have a loss and `decode`."""
     criterion = recogniser.objective.criterion
-    return isinstance(criterion, BaseCriterion) and criterion.lexicon is not None
+    return isinstance(criterion, Criterion) and criterion.lexicon is not None
 
 
 class System:
@@ -45,7 +45,7 @@ class System:
         self.members = members
         self.first = first = members[0]
         self.config, self.criterion = first.config, first.objective.criterion
-        self.classes = column_names(self.criterion)
+        self.classes = output_names(self.criterion)
         self.lexicon = self.word_lexicon = ours = first.lexicon
         if self.config.decode.lexicon is not None:
             self.word_lexicon = Lexicon.from_file(
@@ -164,7 +164,7 @@ def load_system(paths: Sequence[Path], overrides: Sequence[str], average: bool =
     for name, member in members:
         if not is_searchable(member):
             raise ValueError(f"{name}: {NOT_SEARCHABLE}")
-    check_same_outputs([(name, column_names(each.objective.criterion)) for name, each in members])
+    check_same_outputs([(name, output_names(each.objective.criterion)) for name, each in members])
     (name, first), *others = members
     for other_name, other in others:
         for what, ours, theirs in (

@@ -8,7 +8,7 @@ import torch
 
 from asrloss._arguments import MOST_PAIRED, integer
 from asrloss._module import StoredModule
-from asrloss.engine._score import widen
+from asrloss.engine._devices import to_float64
 from asrloss.fsa import Fsa
 
 
@@ -60,7 +60,7 @@ class LearnedBigram(StoredModule):
 
     def _arc_scores(self) -> torch.Tensor:
         """The log-probabilities of the arcs of `bigram_graph`, in float64."""
-        return widen(self.scores).log_softmax(dim=1).flatten()
+        return to_float64(self.scores).log_softmax(dim=1).flatten()
 
     def extra_repr(self) -> str:
         return f"num_tokens={self.num_tokens}, discriminative={self.discriminative}"

@@ -1,26 +1,33 @@
 """The auto segmentation criterion."""
 
-from __future__ import annotations
+import functools
 
 import numpy as np
 import torch
 
 from asrloss._arguments import MOST_PAIRED, describe, integer
+from asrloss._module import derived
+from asrloss.engine._devices import to_float64
 from asrloss.engine._frames import Frames
-from asrloss.engine._score import Term, widen
-from asrloss.engine._search import Path, SearchGraph
+from asrloss.engine._runtime import native
+from asrloss.engine._score import Graphs
+from asrloss.engine._search import SearchGraph
 from asrloss.lexicon._lexicon import Lexicon
 from asrloss.losses._asg_labels import token_graph, unpack_labels
-from asrloss.losses.base._criterion import Criterion
+from asrloss.losses.base._criterion import Criterion, SignedGraphs
 from asrloss.losses.base._registry import register
 from asrloss.losses.base._targets import PreparedTargets
 from asrloss.losses.base._topology import Topology, lexicon_tokens
 
 
-class ASGLoss(Criterion):
-    """log Z(all sequences) - log Z(transcript), with learned transitions and no blank.
+class ASGLoss(Criterion, compiles=True):
+    """The auto segmentation criterion (Collobert et al., 2016): learned transitions, and no blank.
 
-    The columns are the replabels, then the tokens in order of their ids, then garbage. With
+        s(a) = sum over t of (scores[t, a[t]] + the transition from a[t - 1] to a[t])
+        loss = log sum over all a of exp s(a) - log sum over the transcript's a of exp s(a)
+
+    The scores are (T, N, C), and need no normalising; `forward` lists the other forms of the call.
+    The classes are the replabels, then the tokens in order of their ids, then garbage. With
     neither replabels nor garbage, equal neighbours in a transcript merge into one.
 
     Args:
@@ -31,8 +38,13 @@ class ASGLoss(Criterion):
         reduction, zero_infinity, batch_first, lexicon: as for `CTCLoss`.
 
     Attributes:
-        transitions: (C + 1, C), zero at first. Row 0 scores the first frame's column, and
-            `[1 + i, j]` scores a move from column j to column i.
+        transitions: (C + 1, C), zero at first. Row 0 scores the first frame's class, and
+            `[1 + i, j]` scores a move from class j to class i.
+
+    Example:
+        >>> criterion = asrloss.ASGLoss(2)  # three classes, with the replabel
+        >>> criterion(torch.zeros(2, 1, 3), [[0]]).detach()  # log 9: one path of nine
+        tensor(2.1972)
     """
 
     def __init__(
@@ -46,26 +58,50 @@ class ASGLoss(Criterion):
         batch_first: bool = False,
         lexicon: Lexicon | None = None,
     ) -> None:
-        super().__init__(reduction, zero_infinity, batch_first, lexicon)
-        self.num_tokens = None if num_tokens is None else integer("num_tokens", num_tokens, least=1)
+        super().__init__(reduction, zero_infinity, batch_first, lexicon, num_tokens=num_tokens)
         if num_replabels is None:
             num_replabels = 0 if garbage else 1
         self.num_replabels = integer("num_replabels", num_replabels)
         self.garbage = bool(garbage)
         self.num_tokens = len(self._topology.tokens)
-        if self.num_outputs > MOST_PAIRED:
+        if (classes := self._topology.num_outputs) > MOST_PAIRED:
             raise ValueError(
-                f"ASGLoss would need a transition for each pair of {self.num_outputs} outputs, but "
+                f"ASGLoss would need a transition for each pair of {classes} outputs, but "
                 f"the limit is {MOST_PAIRED}; use fewer tokens, or CTCLoss"
             )
-        self.transitions = torch.nn.Parameter(torch.zeros(self.num_outputs + 1, self.num_outputs))
+        self.transitions = torch.nn.Parameter(torch.zeros(classes + 1, classes))
+
+    def graphs(self, frames: Frames, targets: PreparedTargets) -> SignedGraphs:
+        transitions = self._transitions()
+        yield -1.0, Graphs(self._topology.numerators(targets), transitions)
+        yield 1.0, Graphs(self._topology.denominator(), transitions, holds_numerator=True)
+
+    def search_graph(self, frames: Frames, purpose: str) -> SearchGraph:
+        transitions = self._transitions()
+        if purpose == "best path":
+            return self._of_classes(Graphs(self._topology.denominator(), transitions))
+        graph, moves, tokens = self._token_graph()
+        weights = torch.nn.functional.pad(transitions.cpu(), (0, 1))[moves]
+        return SearchGraph(Graphs(graph, weights), tokens, self._repeats)
+
+    def _alignment_graphs(self, frames: Frames, targets: PreparedTargets) -> SearchGraph:
+        return self._of_classes(Graphs(self._topology.numerators(targets), self._transitions()))
+
+    def _of_classes(self, graphs: Graphs) -> SearchGraph:
+        unpack = functools.partial(unpack_labels, self._topology)
+        return SearchGraph(graphs, repeats=self._repeats, unpack=unpack)
 
     @property
-    def num_outputs(self) -> int:
-        """The number of columns that the model must give."""
-        return self._topology.num_outputs
+    def _repeats(self) -> str:
+        return "graph" if self.num_replabels or self.garbage else "merged"
 
-    def _make_topology(self) -> Topology:
+    @derived
+    def _token_graph(self) -> tuple[native.GraphBatch, np.ndarray, np.ndarray]:
+        return token_graph(self._topology)
+
+    @property
+    @derived
+    def _topology(self) -> Topology:
         if self.lexicon is not None:
             tokens = lexicon_tokens(self.lexicon, self.num_tokens)
         elif self.num_tokens is not None:
@@ -74,53 +110,13 @@ class ASGLoss(Criterion):
             raise ValueError("ASGLoss needs num_tokens or a lexicon")
         return Topology("asg", tokens, None, self.num_replabels, self.garbage)
 
-    def _transitions(self, topology: Topology) -> torch.Tensor:
-        shape = (topology.num_outputs + 1, topology.num_outputs)
-        if self.transitions.shape != shape:
+    def _transitions(self) -> torch.Tensor:
+        transitions, classes = self.transitions, self._topology.num_outputs
+        if transitions.shape != (classes + 1, classes):
             raise ValueError(
-                f"transitions must have shape {shape}, not {describe(self.transitions)}"
+                f"transitions must have shape {(classes + 1, classes)}, not {describe(transitions)}"
             )
-        return widen(self.transitions).flatten()
-
-    def _search_space(self, topology: Topology) -> Term:
-        return Term(topology.denominator(), self._transitions(topology))
-
-    def _terms(self, topology: Topology, targets: PreparedTargets) -> list[Term]:
-        # One float64 copy for both terms, so that their gradients cancel before they are rounded.
-        denominator = self._search_space(topology)
-        return [Term(topology.numerators(targets), denominator.parameters), denominator]
-
-    def _factors(self, targets: PreparedTargets) -> tuple[float, ...]:
-        return -1.0, 1.0
-
-    def _is_never_negative(self, targets: PreparedTargets) -> bool:
-        return True
-
-    def _to_tokens(self, topology: Topology, labels: list[int]) -> list[int]:
-        return unpack_labels(topology, labels)[0]
-
-    def _tokens_of(self, path: Path) -> Path:
-        tokens, places = unpack_labels(self._topology, path.tokens.tolist())
-        return path._replace(tokens=np.array(tokens, np.int32), starts=path.starts[places])
-
-    @property
-    def _repeats(self) -> str:
-        return "graph" if self.num_replabels or self.garbage else "merged"
-
-    def _transcript_graphs(
-        self, frames: Frames, targets: PreparedTargets
-    ) -> tuple[Frames, SearchGraph]:
-        frames, graph = super()._transcript_graphs(frames, targets)
-        return frames, graph._replace(repeats=self._repeats)
-
-    def _search_graph(self, columns: int) -> SearchGraph:
-        topology = self._topology_for(columns)
-        if "search" not in self._derived:
-            self._derived["search"] = token_graph(topology)
-        graph, moves, tokens = self._derived["search"]
-        transitions = self._transitions(topology).cpu()
-        weights = torch.cat([transitions, transitions.new_zeros(1)])[moves]
-        return SearchGraph(Term(graph, weights), tokens, self._repeats)
+        return to_float64(transitions).flatten()
 
 
 register(

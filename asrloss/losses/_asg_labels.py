@@ -1,17 +1,15 @@
-"""From the columns of ASG, with their replabels and garbage, back to tokens."""
-
-from __future__ import annotations
+"""From the classes of ASG, with their replabels and garbage, back to tokens."""
 
 import numpy as np
 
 from asrloss.engine._runtime import native
 from asrloss.losses.base._topology import Topology
 
-_NO_FRAME, _END = -1, -2  # in place of a column
+_NO_FRAME, _END = -1, -2  # in place of a class
 
 
 def unpack_labels(topology: Topology, labels: list[int]) -> tuple[list[int], list[int]]:
-    """The tokens that a sequence of columns stands for, and the place of the column of each."""
+    """The tokens that a sequence of classes stands for, and the place of the class of each."""
     tokens: list[int] = []
     places: list[int] = []
     repeatable = False
@@ -34,8 +32,8 @@ def token_graph(topology: Topology) -> tuple[native.GraphBatch, np.ndarray, np.n
     """
     builder = _Builder(topology)
     tokens, replabels = np.array(topology.tokens), topology.num_replabels
-    columns = replabels + np.arange(len(tokens))
-    firsts = np.array([builder.add_state(column) for column in columns.tolist()])
+    outputs = replabels + np.arange(len(tokens))
+    firsts = np.array([builder.add_state(output) for output in outputs.tolist()])
     # Each state in which a run of some token can stop, and the token that may not come next.
     stops = [(builder.after(0), -1)]
     for token, first in zip(tokens, firsts, strict=True):
@@ -55,13 +53,13 @@ def token_graph(topology: Topology) -> tuple[native.GraphBatch, np.ndarray, np.n
 class _Builder:
     def __init__(self, topology: Topology) -> None:
         self._width, self._garbage = topology.num_outputs, topology.garbage
-        self._reads = [_NO_FRAME]  # the column that the arcs into each state read
-        self._last = [-1]  # the column of the last frame
+        self._reads = [_NO_FRAME]  # the class that the arcs into each state read
+        self._last = [-1]  # the class of the last frame
         self._arcs: list[np.ndarray] = []  # rows of (source, destination, token)
 
-    def add_state(self, column: int) -> int:
-        self._reads.append(column)
-        self._last.append(column)
+    def add_state(self, output: int) -> int:
+        self._reads.append(output)
+        self._last.append(output)
         state = len(self._reads) - 1
         self.join(state, state, -1)
         return state
@@ -89,10 +87,10 @@ class _Builder:
     def finish(self, finals: list[int]) -> tuple[native.GraphBatch, np.ndarray, np.ndarray]:
         self.join(np.array(finals), len(self._reads), -1)
         sources, destinations, tokens = np.concatenate(self._arcs).T
-        column, last = np.array([*self._reads, _END])[destinations], np.array(self._last)[sources]
-        moves = np.where(last < 0, column, (1 + column) * self._width + last)
-        arcs = np.stack([sources, destinations, column + 1], axis=1).astype(np.int32)
+        output, last = np.array([*self._reads, _END])[destinations], np.array(self._last)[sources]
+        moves = np.where(last < 0, output, (1 + output) * self._width + last)
+        arcs = np.stack([sources, destinations, output + 1], axis=1).astype(np.int32)
         graph = native.GraphBatch.from_fsas(
             arcs, np.array([0, len(arcs)]), [len(self._reads) + 1], 1, True, 1
         )
-        return graph, np.where(column < 0, -1, moves), tokens.astype(np.int32)
+        return graph, np.where(output < 0, -1, moves), tokens.astype(np.int32)

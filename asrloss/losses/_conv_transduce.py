@@ -1,7 +1,5 @@
 """A convolution whose kernels are the CTC graphs of a lexicon's entries."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,11 +7,12 @@ from collections.abc import Sequence
 import torch
 
 from asrloss._arguments import choice, describe, integer
-from asrloss._module import StoredModule
+from asrloss._module import StoredModule, derived
+from asrloss.engine._devices import to_float64
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
-from asrloss.engine._score import Term, score, widen
+from asrloss.engine._score import LOG, TROPICAL, Graphs, totals
 from asrloss.engine._segments import Segments
 
 _SCALE_POWERS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
@@ -24,14 +23,15 @@ _LOWEST = {torch.float32: torch.finfo(torch.float32).min, torch.float64: -1e300}
 class ConvTransduce1d(StoredModule):
     """A layer from (N, T, C) scores of units to (N, ceil(T / stride), entries) scores of entries.
 
-    Each output is the total of one entry's CTC graph on one window. Time is padded with zeros, by
-    half the kernel on each side.
+        output[t, e] = log sum over the CTC alignments a of entry e to window t of exp score(a)
+
+    It is from Hannun et al., 2020. Time is padded with zeros, by half the kernel on each side.
 
     Args:
-        lexicon: each entry's units, as input columns.
+        lexicon: each entry's units, as input classes.
         kernel_size: the frames of a window; odd, and enough for every entry.
         stride: the frames from one window to the next.
-        blank: the blank's column.
+        blank: the blank's class.
         blank_optional: if not, a blank must follow each unit.
         learn_params: give each arc a score in the parameter `kernel_params`, zero at first.
         scale: divide the totals by 1 ("none"), or by the kernel's size ("linear") or its root
@@ -40,6 +40,11 @@ class ConvTransduce1d(StoredModule):
             output; or "post", for a softmax over the entries.
         viterbi: take the best path's score instead of the sum over paths.
         spike: let each unit last one frame only.
+
+    Example:
+        >>> layer = asrloss.ConvTransduce1d([[0], [0, 1], [2, 2]], kernel_size=5, stride=2, blank=3)
+        >>> layer(torch.randn(8, 41, 4)).shape
+        torch.Size([8, 21, 3])
     """
 
     kernel_params: torch.nn.Parameter | None
@@ -66,7 +71,7 @@ class ConvTransduce1d(StoredModule):
         self._blank_optional, self._spike = bool(blank_optional), bool(spike)
         self._learns = bool(learn_params)
         if isinstance(lexicon, str | bytes) or not isinstance(lexicon, Sequence):
-            raise TypeError(f"lexicon must be a list of lists of columns, not {describe(lexicon)}")
+            raise TypeError(f"lexicon must be a list of lists of classes, not {describe(lexicon)}")
         if not lexicon:
             raise ValueError("lexicon is empty")
         self._entries = [self._entry(i, units) for i, units in enumerate(lexicon)]
@@ -78,7 +83,7 @@ class ConvTransduce1d(StoredModule):
 
     def _entry(self, index: int, entry: Sequence[int]) -> list[int]:
         if not hasattr(entry, "__len__"):
-            raise TypeError(f"lexicon[{index}] must be a list of columns, not {describe(entry)}")
+            raise TypeError(f"lexicon[{index}] must be a list of classes, not {describe(entry)}")
         units = [integer(f"each unit of lexicon[{index}]", unit) for unit in entry]
         if self._blank in units:
             raise ValueError(f"lexicon[{index}] holds {self._blank}, which is the blank")
@@ -91,34 +96,32 @@ class ConvTransduce1d(StoredModule):
         integer("stride", self.stride, least=1)
         choice("scale", self.scale, _SCALE_POWERS)
         choice("normalize", self.normalize, ("none", "pre", "post"))
-        if self._derived.get("entries fit") != self.kernel_size:
-            self._check_entries_fit()
-            self._derived["entries fit"] = self.kernel_size
+        self._check_entries_fit(self.kernel_size)
 
-    def _check_entries_fit(self) -> None:
+    @derived
+    def _check_entries_fit(self, kernel_size: int) -> None:
         for index, units in enumerate(self._entries):
             repeats = sum(a == b for a, b in itertools.pairwise(units))
             needed = len(units) + (repeats if self._blank_optional else len(units))
-            if needed > self.kernel_size:
+            if needed > kernel_size:
                 raise ValueError(
-                    f"kernel_size is {self.kernel_size}, but lexicon[{index}], {units}, needs "
+                    f"kernel_size is {kernel_size}, but lexicon[{index}], {units}, needs "
                     f"{needed} frames"
                 )
 
-    def _kernels(self) -> tuple[Sequence[native.GraphBatch], Sequence[int]]:
+    @derived
+    def _kernels(self) -> tuple[list[native.GraphBatch], list[int]]:
         """The entries' graphs, and how many parameters each takes."""
-        if "kernels" not in self._derived:
-            options = self._blank, self._blank_optional, self._spike, self._learns
-            built = [native.window_graph(units, *options) for units in self._entries]
-            self._derived["kernels"] = tuple(zip(*built, strict=True))
-        return self._derived["kernels"]
+        options = self._blank, self._blank_optional, self._spike, self._learns
+        built = [native.window_graph(units, *options) for units in self._entries]
+        return [graph for graph, _ in built], [size for _, size in built]
 
-    def _terms(self) -> list[Term]:
+    def _graphs(self) -> list[Graphs]:
         graphs, sizes = self._kernels()
         if self.kernel_params is None:
-            return [Term(graph) for graph in graphs]
-        parameters = _finite(widen(self.kernel_params), _LOWEST[torch.float64]).split(list(sizes))
-        return [Term(*pair) for pair in zip(graphs, parameters, strict=True)]
+            return [Graphs(graph) for graph in graphs]
+        parameters = _finite(to_float64(self.kernel_params), _LOWEST[torch.float64]).split(sizes)
+        return [Graphs(*pair) for pair in zip(graphs, parameters, strict=True)]
 
     @eager
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
@@ -142,10 +145,10 @@ class ConvTransduce1d(StoredModule):
         # The engine gives a window no gradient if any graph has no path through it. So every path
         # is kept finite there, and an entry that had to cross a stand-in is masked here.
         frames = Frames(_finite(padded, _LOWEST[dtype]), windows, batch_first=True)
-        totals = score(frames, self._terms(), self.viterbi).whole_totals
-        totals = totals.masked_fill(totals < 0.999 * _LOWEST[dtype], -math.inf)
-        totals = totals.T.reshape(batch, len(starts), len(self._entries))
-        outputs = totals / self.kernel_size ** _SCALE_POWERS[self.scale]
+        found = totals(frames, self._graphs(), TROPICAL if self.viterbi else LOG)
+        found = found.masked_fill(found < 0.999 * _LOWEST[dtype], -math.inf)
+        found = found.T.reshape(batch, len(starts), len(self._entries))
+        outputs = found / self.kernel_size ** _SCALE_POWERS[self.scale]
         if self.normalize != "none":
             outputs = (outputs if self.normalize == "pre" else _log_softmax(outputs)).exp()
         return frames.deliver(outputs).contiguous()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,36 +10,41 @@ from typing import Any
 import torch
 
 from asrloss._arguments import Integers, choice, integer, scale
+from asrloss._distributed import add_up_ranks
+from asrloss._module import derived
+from asrloss.engine._devices import to_float64
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.engine._log_sums import log_sums
-from asrloss.engine._plain_ctc import plain_ctc
-from asrloss.engine._score import Scored, Term, score, widen
+from asrloss.engine._score import Graphs
+from asrloss.engine._search import SearchGraph
 from asrloss.lexicon._lexicon import Lexicon
-from asrloss.losses import _ctc_op
-from asrloss.losses._priors import update_prior
-from asrloss.losses.base._criterion import Criterion
-from asrloss.losses.base._frame_terms import beside, sum_frames
+from asrloss.losses.base import _operator
+from asrloss.losses.base._criterion import REDUCTIONS, Criterion, SignedGraphs
+from asrloss.losses.base._frame_terms import frame_sums
 from asrloss.losses.base._registry import register
 from asrloss.losses.base._targets import PreparedTargets, Targets
 from asrloss.losses.base._topology import TOPOLOGIES, Topology, ctc_topology
 
 
-class CTCLoss(Criterion):
-    """Minus the log of the sum over a transcript's alignments; a drop-in for `torch.nn.CTCLoss`.
+class CTCLoss(Criterion, compiles=True):
+    """Connectionist temporal classification (Graves et al., 2006), in place of `torch.nn.CTCLoss`.
 
+        loss = -log sum over the transcript's alignments a of exp(sum over t of scores[t, a[t]])
+
+    The scores are (T, N, C) log-probabilities, and `forward` lists the other forms of the call.
     With a lexicon, the sum also runs over pronunciations and optional silence.
 
     Args:
-        blank: the blank's column. The "chain" topology has no blank.
+        blank: the blank's class. The "chain" topology has no blank.
         reduction: "none", "sum", "mean" (over the batch, of each loss per target token) or
             "frame" (the sum, per frame).
         zero_infinity: give an utterance with no path the loss 0 instead of +inf.
         topology: "standard"; "modified", where equal neighbours need no blank; "selfless" and
             "minimal", which are those two with exactly one frame for a token; or "chain", where a
-            token has one column for its first frame and one for the rest.
+            token has one class for its first frame and one for the rest.
         delay_penalty: a token that starts at frame t of T adds this times (T // 2 - t).
-        prior_scale: each frame loses this times the `log_prior` of the column that it reads.
+        prior_scale: each frame loses this times the `log_prior` of the class that it reads.
         prior_momentum: how far each training call moves the prior toward the batch's mean softmax.
         process_group: the ranks whose batches make one prior; by default all. Each of them must
             make every training call.
@@ -51,6 +57,11 @@ class CTCLoss(Criterion):
     Attributes:
         log_prior: with `prior_scale`, a (`num_outputs`,) buffer, uniform at first. It is a constant
             of the loss. A call updates it after using it, in training mode with gradients enabled.
+
+    Example:
+        >>> log_probs = torch.zeros(4, 2, 3).log_softmax(2)  # (T, N, C)
+        >>> asrloss.CTCLoss(reduction="none")(log_probs, [[1, 2], [2]], [4, 3])
+        tensor([1.6864, 1.5041])
     """
 
     # The defaults of `_set_options`.
@@ -60,7 +71,6 @@ class CTCLoss(Criterion):
     process_group: Any = None
 
     log_prior: torch.Tensor
-    _is_ctc = True  # so that the operator and the short cuts can compute it
 
     def __init__(
         self,
@@ -78,34 +88,92 @@ class CTCLoss(Criterion):
         batch_first: bool = False,
         lexicon: Lexicon | None = None,
     ) -> None:
-        super().__init__(reduction, zero_infinity, batch_first, lexicon)
+        super().__init__(reduction, zero_infinity, batch_first, lexicon, num_tokens=num_tokens)
         self.blank = integer("blank", blank)
         self.topology = choice("topology", topology, TOPOLOGIES)
-        self.num_tokens = None if num_tokens is None else integer("num_tokens", num_tokens, least=1)
-        if self._knows_tokens():
-            self.num_tokens = len(self._topology.tokens)
-        options = delay_penalty, prior_scale, prior_momentum, from_logits
-        # Checked only if given, since `ctc_loss` comes here on each call.
-        if options != (0.0, 0.0, CTCLoss.prior_momentum, False):
-            self._take_options(*options)
-        if process_group is not None:
-            self.process_group = process_group
-
-    def _take_options(
-        self, delay_penalty: float, prior_scale: float, prior_momentum: float, from_logits: bool
-    ) -> None:
+        self.num_tokens = len(self._topology.tokens) or None
         self._set_options(
             delay_penalty=scale("delay_penalty", delay_penalty),
             prior_scale=scale("prior_scale", prior_scale),
             prior_momentum=scale("prior_momentum", prior_momentum),
             from_logits=bool(from_logits),
+            process_group=process_group,
         )
         if prior_momentum >= 1:
             raise ValueError(f"prior_momentum must be below 1, not {prior_momentum}")
         if prior_scale:
-            if (columns := self.num_outputs) is None:
+            if (classes := self.num_outputs) is None:
                 raise ValueError("prior_scale needs num_tokens or a lexicon, to size the prior")
-            self.register_buffer("log_prior", torch.full((columns,), -math.log(columns)))
+            self.register_buffer("log_prior", torch.full((classes,), -math.log(classes)))
+
+    def graphs(self, frames: Frames, targets: PreparedTargets) -> SignedGraphs:
+        batch, weights = self._topology.fit(frames.num_classes).numerators(targets), None
+        if self.delay_penalty:
+            threads = torch.get_num_threads()
+            batch = batch.with_delay_penalty(self.delay_penalty, frames.lengths, threads)
+        if self.prior_scale:
+            batch, weights = batch.with_class_parameters(torch.get_num_threads()), self._weights()
+        if not self.from_logits:
+            return [(-1.0, Graphs(batch, weights))]
+        logits, peaks, rests = log_sums(frames.scores.to(frames.dtype))
+        # "modified" counts a frame sequence once for each way to divide its runs.
+        holds = self.topology != "modified" and not (self.delay_penalty or self.prior_scale)
+        return [
+            (-1.0, Graphs(batch, weights, frames.with_scores(logits), levels=peaks)),
+            (1.0, frame_sums(frames, rests)._replace(holds_numerator=holds)),
+        ]
+
+    def search_graph(self, frames: Frames, purpose: str) -> SearchGraph:
+        return self._topology.fit(frames.num_classes).search_graph(self._as_searched(frames))
+
+    def _alignment_graphs(self, frames: Frames, targets: PreparedTargets) -> SearchGraph:
+        batch = self._topology.fit(frames.num_classes).numerators(targets)
+        return SearchGraph(Graphs(batch, frames=self._as_searched(frames)))
+
+    def _as_searched(self, frames: Frames) -> Frames | None:
+        """The scores with the normalisers and the prior added as constants, if there are any."""
+        if not (self.from_logits or self.prior_scale):
+            return None
+        scores = frames.scores.to(frames.dtype)
+        if self.from_logits:
+            _, peaks, rests = log_sums(scores.detach())
+            scores = scores - peaks - rests.masked_fill(rests.isneginf(), 0).to(frames.dtype)
+        if self.prior_scale:
+            scores = scores + self._weights().to(scores)
+        return frames.with_scores(scores)
+
+    @property
+    @derived
+    def _topology(self) -> Topology:
+        return ctc_topology(self.topology, self.blank, self.num_tokens, self.lexicon)
+
+    def _weights(self) -> torch.Tensor:
+        """What the prior adds to each class."""
+        if not hasattr(self, "log_prior"):
+            raise ValueError("prior_scale must be given when the CTCLoss is made")
+        if self.log_prior.shape != (self.num_outputs,):
+            raise ValueError(
+                f"log_prior must have num_outputs={self.num_outputs} values, "
+                f"not the shape {tuple(self.log_prior.shape)}"
+            )
+        return -self.prior_scale * to_float64(self._as_seen(self.log_prior))
+
+    def _running_state(self) -> torch.Tensor | None:
+        learns = self.prior_scale > 0 and self.prior_momentum > 0 and self.training
+        return self._buffers.get("log_prior") if learns else None
+
+    @torch.no_grad()
+    def _advance(self, state: torch.Tensor, frames: Frames) -> None:
+        """Toward the mean softmax of all ranks' frames but those with NaN, or all -inf."""
+        shares = frames.padded().scores.softmax(2)
+        usable = frames.mask() & shares[:, :, 0].isfinite()
+        sums = shares.nan_to_num_(0.0).mul_(usable[:, :, None]).sum((0, 1))
+        both = add_up_ranks(torch.cat([sums.double(), usable.sum()[None]]), self.process_group)
+        mean, count, momentum = both[:-1] / both[-1], both[-1], self.prior_momentum
+        # In logs, where a class that the model never uses does not reach zero.
+        before = state.to(mean)
+        after = torch.logaddexp(before + math.log1p(-momentum), (momentum * mean).log())
+        state.copy_(torch.where(count > 0, after, before))
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> CTCLoss:
         """`.to()` leaves the prior out of half precision, which would round its steps away."""
@@ -114,145 +182,6 @@ class CTCLoss(Criterion):
         if before is not None and self.log_prior.dtype in (torch.float16, torch.bfloat16):
             self.log_prior = before.to(self.log_prior.device)
         return self
-
-    def _knows_tokens(self) -> bool:
-        return self.num_tokens is not None or self.lexicon is not None
-
-    @property
-    def num_outputs(self) -> int | None:
-        """The number of columns that the model must give; None if the scores decide it."""
-        return super().num_outputs if self._knows_tokens() else None
-
-    def forward(
-        self,
-        scores: Scores,
-        targets: Targets,
-        input_lengths: Lengths = None,
-        target_lengths: Integers | None = None,
-        *,
-        return_stats: bool = False,
-    ) -> Any:
-        call: Any = scores, targets, input_lengths, target_lengths
-        if self._is_ctc and not return_stats:
-            if torch.compiler.is_compiling():
-                if self.process_group is None and _ctc_op.takes(*call):
-                    return self._through_operator(call)
-            elif self.lexicon is None and self.topology == "standard" and not self._has_options():
-                options = self.blank, self.reduction, self.num_tokens, self.batch_first
-                if (loss := plain_ctc(call, *options)) is not None:
-                    return loss
-        return super().forward(*call, return_stats=return_stats)
-
-    forward.__doc__ = Criterion.forward.__doc__
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        """A subclass with other targets or other terms must take the general path."""
-        super().__init_subclass__(**options)
-        if {"_prepare", "_losses", "_terms", "_terms_for", "_make_topology"} & set(vars(cls)):
-            cls._is_ctc = False
-
-    def _through_operator(self, call: Any) -> torch.Tensor:
-        prior = getattr(self, "log_prior", None) if self.prior_scale else None
-        learns = self._is_running()
-        loss, log_prior = _ctc_op.call(
-            call,
-            log_prior=prior,
-            owner=id(self) if learns else 0,
-            blank=self.blank,
-            reduction=self.reduction,
-            zero_infinity=bool(self.zero_infinity),
-            topology=self.topology,
-            num_tokens=self.num_tokens,
-            token_ids=None if self.lexicon is None else list(self.lexicon._names),
-            batch_first=bool(self.batch_first),
-            delay_penalty=self.delay_penalty,
-            prior_scale=self.prior_scale,
-            prior_momentum=self.prior_momentum if learns else 0.0,
-            from_logits=self.from_logits,
-        )
-        if learns:
-            self.log_prior.copy_(log_prior)
-        return loss
-
-    def _has_options(self) -> bool:
-        return bool(self.delay_penalty or self.prior_scale or self.from_logits)
-
-    def _factors(self, targets: PreparedTargets) -> tuple[float, ...] | None:
-        return (-1.0,) if self._is_ctc and not self._has_options() else None
-
-    def _losses(self, frames: Frames, targets: PreparedTargets) -> tuple[torch.Tensor, Scored]:
-        if not self._has_options():
-            return super()._losses(frames, targets)
-        term, threads = self._hypothesis_graphs(frames, targets), torch.get_num_threads()
-        if self.prior_scale:
-            term = Term(term.graphs.with_column_parameters(threads), self._column_weights())
-        if not self.from_logits:
-            scored = score(frames, [term])
-        else:
-            logits, peaks, rests = log_sums(frames.scores.to(frames.dtype))
-            scored = score(frames.with_scores(logits), [term], levels=peaks)
-            scored = beside(scored, sum_frames(frames, rests))
-        return self._combine(scored, targets), scored
-
-    def _is_never_negative(self, targets: PreparedTargets) -> bool:
-        # "modified" counts a frame sequence once for each way to divide its runs.
-        return self.topology != "modified" and not (self.delay_penalty or self.prior_scale)
-
-    def _hypothesis_graphs(self, frames: Frames, targets: PreparedTargets) -> Term:
-        term, threads = super()._hypothesis_graphs(frames, targets), torch.get_num_threads()
-        if not self.delay_penalty:
-            return term
-        return Term(term.graphs.with_delay_penalty(self.delay_penalty, frames.lengths, threads))
-
-    def _column_weights(self) -> torch.Tensor:
-        if not hasattr(self, "log_prior"):
-            raise ValueError("prior_scale must be given when the CTCLoss is made")
-        if self.log_prior.shape != (self.num_outputs,):
-            raise ValueError(
-                f"log_prior must have num_outputs={self.num_outputs} values, "
-                f"not the shape {tuple(self.log_prior.shape)}"
-            )
-        return -self.prior_scale * widen(self._as_seen(self.log_prior))
-
-    def _moves_state(self) -> bool:
-        learns = self.training and self.prior_scale > 0 and self.prior_momentum > 0
-        return learns and "log_prior" in self._buffers
-
-    def _advance(self, frames: Frames) -> None:
-        update_prior(self.log_prior, frames, self.prior_momentum, self.process_group)
-
-    def _read(self, frames: Frames) -> Frames:
-        if not (self.from_logits or self.prior_scale):
-            return frames
-        scores = frames.scores.to(frames.dtype)
-        if self.from_logits:
-            _, peaks, rests = log_sums(scores)
-            scores = scores - peaks - rests.masked_fill(rests.isneginf(), 0).to(frames.dtype)
-        if self.prior_scale:
-            scores = scores + self._column_weights().to(scores)
-        return frames.with_scores(scores)
-
-    def _best_tokens(self, frames: Frames) -> list[list[int]]:
-        return super()._best_tokens(self._read(frames))
-
-    def _make_topology(self) -> Topology:
-        return ctc_topology(self.topology, self.blank, self.num_tokens, self.lexicon)
-
-    def _search_space(self, topology: Topology) -> Term:
-        # The best path of "modified" is the same, since it wins ties by staying on a token, and its
-        # graph is smaller.
-        if topology.name == "standard":
-            topology = topology._replace(name="modified")
-        return super()._search_space(topology)
-
-    def _topology_for(self, columns: int) -> Topology:
-        if self._knows_tokens():
-            return super()._topology_for(columns)
-        if self.topology == "chain":
-            return ctc_topology("chain", self.blank, columns // 2, None)
-        if self.blank >= columns:
-            raise ValueError(f"blank is {self.blank}, but scores has only {columns} columns")
-        return ctc_topology(self.topology, self.blank, columns - 1, None)
 
 
 def ctc_loss(
@@ -264,43 +193,37 @@ def ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> torch.Tensor:
-    """`CTCLoss` as a function, with the arguments of `torch.nn.functional.ctc_loss`."""
-    call: Any = log_probs, targets, input_lengths, target_lengths
-    if not torch.compiler.is_compiling():
-        if (loss := plain_ctc(call, blank, reduction)) is not None:
-            return loss
-    elif _ctc_op.takes(*call):
-        zeroes = bool(zero_infinity)
-        return _ctc_op.call(call, blank=blank, reduction=reduction, zero_infinity=zeroes)[0]
+    """`CTCLoss` as a function, with the arguments of `torch.nn.functional.ctc_loss`.
+
+    Example:
+        >>> log_probs, targets = torch.zeros(4, 2, 3).log_softmax(2), torch.tensor([[1, 2], [2, 0]])
+        >>> call = log_probs, targets, [4, 3], [2, 1]  # (T, N, C), (N, S), (N,), (N,)
+        >>> asrloss.ctc_loss(*call), torch.nn.functional.ctc_loss(*call)
+        (tensor(1.1736), tensor(1.1736))
+    """
+    call = log_probs, targets, input_lengths, target_lengths
+    if _operator.takes(*call):
+        # Indexing makes a constant of a blank that the compiler took for a variable.
+        handle = _handle(range(blank + 1)[-1], reduction, bool(zero_infinity))
+        return _operator.call(handle, call, reduction)
     return _eager_ctc_loss(call, blank, reduction, zero_infinity)
+
+
+_shared = functools.cache(CTCLoss)
 
 
 @eager
 def _eager_ctc_loss(call: Any, blank: int, reduction: str, zero_infinity: bool) -> torch.Tensor:
-    return CTCLoss(blank, reduction, zero_infinity).forward(*call)
+    options = integer("blank", blank), choice("reduction", reduction, REDUCTIONS)
+    return _shared(*options, bool(zero_infinity))._loss(*call)
 
 
-def _from_operator(
-    log_prior: torch.Tensor | None,
-    num_tokens: int | None = None,
-    token_ids: list[int] | None = None,
-    prior_scale: float = 0.0,
-    prior_momentum: float = 0.0,
-    **options: Any,
-) -> CTCLoss:
-    criterion = CTCLoss(num_tokens=num_tokens if token_ids is None else None, **options)
-    if log_prior is not None:
-        criterion.log_prior = log_prior
-    criterion.prior_scale, criterion.prior_momentum = prior_scale, prior_momentum
-    if token_ids is not None:  # all that tensor targets need of a lexicon
-        blank = None if criterion.topology == "chain" else criterion.blank
-        tokens = tuple(sorted(set(token_ids) - {blank}))
-        criterion.num_tokens = len(tokens)
-        criterion._derived["topology"] = Topology(criterion.topology, tokens, blank)
-    return criterion.eval()
+def _handle(blank: int, reduction: str, zero_infinity: bool) -> torch.Tensor:
+    return _shared(blank, reduction, zero_infinity)._handle
 
 
-_ctc_op.implement(_from_operator)
+# What torch.compiler.assume_constant_result does, without importing the compiler.
+_handle._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _example_with_priors(num_tokens: int, **options: Any) -> CTCLoss:

@@ -1,21 +1,21 @@
 """A conditional random field over segments, with learned durations."""
 
-from __future__ import annotations
-
+import itertools
 from functools import partial
 from typing import Any
 
 import torch
 
 from asrloss._arguments import Integers, describe, integer
+from asrloss._module import derived
+from asrloss.engine._devices import to_float64
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.engine._runtime import native
-from asrloss.engine._score import Term, best_tokens, widen
+from asrloss.engine._score import Graphs, best_tokens
 from asrloss.engine._search import SearchGraph
 from asrloss.lexicon._lexicon import Lexicon
-from asrloss.losses.base._criterion import BaseCriterion
-from asrloss.losses.base._lattices import native_lattices
+from asrloss.losses.base._criterion import Criterion, SignedGraphs
 from asrloss.losses.base._registry import register
 from asrloss.losses.base._targets import PreparedTargets, Targets
 from asrloss.losses.base._topology import Topology, check_tokens, lexicon_tokens
@@ -23,14 +23,17 @@ from asrloss.losses.base._topology import Topology, check_tokens, lexicon_tokens
 _MOST_PARAMETERS = 2**26
 
 
-class DurationCRFLoss(BaseCriterion):
-    """log Z(all segmentations) - log Z(those of the target), with no blank.
+class DurationCRFLoss(Criterion, compiles=True):
+    """A semi-Markov conditional random field (Sarawagi and Cohen, 2004), with no blank.
 
-    A segment scores its frames in its label's column, its duration, and the move to its label.
+        loss = log Z(all segmentations) - log Z(those of the target)
+
+    The scores are (T, N, L), and need no normalising; `forward` lists the other forms of the call.
+    A segment scores its frames in its label's class, its duration, and the move to its label.
 
     Args:
         num_labels: L, for ids 0 to L - 1. A lexicon gives its own ids instead, and the k-th of
-            them reads column k.
+            them reads class k.
         max_duration: D, the longest duration with a score of its own.
         frame_labels: targets have a label for each frame, each run of them is a segment, and so
             no label follows itself; a tensor of them needs no `target_lengths`. By default they
@@ -41,6 +44,13 @@ class DurationCRFLoss(BaseCriterion):
         transitions: (L + 1, L). Row 0 scores the first label, and `[1 + i, j]` a move from j to i.
         durations: (L, D). `[i, d - 1]` scores a segment of label i that lasts d frames.
         extension: (L,). A longer segment scores as one of D frames, plus this for each frame more.
+
+    Example:
+        >>> criterion, scores = asrloss.DurationCRFLoss(2, 3), torch.eye(2)[[0, 0, 0, 1]]
+        >>> with torch.no_grad():
+        ...     criterion.durations[:, 2] = 1.0  # favour segments of three frames
+        >>> criterion.decode(scores, durations=True)
+        [(0, 3), (1, 1)]
     """
 
     def __init__(
@@ -57,7 +67,7 @@ class DurationCRFLoss(BaseCriterion):
         super().__init__(reduction, zero_infinity, batch_first, lexicon)
         if lexicon is None or num_labels is not None:
             num_labels = integer("num_labels", num_labels, least=1)
-        self.num_labels: int = num_labels or len(self._tokens)
+        self.num_labels: int = num_labels or len(self._topology.tokens)
         self._check_size()
         self.max_duration = integer("max_duration", max_duration, least=1)
         if self.num_labels * (self.num_labels + self.max_duration) > _MOST_PARAMETERS:
@@ -70,8 +80,21 @@ class DurationCRFLoss(BaseCriterion):
 
     @property
     def num_outputs(self) -> int:
-        """The number of columns that the model must give."""
+        """The number of classes that the model must give."""
         return self.num_labels
+
+    def graphs(self, frames: Frames, targets: PreparedTargets) -> SignedGraphs:
+        denominator = self._any_sequence()
+        numerators = native.Durations(self._topology.tokens, self.max_duration).numerators(
+            targets._native(), self.frame_labels, torch.get_num_threads()
+        )
+        yield -1.0, Graphs(numerators, denominator.parameters)
+        yield 1.0, denominator
+
+    def search_graph(self, frames: Frames, purpose: str) -> SearchGraph:
+        if purpose != "best path":
+            return SearchGraph(self._any_sequence())
+        return SearchGraph(self._any_sequence(marks_frames=True), unpack=self._unpack)
 
     @eager
     @torch.no_grad()
@@ -85,17 +108,19 @@ class DurationCRFLoss(BaseCriterion):
         if not durations:
             return super().decode(scores, input_lengths)
         frames = self._frames(scores, input_lengths)
-        found = self._best_segments(frames)
+        found = list(map(self._segments, best_tokens(frames, self._any_sequence(True))))
         return found if frames.batched else found[0]
 
     @property
-    def _tokens(self) -> tuple[int, ...]:
-        if self.lexicon is None:
-            return tuple(range(self.num_labels))
-        return lexicon_tokens(self.lexicon, None)
+    @derived
+    def _topology(self) -> Topology:
+        lexicon = self.lexicon
+        return Topology(
+            "asg", range(self.num_labels) if lexicon is None else lexicon_tokens(lexicon, None)
+        )
 
     def _check_size(self) -> None:
-        if self.num_labels != (size := len(self._tokens)):
+        if self.num_labels != (size := len(self._topology.tokens)):
             raise ValueError(f"num_labels is {self.num_labels}, but the lexicon has {size}")
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
@@ -106,40 +131,39 @@ class DurationCRFLoss(BaseCriterion):
             "extension": (size,),
         }
 
-    def _arc_scores(self) -> torch.Tensor:
+    def _any_sequence(self, marks_frames: bool = False) -> Graphs:
+        """With `marks_frames`, a segment's later frames have a token too: the highest id plus 1."""
         self._check_size()
         parts = []
         for name, shape in self._shapes().items():
             parameter = getattr(self, name)
             if parameter.shape != shape:
                 raise ValueError(f"{name} must have shape {shape}, not {describe(parameter)}")
-            parts.append(widen(parameter).flatten())
-        return torch.cat(parts)
+            parts.append(to_float64(parameter).flatten())
+        batch = self._free_loop(self.max_duration, self.frame_labels, marks_frames)
+        return Graphs(batch, torch.cat(parts), holds_numerator=True)
 
-    def _any_sequence(self, continues: int = -1) -> Term:
-        key = str((self.num_labels, self.max_duration, self.frame_labels, continues))
-        scores = self._arc_scores()
-        if key not in self._derived:
-            model = native.Durations(self._tokens, self.max_duration)
-            self._derived[key] = model.any_sequence(not self.frame_labels, continues)
-        return Term(self._derived[key], scores)
+    @derived
+    def _free_loop(self, longest: int, frame_labels: bool, marks_frames: bool) -> native.GraphBatch:
+        tokens = self._topology.tokens
+        mark = tokens[-1] + 1 if marks_frames else -1
+        return native.Durations(tokens, longest).any_sequence(not frame_labels, mark)
+
+    def _segments(self, marks: list[int]) -> list[tuple[int, int]]:
+        starts = [t for t, mark in enumerate(marks) if mark <= self._topology.tokens[-1]]
+        return [(marks[a], b - a) for a, b in itertools.pairwise([*starts, len(marks)])]
+
+    def _unpack(self, marks: list[int]) -> tuple[list[int], list[int]]:
+        """In the form of the targets. Nothing asks a best path's tokens for their places."""
+        segments = self._segments(marks)
+        return [k for k, length in segments for _ in range(length if self.frame_labels else 1)], []
 
     def _prepare(self, targets: Targets, target_lengths: Integers | None) -> PreparedTargets:
         prepared = super()._prepare(targets, target_lengths)
         if self.frame_labels and prepared._weights is not None:
             raise TypeError("with frame_labels, targets must be ids, one for each frame, not text")
-        check_tokens(prepared, Topology("asg", self._tokens))
+        check_tokens(prepared, self._topology)
         return prepared
-
-    def _terms_for(self, columns: int, targets: PreparedTargets) -> list[Term]:
-        denominator = self._any_sequence()
-        numerators = native.Durations(self._tokens, self.max_duration).numerators(
-            native_lattices(targets), self.frame_labels, torch.get_num_threads()
-        )
-        return [Term(numerators, denominator.parameters), denominator]
-
-    def _is_never_negative(self, targets: PreparedTargets) -> bool:
-        return True
 
     def _batch(
         self,
@@ -162,29 +186,6 @@ class DurationCRFLoss(BaseCriterion):
             if self.frame_labels and labels != length:
                 raise ValueError(f"targets: utterance {n} has {labels} labels for {length} frames")
         return frames, targets
-
-    def _example_targets(self) -> list[list[int]] | None:
-        """For `gradcheck`: frame labels for the 9 and 8 frames that it tries first."""
-        first, last = self._tokens[0], self._tokens[-1]
-        return [[first] * 6 + [last] * 2 + [first], [last] * 8] if self.frame_labels else None
-
-    def _best_segments(self, frames: Frames) -> list[list[tuple[int, int]]]:
-        continues = self._tokens[-1] + 1
-        found = []
-        for tokens in best_tokens(frames, self._any_sequence(continues)):
-            starts = [t for t, token in enumerate(tokens) if token != continues]
-            ends = [*starts[1:], len(tokens)]
-            found.append([(tokens[a], b - a) for a, b in zip(starts, ends, strict=False)])
-        return found
-
-    def _best_tokens(self, frames: Frames) -> list[list[int]]:
-        return [
-            [label for label, length in segments for _ in range(length if self.frame_labels else 1)]
-            for segments in self._best_segments(frames)
-        ]
-
-    def _search_graph(self, columns: int) -> SearchGraph:
-        return SearchGraph(self._any_sequence())
 
 
 register(

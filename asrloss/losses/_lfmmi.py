@@ -1,7 +1,5 @@
 """Lattice-free maximum mutual information."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,9 +8,11 @@ from typing import Any
 import torch
 
 from asrloss._arguments import Integers, choice, describe, integer, scale
+from asrloss._module import derived
+from asrloss.engine._devices import to_float64
 from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
-from asrloss.engine._score import Scored, Term, posteriors, score, widen
+from asrloss.engine._score import Graphs, posteriors, totals
 from asrloss.engine._search import SearchGraph
 from asrloss.fsa import Fsa, ctc_topo
 from asrloss.fsa._checks import check_one_graph, highest_label, locate_highest_label
@@ -23,18 +23,20 @@ from asrloss.lm._bigram import LearnedBigram, bigram_graph
 from asrloss.lm._ngram import NGram
 from asrloss.losses import _token_model
 from asrloss.losses._token_model import TokenModel
-from asrloss.losses.base._criterion import Criterion
-from asrloss.losses.base._frame_terms import beside, cross_entropy, half_squares, sum_frames
-from asrloss.losses.base._graph_scores import OwnsGraphScores
+from asrloss.losses.base._criterion import Criterion, SignedGraphs
+from asrloss.losses.base._frame_terms import cross_entropy, frame_sums, half_squares
+from asrloss.losses.base._outputs import Outputs
 from asrloss.losses.base._registry import register
-from asrloss.losses.base._spans import Timer
 from asrloss.losses.base._targets import PreparedTargets, Targets, prepare_graphs
 from asrloss.losses.base._topology import TOPOLOGIES, TokenGraph, Topology, ctc_topology
 
 
-class LFMMILoss(OwnsGraphScores, Criterion):
-    """den_scale * log Z(topology o lm) - log Z(topology o lm o transcript).
+class LFMMILoss(Criterion, compiles=True):
+    """Lattice-free maximum mutual information (Povey et al., 2016; Hadian et al., 2018).
 
+        loss = den_scale * log Z(topology o lm) - log Z(topology o lm o transcript)
+
+    The scores are (T, N, C), and need no normalising; `forward` lists the other forms of the call.
     The lm's weights are in both terms and the lexicon's in the numerator only, so the loss is
     never negative at `den_scale=1`, unless it is boosted or has open ends or ready-made graphs.
     Besides the usual targets, a call takes ready-made numerators: a list or vector of `Fsa`.
@@ -45,8 +47,8 @@ class LFMMILoss(OwnsGraphScores, Criterion):
             their ids from the lexicon.
         num_tokens: V, the number of tokens without the blank, if neither lexicon nor lm tells.
         den_scale: the weight of the denominator.
-        biphones: give each token other columns after each token, and at the start.
-        denominator: a ready-made graph over columns, in place of topology o lm. There is then no
+        biphones: give each token other classes after each token, and at the start.
+        denominator: a ready-made graph over classes, in place of topology o lm. There is then no
             lm by default, and none is needed, nor are tokens, if the targets are graphs too.
         label_offset: for ready-made graphs, as in `graph_score`; 1 for Kaldi's.
         leaky_hmm: between frames, the denominator may jump to any state, at this times the state's
@@ -56,21 +58,22 @@ class LFMMILoss(OwnsGraphScores, Criterion):
             are detached.
         xent_regularize: the weight of the cross-entropy from those detached posteriors to the
             softmax of the scores.
-        xent_head: double `num_outputs`, and take that softmax of the second half of the columns.
+        xent_head: double `num_outputs`, and take that softmax of the second half of the classes.
         l2_regularize: the weight of half the sum of the squared scores.
         blank, topology, reduction, zero_infinity, batch_first, lexicon: as for `CTCLoss`.
 
     Attributes:
         lm_scores, denominator_scores: the scores of that `Fsa`, if they are an `nn.Parameter`.
+
+    Example:
+        >>> lm = asrloss.NGram.estimate([[1, 2], [1, 2, 2]], order=2)
+        >>> criterion, scores = asrloss.LFMMILoss(lm, reduction="none"), torch.zeros(4, 2, 3)
+        >>> likely, unlikely = criterion(scores, [[1, 2], [2, 1]])
+        >>> bool(0 < likely < unlikely)
+        True
     """
 
-    _GRAPHS = ("lm", "denominator")
-
     lm: TokenModel | None
-    num_tokens: int | None
-    blank: int
-    topology: str
-    den_scale: float
 
     # The defaults of `_set_options`.
     denominator: Fsa | None = None
@@ -100,7 +103,7 @@ class LFMMILoss(OwnsGraphScores, Criterion):
         batch_first: bool = False,
         lexicon: Lexicon | None = None,
     ) -> None:
-        super().__init__(reduction, zero_infinity, batch_first, lexicon)
+        super().__init__(reduction, zero_infinity, batch_first, lexicon, num_tokens=num_tokens)
         if not isinstance(lm, TokenModel | None):
             raise TypeError(f"lm must be an NGram, a LearnedBigram or an Fsa, not {describe(lm)}")
         if isinstance(lm, Fsa):
@@ -110,7 +113,6 @@ class LFMMILoss(OwnsGraphScores, Criterion):
         self.den_scale = scale("den_scale", den_scale)
         self.blank = integer("blank", blank)
         self.topology = choice("topology", topology, TOPOLOGIES)
-        self.num_tokens = None if num_tokens is None else integer("num_tokens", num_tokens, least=1)
         self._set_options(
             biphones=bool(biphones),
             denominator=denominator,
@@ -124,9 +126,8 @@ class LFMMILoss(OwnsGraphScores, Criterion):
         )
         if num_tokens is None and lexicon is None and lm is not None:
             self.num_tokens = _token_model.count_tokens(lm, 0 if topology == "chain" else blank)
-        if self._knows_tokens():
-            self.num_tokens = len(self._topology.tokens)
-        elif denominator is None:
+        self.num_tokens = len(self._topology.tokens) or None
+        if denominator is None and self.num_tokens is None:
             raise ValueError("LFMMILoss needs an lm, a lexicon, num_tokens or a denominator")
         if lm is None and denominator is None:
             lm = LearnedBigram(len(self._topology.tokens))
@@ -134,194 +135,179 @@ class LFMMILoss(OwnsGraphScores, Criterion):
         graph, scores = self._language_model()  # bad graphs fail here, not later
         if graph is not None:
             self._topology.denominator(graph)
-        self._denominator_term(graph, scores)
+        self._denominator(graph, scores)
         if graph is not None and isinstance(lm, NGram):
             _token_model.warn_of_missing_tokens(graph.labels, self._topology, lexicon)
 
-    def _knows_tokens(self) -> bool:
-        return self.num_tokens is not None or self.lexicon is not None
-
     @property
     def num_outputs(self) -> int:
-        """The number of columns that the model must give."""
-        return self._num_classes() * (2 if self.xent_head else 1)
+        """The number of classes that the model must give."""
+        return self._num_searched() * (2 if self.xent_head else 1)
 
-    def _num_classes(self) -> int:
-        own = self._topology.num_outputs if self._knows_tokens() else 0
-        if self.denominator is None:
-            return own
-        return max(own, highest_label(self.denominator) - self.label_offset + 1)
-
-    def _make_topology(self) -> Topology:
-        if not self._knows_tokens():
+    def graphs(self, frames: Frames, targets: PreparedTargets) -> SignedGraphs:
+        numerator, denominator = frames.once(self._both_graphs, targets)
+        if self.boost:
+            # Each frame's best comes out first, or a large offset would round the boost away.
+            outputs, best = frames.once(self._searched)
+            numerator = numerator._replace(frames=outputs, levels=best)
+        yield -1.0, numerator
+        lm = None if targets._graphs is None else self.lm
+        if isinstance(lm, LearnedBigram) and lm.scores.requires_grad:
             raise ValueError(
-                "this LFMMILoss has only a denominator, so its targets must be graphs; for tokens, "
-                "and to decode, give it lexicon=, num_tokens= or lm="
+                "targets are graphs, which cannot train a LearnedBigram, since its weights are "
+                "not in them; give LFMMILoss a fixed lm, or a denominator and no lm"
             )
-        topology = ctc_topology(self.topology, self.blank, self.num_tokens, self.lexicon)
-        return topology.with_biphones() if self.biphones else topology
+        if self.boost:
+            boosted = outputs.scores - best - self.boost * frames.once(self._posteriors, targets)
+            denominator = denominator._replace(frames=outputs.with_scores(boosted))
+        yield self.den_scale, denominator
 
-    def prepare(self, targets: Targets, target_lengths: Integers | None = None) -> PreparedTargets:
-        """Do ahead of the call, in a `DataLoader` worker say, the work that needs no scores."""
-        graphs = prepare_graphs(targets, target_lengths)
-        return super().prepare(targets, target_lengths) if graphs is None else graphs
+    def extra_term(self, frames: Frames, targets: PreparedTargets) -> torch.Tensor | None:
+        if not (self.xent_regularize or self.l2_regularize):
+            return None
+        (outputs, _), penalties = frames.once(self._searched), []
+        if self.xent_regularize:
+            head = frames.once(Frames.padded).scores[:, :, -outputs.num_classes :]
+            wanted = frames.once(self._posteriors, targets)
+            penalties.append(self.xent_regularize * cross_entropy(head, wanted))
+        if self.l2_regularize:
+            penalties.append(self.l2_regularize * half_squares(outputs.scores))
+        return -totals(outputs, [frame_sums(outputs, -sum(penalties[1:], penalties[0]))])[0]
+
+    def search_graph(self, frames: Frames, purpose: str) -> SearchGraph:
+        topology = self._with_tokens()
+        if purpose == "beam with lm":
+            return topology.search_graph()
+        graph, scores = self._language_model()
+        if graph is not None or self.denominator is None:
+            return SearchGraph(
+                Graphs(topology.denominator(graph), scores), vocabulary=topology.tokens
+            )
+        # The denominator stands for the lm, and the topology tells the tokens of its paths.
+        ready, key = self.denominator, ("search", topology, self.label_offset)
+        if (batch := (cache := ready._cache).get(key)) is None:
+            arcs, num_states = ready._arcs.numpy(), int(ready._num_states[0])
+            grammar = native.Grammar(arcs, num_states, self.label_offset > 0, self.label_offset)
+            batch = cache[key] = native.within_frame_grammar(topology.denominator(), grammar)
+        return SearchGraph(Graphs(batch, self._scores_of(ready)), vocabulary=topology.tokens)
 
     def _prepare(self, targets: Targets, target_lengths: Integers | None) -> PreparedTargets:
         graphs = prepare_graphs(targets, target_lengths)
         return super()._prepare(targets, target_lengths) if graphs is None else graphs
 
+    @property
+    @derived
+    def _topology(self) -> Topology:
+        topology = ctc_topology(self.topology, self.blank, self.num_tokens, self.lexicon)
+        if not topology.tokens:
+            return Topology("chain", ())  # which has no classes, and no blank
+        return topology.with_biphones() if self.biphones else topology
+
+    def _with_tokens(self) -> Topology:
+        if not (topology := self._topology).tokens:
+            raise ValueError(
+                "this LFMMILoss has only a denominator, so its targets must be graphs; for tokens, "
+                "and to decode, give it lexicon=, num_tokens= or lm="
+            )
+        return topology
+
+    def _outputs(self) -> Outputs:
+        return Outputs(self._topology, self._num_searched())
+
+    def _num_searched(self) -> int:
+        own = self._topology.num_outputs
+        if self.denominator is None:
+            return own
+        return max(own, highest_label(self.denominator) - self.label_offset + 1)
+
+    def _searched(self, frames: Frames) -> tuple[Frames, torch.Tensor]:
+        """The padded scores without the cross-entropy's own, and each frame's best."""
+        padded = frames.once(Frames.padded)
+        outputs = padded.with_scores(padded.scores[:, :, : self._num_searched()])
+        return outputs, outputs.scores.detach().amax(2, keepdim=True).nan_to_num(0, 0, 0)
+
+    def _posteriors(self, frames: Frames, targets: PreparedTargets) -> torch.Tensor:
+        outputs, best = frames.once(self._searched)
+        numerator, _ = frames.once(self._both_graphs, targets)
+        return self._detached("posteriors", posteriors(outputs, numerator._replace(levels=best)))
+
+    def _both_graphs(self, frames: Frames, targets: PreparedTargets) -> tuple[Graphs, Graphs]:
+        graph, scores = self._language_model()
+        denominator = self._denominator(graph, scores)
+        if targets._graphs is not None or not (len(targets) or self._topology.tokens):
+            graphs = Fsa.from_fsas([]) if targets._graphs is None else targets._graphs
+            return self._ready_made_numerators(graphs), denominator
+        holds = self.denominator is None and not (self.boost or self.open_ends)
+        numerator = Graphs(self._with_tokens().numerators(targets, graph), scores)
+        return numerator, denominator._replace(holds_numerator=holds)
+
     def _language_model(self) -> tuple[TokenGraph | None, torch.Tensor | None]:
         """The lm's graph, and the present scores of its arcs."""
-        lm = self._current("lm")
+        lm = self.lm
         if lm is None or isinstance(lm, Fsa):
-            return lm, None if lm is None else widen(lm.scores)
-        topology = self._topology
-        if isinstance(lm, LearnedBigram) and lm.scores.shape != (len(topology.tokens) + 1,) * 2:
+            return lm, None if lm is None else to_float64(self._scores_of(lm))
+        if isinstance(lm, NGram):
+            return self._lm_graph(), to_float64(self._lm_graph().scores)
+        if lm.scores.shape != ((size := len(self._topology.tokens)) + 1, size + 1):
             raise ValueError(
                 f"lm is a bigram over {len(lm.scores) - 1} tokens, "
-                f"but the criterion's num_tokens is {len(topology.tokens)}"
+                f"but the criterion's num_tokens is {size}"
             )
-        if "lm" not in self._derived:
-            # Whatever mode the module is made in, a later call must be able to train with this.
-            with torch.inference_mode(False), torch.device("cpu"):
-                self._derived["lm"] = (
-                    _token_model.ngram_graph(lm, topology, self.lexicon)
-                    if isinstance(lm, NGram)
-                    else bigram_graph(topology.tokens)
-                )
-        graph = self._derived["lm"]
-        return graph, lm._arc_scores() if isinstance(lm, LearnedBigram) else widen(graph.scores)
+        return self._lm_graph(), lm._arc_scores()
 
-    def _terms_for(self, columns: int, targets: PreparedTargets) -> list[Term]:
-        graph, scores = self._language_model()
-        if targets._graphs is None and (len(targets) or self._knows_tokens()):
-            numerator = Term(self._topology.numerators(targets, graph), scores)
-        else:
-            graphs = Fsa.from_fsas([]) if targets._graphs is None else targets._graphs
-            numerator = self._ready_made_numerators(graphs)
-        return [numerator, self._denominator_term(graph, scores)]
+    @derived
+    def _lm_graph(self) -> TokenGraph:
+        if isinstance(self.lm, NGram):
+            return _token_model.ngram_graph(self.lm, self._with_tokens(), self.lexicon)
+        return bigram_graph(self._topology.tokens)
 
-    def _ready_made_numerators(self, graphs: Fsa) -> Term:
-        classes, highest = self._num_classes(), highest_label(graphs)
+    def _ready_made_numerators(self, graphs: Fsa) -> Graphs:
+        classes, highest = self._num_searched(), highest_label(graphs)
         if highest - self.label_offset >= classes:
             n, _ = locate_highest_label(graphs)
             raise ValueError(
-                f"targets, utterance {n}: label {highest} is past the {classes} columns of "
+                f"targets, utterance {n}: label {highest} is past the {classes} classes of "
                 f"this LFMMILoss, at label_offset={self.label_offset}"
             )
         with _naming("targets"):
-            return Term(lay_out(graphs, len(graphs._num_states), self.label_offset), graphs.scores)
+            return Graphs(
+                lay_out(graphs, len(graphs._num_states), self.label_offset), graphs.scores
+            )
 
-    def _denominator_term(self, graph: TokenGraph | None, scores: torch.Tensor | None) -> Term:
+    def _denominator(self, graph: TokenGraph | None, scores: torch.Tensor | None) -> Graphs:
         if self.denominator is not None:
             with _naming("denominator"):
-                graphs = lay_out(self.denominator, 0, self.label_offset)
-            return self._with_leak(Term(graphs, self._current("denominator").scores), "denominator")
+                batch = lay_out(self.denominator, 0, self.label_offset)
+            return self._with_leak(batch, self._scores_of(self.denominator), "denominator")
         if isinstance(graph, BackOffBigram):
             scores = graph.surplus
         elif isinstance(self.lm, LearnedBigram) and not self.lm.discriminative:
             scores = self._detached("lm", scores)
-        term = Term(self._topology.denominator(graph), scores)
-        return self._with_leak(term, "lm")
+        return self._with_leak(self._topology.denominator(graph), scores, "lm")
 
-    def _with_leak(self, term: Term, name: str) -> Term:
-        if not (self.leaky_hmm or self.open_ends) or term.parameters is None:
-            return term
-        key = term.graphs, self.leaky_hmm, self.open_ends
-        known, graphs = self._derived.get("leaky", (None, None))
+    def _with_leak(
+        self, batch: native.GraphBatch, scores: torch.Tensor | None, name: str
+    ) -> Graphs:
+        if not (self.leaky_hmm or self.open_ends) or scores is None:
+            return Graphs(batch, scores)
+        key = batch, self.leaky_hmm, self.open_ends
+        known, leaky = self._derived.get("leaky", (None, None))
         if known != key:
             # What is learned counts as it was at first, so that all copies have the same leak.
             first = self._first_scores(name)
-            weights = term.parameters.detach() if first is None else first
+            weights = scores.detach() if first is None else first
             if isinstance(getattr(self, name), LearnedBigram):
-                weights = torch.full(
-                    weights.shape, -math.log(len(weights)) / 2, dtype=torch.float64, device="cpu"
-                )
+                uniform = -math.log(len(weights)) / 2
+                weights = torch.full(weights.shape, uniform, dtype=torch.float64, device="cpu")
             with _naming("leaky_hmm and open_ends"):
-                graphs = term.graphs.with_leak(
-                    weights.cpu().double().contiguous().numpy(), *key[1:]
-                )
-            self._derived["leaky"] = key, graphs
-        return Term(graphs, term.parameters)
-
-    def _has_frame_terms(self) -> bool:
-        return bool(self.boost or self.xent_regularize or self.l2_regularize)
-
-    def _factors(self, targets: PreparedTargets) -> tuple[float, ...] | None:
-        plain = targets._graphs is None and not self._has_frame_terms()
-        # A caller may have assigned a tensor to `den_scale`, which needs autograd's own product.
-        return (-1.0, self.den_scale) if plain and type(self.den_scale) is float else None
-
-    def _losses(self, frames: Frames, targets: PreparedTargets) -> tuple[torch.Tensor, Scored]:
-        learned = isinstance(self.lm, LearnedBigram) and self.lm.scores.requires_grad
-        if learned and targets._graphs is not None:
-            raise ValueError(
-                "targets are graphs, which cannot train a LearnedBigram, since its weights are "
-                "not in them; give LFMMILoss a fixed lm, or a denominator and no lm"
-            )
-        if not self._has_frame_terms():
-            return super()._losses(frames, targets)
-        numerator, denominator = self._terms_for(frames.columns, targets)
-        frames, classes = frames.padded(), self._num_classes()
-        outputs = frames.with_scores(frames.scores[:, :, :classes])
-        if self.boost or self.xent_regularize:
-            best = outputs.scores.detach().amax(2, keepdim=True).nan_to_num(0, 0, 0)
-            wanted = self._detached("posteriors", posteriors(outputs, numerator, levels=best))
-        if self.boost:
-            # Each frame's best comes out first, or a large offset would round the boost away.
-            boosted = outputs.with_scores(outputs.scores - best - self.boost * wanted)
-            scored = beside(score(outputs, [numerator], levels=best), score(boosted, [denominator]))
-        else:
-            scored = score(outputs, [numerator, denominator])
-        losses, penalties = self._combine(scored, targets), []
-        if self.xent_regularize:
-            head = frames.scores[:, :, classes : 2 * classes] if self.xent_head else outputs.scores
-            penalties.append(self.xent_regularize * cross_entropy(head, wanted))
-        if self.l2_regularize:
-            penalties.append(self.l2_regularize * half_squares(outputs.scores))
-        if not penalties:
-            return losses, scored
-        gains = sum_frames(frames, -sum(penalties[1:], penalties[0]))
-        # A penalty on a mask can be too large for the type of the loss, with every status OK.
-        return losses - gains.totals[0], scored.merge(gains)._replace(all_well=False)
-
-    def _is_never_negative(self, targets: PreparedTargets) -> bool:
-        is_ready_made = self.denominator is not None or targets._graphs is not None
-        return not (is_ready_made or self.boost or self.open_ends)
-
-    def _search_space(self, topology: Topology) -> Term:
-        graph, scores = self._language_model()
-        if graph is not None or self.denominator is None:
-            return Term(topology.denominator(graph), scores)
-        # The denominator stands for the lm, and the topology tells the tokens of its paths.
-        ready = self._current("denominator")
-        key = "search", topology, self.label_offset
-        if (graphs := (cache := self.denominator._cache).get(key)) is None:
-            arcs, num_states = ready._arcs.numpy(), int(ready._num_states[0])
-            grammar = native.Grammar(arcs, num_states, self.label_offset > 0, self.label_offset)
-            graphs = cache[key] = native.within_frame_grammar(topology.denominator(), grammar)
-        return Term(graphs, ready.scores)
-
-    def _search_graph(self, columns: int) -> SearchGraph:
-        if self.biphones:  # a token after itself has another node, which "apart" would not notice
-            return SearchGraph(Term(self._topology_for(columns).denominator()))
-        return super()._search_graph(columns)
-
-    def _own_search_graph(self, columns: int) -> SearchGraph:
-        return SearchGraph(self._search_space(self._topology), vocabulary=self._topology.tokens)
-
-    def _gap_columns(self, columns: int) -> tuple[int, ...]:
-        return super()._gap_columns(columns) if self._knows_tokens() else ()
-
-    def _timer(self, scores: torch.Tensor) -> Timer:
-        own = scores[:, : self._num_classes()] if self.xent_head else scores
-        return Timer(own, self._gap_columns(scores.shape[1]))
+                leaky = batch.with_leak(weights.cpu().double().contiguous().numpy(), *key[1:])
+            self._derived["leaky"] = key, leaky
+        return Graphs(leaky, scores)
 
     def _detached(self, name: str, value: Any) -> torch.Tensor:
-        held = self._derived.get("held")
-        if held is None or not torch.is_grad_enabled():
+        if self._held is None or not torch.is_grad_enabled():
             return value.detach()
-        return held.setdefault(name, value.detach().clone())
+        return self._held.setdefault(name, value.detach().clone())
 
 
 @contextmanager

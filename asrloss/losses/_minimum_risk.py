@@ -1,7 +1,5 @@
 """The expected number of errors among a criterion's hypotheses."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,27 +9,34 @@ import numpy as np
 import torch
 
 from asrloss._arguments import Integers, choice, describe, integer, scale
+from asrloss._module import derived
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames, Lengths, Scores
-from asrloss.engine._score import Scored, Status, Term, score
-from asrloss.engine._search import Path, SearchGraph
+from asrloss.engine._score import STATUSES, Partial, Reduction, Status, score
+from asrloss.engine._search import SearchGraph
 from asrloss.engine._segments import Segments
 from asrloss.lexicon._lexicon import Lexicon
 from asrloss.losses._ctc import CTCLoss
+from asrloss.losses._otc import OTCLoss
 from asrloss.losses._risks import Candidate, Risks
-from asrloss.losses._star import StarCriterion
-from asrloss.losses.base._criterion import BaseCriterion
+from asrloss.losses._stc import STCLoss
+from asrloss.losses.base._criterion import Criterion, SignedGraphs
+from asrloss.losses.base._outputs import Outputs
 from asrloss.losses.base._registry import register
-from asrloss.losses.base._spans import Timer
 from asrloss.losses.base._targets import PreparedTargets, Targets, as_batch, prepare
+from asrloss.losses.base._topology import Topology
 
 # A frame whose best score is further from zero is shifted there, which is then exact.
 _FAR = 1e6
+_NAN, _NOT_ALLOWED = STATUSES.index(Status.NAN), STATUSES.index(Status.NOT_ALLOWED)
 
 
-class MinimumRiskLoss(BaseCriterion):
-    """The sum over hypotheses h of P(h) times the errors of h.
+class MinimumRiskLoss(Criterion):
+    """Minimum error rate training (Prabhavalkar et al., 2018) of another criterion.
 
+        loss = sum over hypotheses h of P(h) * errors(h, transcript)
+
+    The scores are (T, N, C), as the base takes them; `forward` lists the other forms of the call.
     P is the softmax, over an utterance's distinct hypotheses, of the base criterion's log total for
     each, divided by `temperature`. The gradient holds the choice of hypotheses fixed.
 
@@ -46,13 +51,19 @@ class MinimumRiskLoss(BaseCriterion):
         criterion_weight: adds this multiple of the base criterion's own loss.
         batch_first, lexicon: by default, those of the base.
         reduction, zero_infinity: as for `CTCLoss`.
+
+    Example:
+        >>> criterion = asrloss.MinimumRiskLoss(asrloss.CTCLoss())
+        >>> log_probs = torch.tensor([[0.1, 0.675, 0.225]]).log()
+        >>> criterion(log_probs, [1], hypotheses=[[1], [2]])  # one error, a quarter of the time
+        tensor(0.2500)
     """
 
-    criterion: BaseCriterion
+    criterion: Criterion
 
     def __init__(
         self,
-        criterion: BaseCriterion,
+        criterion: Criterion,
         num_hypotheses: int = 4,
         *,
         decoder: Callable[..., Sequence[Sequence[Any]]] | None = None,
@@ -64,9 +75,9 @@ class MinimumRiskLoss(BaseCriterion):
         batch_first: bool | None = None,
         lexicon: Lexicon | None = None,
     ) -> None:
-        if not isinstance(criterion, BaseCriterion):
+        if not isinstance(criterion, Criterion):
             raise TypeError(f"criterion must be a criterion of asrloss, not {describe(criterion)}")
-        if isinstance(criterion, StarCriterion | MinimumRiskLoss) or getattr(
+        if isinstance(criterion, STCLoss | OTCLoss | MinimumRiskLoss) or getattr(
             criterion, "frame_labels", False
         ):
             raise ValueError(
@@ -83,7 +94,7 @@ class MinimumRiskLoss(BaseCriterion):
         self.num_hypotheses, self.unit = num_hypotheses, unit
         self.temperature, self.criterion_weight = temperature, criterion_weight
         if unit == "word" and getattr(decoder, "unit", None) == "token":
-            self._risks.words([])  # such a decoder has words only where the tokens spell them
+            self._risks(unit).words([])  # such a decoder has words only where tokens spell them
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Checked here, since a schedule may set them between steps."""
@@ -99,7 +110,7 @@ class MinimumRiskLoss(BaseCriterion):
 
     @property
     def num_outputs(self) -> int | None:
-        """The number of columns that the model must give."""
+        """The number of classes that the model must give."""
         return self.criterion.num_outputs
 
     @eager
@@ -137,42 +148,37 @@ class MinimumRiskLoss(BaseCriterion):
             if len(prepared) and not (len(given) and isinstance(given[0], str)):
                 ids = prepare(targets, target_lengths, None)
                 given = [row.tolist() for row in np.split(ids._labels, ids._splits[1:-1])]
-            vars(prepared)["_words"] = list(map(self._risks.words, given))
+            vars(prepared)["_words"] = list(map(self._risks(self.unit).words, given))
         return prepared
 
-    @property
-    def _risks(self) -> Risks:
-        if self.unit not in self._derived:
-            self._derived[self.unit] = Risks(self.criterion, self.unit)
-        return self._derived[self.unit]
+    @derived
+    def _risks(self, unit: str) -> Risks:
+        return Risks(self.criterion, unit)
 
-    def _losses(self, frames: Frames, targets: PreparedTargets) -> tuple[torch.Tensor, Scored]:
-        padded = frames.padded()
+    def graphs(self, frames: Frames, targets: PreparedTargets) -> SignedGraphs:
+        return ()
+
+    def extra_term(self, frames: Frames, targets: PreparedTargets) -> Partial:
+        padded, risks = frames.padded(), self._risks(self.unit)
         peaks = padded.scores.detach().amax(2, keepdim=True)
-        # Any column may be in a hypothesis, so NaN in any must spoil the utterance.
+        # Any class may be in a hypothesis, so NaN in any must spoil the utterance.
         scores = padded.scores + torch.where(peaks < math.inf, 0, math.nan)
         # All hypotheses share a frame's offset, and a huge one would drown their differences.
-        peaks = scores[:, :, : self.criterion._num_classes()].detach().amax(2, keepdim=True)
+        peaks = scores[:, :, : self._outputs().searched].detach().amax(2, keepdim=True)
         level = padded.with_scores(scores - peaks.where(peaks.isfinite() & (peaks.abs() > _FAR), 0))
-        own, scored = self.criterion._losses(padded.with_scores(scores), targets)
+        own = self.criterion._score(padded.with_scores(scores), targets, Reduction("none"))
 
-        kept = [n for n, status in enumerate(scored.read()[0]) if status is Status.OK]
+        kept = [n for n, status in enumerate(own.statuses()) if status is Status.OK]
         found = self._hypotheses(level, targets, kept)
-        candidates = [self._risks.distinct(found.get(n, []), n) for n in range(len(targets))]
-        totals, codes = self._score(self._read(level), candidates)
-        none_has_a_path = totals.isneginf().all(1)
-        shares = (totals.masked_fill(none_has_a_path[:, None], 0) / self.temperature).softmax(1)
-        errors = frames.upload(
-            self._risks.table(targets, candidates, totals.shape[1]), torch.float64
-        )
-        scored = scored._replace(codes=scored.codes.maximum(codes)).without(none_has_a_path)
-        return (shares * errors).sum(1) + self.criterion_weight * own, scored
-
-    def _moves_state(self) -> bool:
-        return self.criterion._moves_state()
-
-    def _advance(self, frames: Frames) -> None:
-        self.criterion._advance(frames)
+        candidates = [risks.distinct(found.get(n, []), n) for n in range(len(targets))]
+        totals, codes = self._totals(level, candidates)
+        has_no_path = totals.isneginf().all(1)
+        shares = (totals.masked_fill(has_no_path[:, None], 0) / self.temperature).softmax(1)
+        errors = frames.upload(risks.table(targets, candidates, totals.shape[1]), torch.float64)
+        partial = own.as_partial((shares * errors).sum(1) + self.criterion_weight * own.value)
+        codes = codes.maximum(partial.codes)
+        codes[0].masked_fill_(has_no_path & (codes[0] == 0), _NOT_ALLOWED)
+        return partial._replace(codes=codes)
 
     def _hypotheses(
         self, frames: Frames, targets: PreparedTargets, kept: list[int]
@@ -201,67 +207,53 @@ class MinimumRiskLoss(BaseCriterion):
     def _perturbed(self, scores: torch.Tensor) -> Iterator[torch.Tensor]:
         """Where frames are independent, as in CTC, the best path under this noise is a sample."""
         generator = None
-        if "held" in self._derived:
+        if self._held is not None:
             generator = torch.Generator(scores.device).manual_seed(0)
         yield scores
         for _ in range(1, self.num_hypotheses):
             waits = scores.new_empty(scores.shape).exponential_(generator=generator)
             yield scores - self.temperature * waits.clamp_min(1e-30).log()
 
-    def _score(
+    def _totals(
         self, frames: Frames, candidates: list[list[Candidate]]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """(N, most) log totals, -inf past an utterance's last; and its codes but for no path."""
-        repeated = copy.copy(frames)
-        repeated.rows = [row for row, its in zip(frames.rows, candidates, strict=True) for _ in its]
+        pairs = zip(frames.rows, candidates, strict=True)
+        repeated = frames.with_rows([row for row, its in pairs for _ in its])
         listed = [each.target for its in candidates for each in its]
         try:
-            targets = self.criterion._prepare(listed, None)
             # Numerators only: a denominator would be the same for all, and cancel.
-            numerators = self.criterion._hypothesis_graphs(repeated, targets)
+            targets = self.criterion._prepare(listed, None)
+            _, numerators = next(self.criterion._signed(repeated, targets))
         except (TypeError, ValueError) as error:
             raise type(error)(f"hypotheses, all in one list: {error}") from None
-        scored = score(repeated, [numerators])
+        scored = score(repeated, [(1.0, numerators)])
         sizes = np.array([len(its) for its in candidates], np.int64)
         places = np.full((len(sizes), sizes.max(initial=1)), len(targets))
         places[np.arange(places.shape[1]) < sizes[:, None]] = np.arange(len(targets))
-        index = frames.upload(places, torch.int64)
-        codes = torch.stack([scored.codes[0].masked_fill(scored.no_path, 0), scored.codes[1]])
-        pad = torch.nn.functional.pad
-        totals = pad(scored.totals[0], (0, 1), value=-math.inf)
-        return totals[index], pad(codes, (0, 1))[:, index].amax(2)
+        index, pad = frames.upload(places, torch.int64), torch.nn.functional.pad
+        totals, codes, _ = scored.as_partial(scored.value[0])
+        codes[0].masked_fill_(codes[0] != _NAN, 0)
+        return pad(totals, (0, 1), value=-math.inf)[index], pad(codes, (0, 1))[:, index].amax(2)
 
-    def _terms_for(self, columns: int, targets: PreparedTargets) -> list[Term]:
-        return self.criterion._terms_for(columns, targets)
+    def search_graph(self, frames: Frames, purpose: str) -> SearchGraph:
+        return self.criterion._search(frames, purpose)
 
-    def _best_tokens(self, frames: Frames) -> list[list[int]]:
-        return self.criterion._best_tokens(frames)
+    def _alignment_graphs(self, frames: Frames, targets: PreparedTargets) -> SearchGraph:
+        return self.criterion._alignment_graphs(frames, targets)
 
-    def _search_graph(self, columns: int) -> SearchGraph:
-        return self.criterion._search_graph(columns)
+    @property
+    def _topology(self) -> Topology:
+        return self.criterion._topology
 
-    def _own_search_graph(self, columns: int) -> SearchGraph:
-        return self.criterion._own_search_graph(columns)
+    def _outputs(self) -> Outputs:
+        return self.criterion._outputs()
 
-    def _transcript_graphs(
-        self, frames: Frames, targets: PreparedTargets
-    ) -> tuple[Frames, SearchGraph]:
-        return self.criterion._transcript_graphs(frames, targets)
+    def _running_state(self) -> torch.Tensor | None:
+        return self.criterion._running_state()
 
-    def _tokens_of(self, path: Path) -> Path:
-        return self.criterion._tokens_of(path)
-
-    def _read(self, frames: Frames) -> Frames:
-        return self.criterion._read(frames)
-
-    def _gap_columns(self, columns: int) -> tuple[int, ...]:
-        return self.criterion._gap_columns(columns)
-
-    def _timer(self, scores: torch.Tensor) -> Timer:
-        return self.criterion._timer(scores)
-
-    def _pieces(self) -> tuple[dict[int, str], str] | None:
-        return self.criterion._pieces()
+    def _advance(self, state: torch.Tensor, frames: Frames) -> None:
+        self.criterion._advance(state, frames)
 
 
 def _fixed_hypotheses(scores: torch.Tensor, segments: Segments, nbest: int) -> list[Any]:

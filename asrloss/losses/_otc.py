@@ -1,31 +1,35 @@
 """Omni-temporal classification, for transcripts with missing, extra or wrong words."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
 import numpy as np
 import torch
 
-from asrloss._arguments import Integers, real
+from asrloss._arguments import Integers, integer, real
+from asrloss._module import derived
 from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
-from asrloss.engine._score import Term
+from asrloss.engine._score import Graphs
+from asrloss.engine._search import SearchGraph
 from asrloss.lexicon._lexicon import Lexicon
 from asrloss.lexicon._spellers import Slot
-from asrloss.losses._star import StarCriterion, Stars, sum_tokens
-from asrloss.losses.base._lattices import native_lattices
+from asrloss.losses._star import Stars, sum_tokens, token_scores, with_stars
+from asrloss.losses.base._criterion import Criterion, SignedGraphs
 from asrloss.losses.base._registry import register
 from asrloss.losses.base._targets import PreparedTargets, Targets, prepare
-from asrloss.losses.base._topology import Topology, check_tokens
+from asrloss.losses.base._topology import Topology, check_tokens, ctc_topology
 
 _ANY_WORD = (native.WORD_START, native.ANY_WORD), 0.0
 
 
-class OTCLoss(StarCriterion):
-    """CTC with a star, which scores the mean probability of the tokens and aligns as one of them.
+class OTCLoss(Criterion, compiles=True):
+    """Omni-temporal classification (Gao et al., 2023), for transcripts with any kind of error.
 
+        loss = -log sum over placings of stars, and their alignments a, of exp(score(a) + weights)
+
+    The scores are (T, N, C) log-probabilities; `forward` lists the other forms of the call. It is
+    CTC with a star, which has the mean probability of the tokens and aligns as one of them.
     Any number of stars may come before each word and at the end, and a star may replace any word.
     The words are those of a string; in a target of ids, each token is a word.
 
@@ -35,9 +39,12 @@ class OTCLoss(StarCriterion):
         blank, num_tokens, reduction, zero_infinity, batch_first, lexicon: as for `CTCLoss`.
 
     Both weights are plain attributes, which a schedule may set between steps.
-    """
 
-    _TOPOLOGY = "standard"
+    Example:
+        >>> log_probs = torch.eye(3)[[1]].log()  # surely 1, where the target has 2
+        >>> asrloss.ctc_loss(log_probs, [2]), asrloss.OTCLoss(bypass_weight=-1)(log_probs, [2])
+        (tensor(inf), tensor(1.6931))
+    """
 
     def __init__(
         self,
@@ -51,30 +58,45 @@ class OTCLoss(StarCriterion):
         batch_first: bool = False,
         lexicon: Lexicon | None = None,
     ) -> None:
-        super().__init__(blank, num_tokens, reduction, zero_infinity, batch_first, lexicon)
+        super().__init__(reduction, zero_infinity, batch_first, lexicon, num_tokens=num_tokens)
+        self.blank = integer("blank", blank)
+        self.num_tokens = len(self._topology.tokens) or None
         self.self_loop_weight = _log_weight("self_loop_weight", self_loop_weight)
         self.bypass_weight = _log_weight("bypass_weight", bypass_weight)
+
+    def graphs(self, frames: Frames, targets: PreparedTargets) -> SignedGraphs:
+        yield -1.0, self._numerators(frames, targets, two_steps=True)
+
+    def search_graph(self, frames: Frames, purpose: str) -> SearchGraph:
+        return self._topology.fit(frames.num_classes).search_graph()
+
+    def _alignment_graphs(self, frames: Frames, targets: PreparedTargets) -> SearchGraph:
+        return SearchGraph(self._numerators(frames, targets, two_steps=False))
+
+    @property
+    @derived
+    def _topology(self) -> Topology:
+        return ctc_topology("standard", self.blank, self.num_tokens, self.lexicon)
 
     def _prepare(self, targets: Targets, target_lengths: Integers | None) -> PreparedTargets:
         return prepare(targets, target_lengths, self.lexicon, respell=_marked)
 
-    def _stars(self, scores: Frames, topology: Topology, targets: PreparedTargets) -> Stars:
+    def _numerators(self, frames: Frames, targets: PreparedTargets, two_steps: bool) -> Graphs:
+        scores, topology = token_scores(frames, self._topology)
         check_tokens(_unmarked(targets, topology.tokens[0]), topology)
-        peaks, excess = sum_tokens(scores.scores)
-        return Stars(peaks, excess - math.log(scores.columns))
-
-    def _numerators(self, targets: PreparedTargets, star: int, two_steps: bool) -> Term:
-        graphs = native.otc_graphs(
-            native_lattices(targets),
+        peaks, excess = sum_tokens(scores)
+        star = Stars(peaks, excess - math.log(len(topology.tokens)))
+        batch = native.otc_graphs(
+            targets._native(),
             self.blank,
-            star,
+            frames.num_classes,
             _log_weight("self_loop_weight", self.self_loop_weight),
             _log_weight("bypass_weight", self.bypass_weight),
             targets._weights is not None,
             two_steps,
             torch.get_num_threads(),
         )
-        return Term(graphs)
+        return Graphs(batch, frames=with_stars(frames, star, two_steps))
 
 
 def _marked(word: Slot) -> Slot:

@@ -14,7 +14,6 @@ from asrloss._spellings import Spellings
 from asrloss._text import split_fields
 from asrloss.engine._runtime import native
 from asrloss.lexicon._lexicon import Lexicon
-from asrloss.losses.base._lattices import as_lattices, native_lattices
 from asrloss.losses.base._targets import PreparedTargets, Targets, prepare
 from asrloss.losses.base._topology import Topology, check_tokens, lexicon_tokens
 
@@ -87,7 +86,7 @@ class PieceSet:
             prepared = prepare(targets, target_lengths, self._lexicon)
             if prepared._weights is None:
                 prepared = self._from_ids(prepared)
-        stuck = self.native.stuck(native_lattices(prepared), torch.get_num_threads())
+        stuck = self.native.stuck(prepared._native(), torch.get_num_threads())
         for n, state in enumerate(stuck):
             if state >= 0:
                 raise ValueError(f"targets, utterance {n}: {self._explain(prepared, n, state)}")
@@ -103,15 +102,15 @@ class PieceSet:
             words = ["".join(self._spelling.letters(word)) for word in split_fields(text)]
             text = " ".join(words) if prefix is None else "".join(prefix + word for word in words)
             spelled.append(list(map(ord, text)))
-        return as_lattices(prepare(spelled, None, None))
+        return prepare(spelled, None, None)._as_lattices()
 
     def _from_ids(self, targets: PreparedTargets) -> PreparedTargets:
         check_tokens(targets, self._targets)
         if self._lexicon is not None:
-            return as_lattices(targets)
+            return targets._as_lattices()
         ids = targets._labels.tolist()
         spelled = [self.units(ids[a:b]) for a, b in itertools.pairwise(targets._splits)]
-        lattices = as_lattices(prepare(spelled, None, None))
+        lattices = prepare(spelled, None, None)._as_lattices()
         lattices._lengths = targets._lengths
         return lattices
 

@@ -1,7 +1,5 @@
 """Hypotheses in their several forms, and the errors in each."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,8 +12,7 @@ from asrloss.engine._runtime import native
 from asrloss.lexicon._spellers import Dictionary
 from asrloss.lexicon._words import TokenTexts
 from asrloss.losses._word_piece import WordPieceLoss
-from asrloss.losses.base._criterion import BaseCriterion
-from asrloss.losses.base._lattices import native_lattices
+from asrloss.losses.base._criterion import Criterion
 from asrloss.losses.base._targets import PreparedTargets, prepare
 
 
@@ -27,9 +24,9 @@ class Candidate(NamedTuple):
 class Risks:
     """Reads hypotheses for one base criterion, and counts their "token" or "word" errors."""
 
-    def __init__(self, criterion: BaseCriterion, unit: str) -> None:
+    def __init__(self, criterion: Criterion, unit: str) -> None:
         self._criterion, self._in_words = criterion, unit == "word"
-        lexicon, pieces = criterion.lexicon, criterion._pieces()
+        lexicon, pieces = criterion.lexicon, criterion._outputs().pieces
         self._texts = None
         if self._in_words and pieces is not None:
             self._texts = TokenTexts.of_pieces(*pieces)
@@ -97,7 +94,5 @@ class Risks:
             heard = [[number(words) for words in its] for its in heard]
         elif lexicon is not None and lexicon._silence_id is not None:
             silence = lexicon._silence_id
-        rows = native.edit_distances(
-            native_lattices(targets), heard, silence, torch.get_num_threads()
-        )
+        rows = native.edit_distances(targets._native(), heard, silence, torch.get_num_threads())
         return np.array([row + [0] * (width - len(row)) for row in rows]).reshape(-1, width)

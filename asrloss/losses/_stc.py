@@ -1,25 +1,29 @@
 """Star temporal classification, for transcripts with words missing."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 
-from asrloss._arguments import scale
+from asrloss._arguments import integer, scale
+from asrloss._module import derived
+from asrloss.engine._devices import to_float64
 from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
-from asrloss.engine._score import Term, widen
+from asrloss.engine._score import Graphs
+from asrloss.engine._search import SearchGraph
 from asrloss.lexicon._lexicon import Lexicon
-from asrloss.losses._star import StarCriterion, Stars, sum_tokens
-from asrloss.losses.base._lattices import native_lattices
+from asrloss.losses._star import sum_tokens, token_scores, with_stars
+from asrloss.losses.base._criterion import Criterion, SignedGraphs
 from asrloss.losses.base._registry import register
 from asrloss.losses.base._targets import PreparedTargets
-from asrloss.losses.base._topology import Topology, check_tokens
+from asrloss.losses.base._topology import Topology, check_tokens, ctc_topology
 
 
-class STCLoss(StarCriterion):
-    """Minus the log of the sum over all frame sequences that contain the transcript.
+class STCLoss(Criterion, compiles=True):
+    """Star temporal classification (Pratap et al., 2022), for transcripts with words missing.
 
+        loss = -log sum over the paths a that contain the transcript of p^insertions * exp score(a)
+
+    The scores are (T, N, C) log-probabilities; `forward` lists the other forms of the call.
     Each of its tokens takes exactly one frame. Any gap may hold blanks, and inserted tokens other
     than the transcript's next one. `decode` therefore drops blanks and merges nothing.
 
@@ -29,9 +33,13 @@ class STCLoss(StarCriterion):
             `final_insertion_prob` in each `half_life` steps. A step is a call in training mode
             with gradients enabled; the buffer `steps` counts them.
         blank, num_tokens, reduction, zero_infinity, batch_first, lexicon: as for `CTCLoss`.
+
+    Example:
+        >>> log_probs = torch.eye(3)[[1, 2]].log()  # surely 1 and then 2, which the target lacks
+        >>> asrloss.STCLoss(0.25)(log_probs, [1]).neg().exp()
+        tensor(0.2500)
     """
 
-    _TOPOLOGY = "minimal"
     steps: torch.Tensor | None
 
     def __init__(
@@ -47,11 +55,27 @@ class STCLoss(StarCriterion):
         batch_first: bool = False,
         lexicon: Lexicon | None = None,
     ) -> None:
-        super().__init__(blank, num_tokens, reduction, zero_infinity, batch_first, lexicon)
+        super().__init__(reduction, zero_infinity, batch_first, lexicon, num_tokens=num_tokens)
+        self.blank = integer("blank", blank)
+        self.num_tokens = len(self._topology.tokens) or None
         self.insertion_prob = insertion_prob
         self.final_insertion_prob, self.half_life = final_insertion_prob, half_life
         self.register_buffer("steps", None if half_life is None else torch.tensor(0))
         self._check_schedule()
+
+    def graphs(self, frames: Frames, targets: PreparedTargets) -> SignedGraphs:
+        yield -1.0, self._numerators(frames, targets, two_steps=True)
+
+    def search_graph(self, frames: Frames, purpose: str) -> SearchGraph:
+        return self._topology.fit(frames.num_classes).search_graph()
+
+    def _alignment_graphs(self, frames: Frames, targets: PreparedTargets) -> SearchGraph:
+        return SearchGraph(self._numerators(frames, targets, two_steps=False))
+
+    @property
+    @derived
+    def _topology(self) -> Topology:
+        return ctc_topology("minimal", self.blank, self.num_tokens, self.lexicon)
 
     def _check_schedule(self) -> None:
         _check_probability("insertion_prob", self.insertion_prob)
@@ -69,29 +93,28 @@ class STCLoss(StarCriterion):
         first, final = self.insertion_prob, self.final_insertion_prob
         if self.steps is None or final is None or self.half_life is None:
             return torch.tensor([first], dtype=torch.float64, device="cpu").log()
-        steps = widen(self._as_seen(self.steps))[None]
+        steps = to_float64(self._as_seen(self.steps))[None]
         return (final + (first - final) * torch.exp2(-steps / self.half_life)).log()
 
-    def _stars(self, scores: Frames, topology: Topology, targets: PreparedTargets) -> Stars:
+    def _numerators(self, frames: Frames, targets: PreparedTargets, two_steps: bool) -> Graphs:
+        scores, topology = token_scores(frames, self._topology)
         check_tokens(targets, topology)
-        needed = native.distinct_tokens(native_lattices(targets), torch.get_num_threads())
+        lattices, threads = targets._native(), torch.get_num_threads()
+        needed = native.distinct_tokens(lattices, threads)
         ids = np.zeros((len(needed), max(map(len, needed), default=0)), np.int64)
         for row, tokens in zip(ids, needed, strict=True):
             row[: len(tokens)] = tokens
-        ranks = np.searchsorted(topology.tokens, ids)
-        return sum_tokens(scores.scores, scores.upload(ranks, torch.int64))
+        stars = sum_tokens(
+            scores, frames.upload(np.searchsorted(topology.tokens, ids), torch.int64)
+        )
+        batch = native.stc_graphs(lattices, self.blank, frames.num_classes, two_steps, threads)
+        return Graphs(batch, self._log_prob(), with_stars(frames, stars, two_steps))
 
-    def _numerators(self, targets: PreparedTargets, star: int, two_steps: bool) -> Term:
-        lattices, threads = native_lattices(targets), torch.get_num_threads()
-        graphs = native.stc_graphs(lattices, self.blank, star, two_steps, threads)
-        return Term(graphs, self._log_prob())
+    def _running_state(self) -> torch.Tensor | None:
+        return self.steps if self.training else None
 
-    def _moves_state(self) -> bool:
-        return self.training and self.steps is not None
-
-    def _advance(self, frames: Frames) -> None:
-        if self.steps is not None:
-            self.steps.add_(1)
+    def _advance(self, state: torch.Tensor, frames: Frames) -> None:
+        state.add_(1)
 
 
 def _check_probability(name: str, value: float | None) -> None:

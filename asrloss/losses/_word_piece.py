@@ -1,7 +1,5 @@
 """A loss that sums over every way to write a text in word pieces."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from collections.abc import Sequence
@@ -12,10 +10,11 @@ import numpy as np
 import torch
 
 from asrloss._arguments import Integers, choice, describe, integer
-from asrloss.engine._devices import upload
+from asrloss._module import derived
+from asrloss.engine._devices import to_float64, upload
 from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
-from asrloss.engine._score import Term, best_tokens, widen
+from asrloss.engine._score import Graphs
 from asrloss.engine._search import SearchGraph
 from asrloss.fsa._checks import check_one_graph, highest_label
 from asrloss.fsa._fsa import Fsa
@@ -23,18 +22,22 @@ from asrloss.fsa.dense._graph_score import lay_out
 from asrloss.lexicon._lexicon import Lexicon
 from asrloss.lexicon._spellers import Dictionary
 from asrloss.losses._pieces import PieceSet
-from asrloss.losses.base._criterion import BaseCriterion
-from asrloss.losses.base._lattices import native_lattices
+from asrloss.losses.base._criterion import Criterion, SignedGraphs
+from asrloss.losses.base._outputs import Outputs
 from asrloss.losses.base._registry import register
 from asrloss.losses.base._targets import PreparedTargets, Targets
+from asrloss.losses.base._topology import Topology
 
 _MOST_TRANSITIONS = 2**26
 
 
-class WordPieceLoss(BaseCriterion):
-    """Minus the log of the sum over every split of a text into pieces, and their alignments.
+class WordPieceLoss(Criterion, compiles=True):
+    """A loss that lets the model choose how a text divides into pieces (Hannun et al., 2020).
 
-    Piece i reads column i and lasts a frame or more; a blank is the last column. Ids, as targets
+        loss = -log sum over the text's splits into pieces, and their alignments a, of exp score(a)
+
+    The scores are (T, N, C) log-probabilities; `forward` lists the other forms of the call.
+    Piece i reads class i and lasts a frame or more; a blank is the last class. Ids, as targets
     and from `decode`, are those of pieces. A target of ids stands for the text that they spell.
 
     Args:
@@ -43,8 +46,8 @@ class WordPieceLoss(BaseCriterion):
         blank: "none", "optional", or "forced" before, between and after the pieces.
         allow_repeats: count each way to divide a run between equal neighbours. Without it they
             need a blank between them, which must be "optional"; with that blank it is the default.
-        ngram: the order of learned transitions between the columns of frames.
-        transitions: or else their graph, in which label l is column l - 1, and arcs labelled 0
+        ngram: the order of learned transitions between the classes of frames.
+        transitions: or else their graph, in which label l is class l - 1, and arcs labelled 0
             take no frame. With either, the loss is normalised by the transitions' total.
         word_prefix: what the pieces write before each word in place of a space between words,
             such as SentencePiece's "\\u2581".
@@ -52,11 +55,17 @@ class WordPieceLoss(BaseCriterion):
 
     Attributes:
         transition_scores: zero at first, or None. For a graph, it is added to the arcs' scores.
-            For `ngram`, it has a row for each history, shortest first, and a column for each
-            next column and then for the end.
+            For `ngram`, it has a row for each history, shortest first, with a score for each
+            next class and then for the end.
+
+    Example:
+        >>> criterion = asrloss.WordPieceLoss(["a", "b", "ab"], blank="none", reduction="sum")
+        >>> criterion(torch.zeros(2, 3), "ab")  # -log 2, for the frames a b and ab ab
+        tensor(-0.6931)
     """
 
     transition_scores: torch.nn.Parameter | None
+    _names: Any
 
     def __init__(
         self,
@@ -75,9 +84,8 @@ class WordPieceLoss(BaseCriterion):
         super().__init__(reduction, zero_infinity, batch_first, lexicon)
         self.blank = blank
         self.allow_repeats = blank != "optional" if allow_repeats is None else bool(allow_repeats)
-        self._check_blank()
-        self._derived["pieces"] = known = PieceSet(pieces, blank, word_prefix, lexicon)
-        self._names, self._word_prefix = known.names, word_prefix
+        self._names, self._word_prefix = pieces, word_prefix
+        self._names = self._piece_set.names
         self._ngram = integer("ngram", ngram)
         self._transitions = None if transitions is None else self._checked(transitions)
         graph = self._graph()
@@ -90,29 +98,49 @@ class WordPieceLoss(BaseCriterion):
 
     @property
     def pieces(self) -> tuple[Sequence[str], ...]:
-        """Each column's piece: a string, or with a lexicon a tuple of its tokens."""
+        """Each class's piece: a string, or with a lexicon a tuple of its tokens."""
         return self._names
 
     @property
     def num_outputs(self) -> int:
-        """The number of columns that the model must give."""
+        """The number of classes that the model must give."""
         return len(self._names) + (self.blank != "none")
+
+    def graphs(self, frames: Frames, targets: PreparedTargets) -> SignedGraphs:
+        yield -1.0, (numerators := self._numerators(targets, as_units=False))
+        if (graph := self._graph()) is not None:
+            batch, holds = lay_out(graph, 0, 1), not self.allow_repeats or self.blank == "forced"
+            yield 1.0, Graphs(batch, numerators.parameters, holds_numerator=holds)
+
+    def search_graph(self, frames: Frames, purpose: str) -> SearchGraph:
+        # With repeats the graph is smaller and has the same best path, for a run wins ties whole.
+        is_plain = self._graph() is None and self.lexicon is None
+        repeats = self.allow_repeats or is_plain or purpose == "best path"
+        graphs = Graphs(self._any_sequence(repeats), self._arc_scores())
+        return SearchGraph(graphs, repeats="graph" if repeats == self.allow_repeats else "apart")
+
+    def _alignment_graphs(self, frames: Frames, targets: PreparedTargets) -> SearchGraph:
+        return SearchGraph(self._numerators(targets, as_units=self.lexicon is not None))
 
     def _prepare(self, targets: Targets, target_lengths: Integers | None) -> PreparedTargets:
         return self._piece_set.prepare(targets, target_lengths)
 
-    def _check_blank(self) -> None:
-        choice("blank", self.blank, tuple(native.PieceBlank.__members__))
-        if not self.allow_repeats and self.blank != "optional":
-            raise ValueError(f"allow_repeats=False needs blank='optional', not {self.blank!r}")
+    def _outputs(self) -> Outputs:
+        topology = Topology("asg", range(len(self._names)), garbage=self.blank != "none")
+        if self.lexicon is not None:
+            return Outputs(topology, spellings=self._names)
+        return Outputs(topology, pieces=(dict(enumerate(self._names)), self._word_prefix or " "))
 
     @property
     def _piece_set(self) -> PieceSet:
-        self._check_blank()  # either attribute may have been set since
-        if "pieces" not in self._derived:
-            pieces = PieceSet(self._names, self.blank, self._word_prefix, self.lexicon)
-            self._derived["pieces"] = pieces
-        return self._derived["pieces"]
+        choice("blank", self.blank, tuple(native.PieceBlank.__members__))
+        if not self.allow_repeats and self.blank != "optional":
+            raise ValueError(f"allow_repeats=False needs blank='optional', not {self.blank!r}")
+        return self._make_piece_set()
+
+    @derived
+    def _make_piece_set(self) -> PieceSet:
+        return PieceSet(self._names, self.blank, self._word_prefix, self.lexicon)
 
     def _checked(self, graph: Fsa) -> Fsa:
         if self._ngram:
@@ -120,7 +148,7 @@ class WordPieceLoss(BaseCriterion):
         check_one_graph("transitions", graph)
         if (highest := highest_label(graph)) > self.num_outputs:
             raise ValueError(
-                f"transitions has label {highest}, but the {self.num_outputs} columns are labels "
+                f"transitions has label {highest}, but the {self.num_outputs} classes are labels "
                 f"1 to {self.num_outputs}"
             )
         own = Fsa._from_arrays(
@@ -134,19 +162,15 @@ class WordPieceLoss(BaseCriterion):
             raise ValueError(f"transitions: {str(error).partition(': ')[2]}") from None
         return own
 
+    @derived
     def _graph(self) -> Fsa | None:
-        if not self._ngram:
-            return self._transitions
-        if "ngram" not in self._derived:
-            with torch.inference_mode(False), torch.device("cpu"):
-                self._derived["ngram"] = _ngram_graph(self.num_outputs, self._ngram)
-        return self._derived["ngram"]
+        return _ngram_graph(self.num_outputs, self._ngram) if self._ngram else self._transitions
 
+    @derived
     def _grammar(self) -> native.Grammar | None:
-        if "grammar" not in self._derived and (graph := self._graph()) is not None:
-            arcs, num_states = graph._arcs.numpy(), int(graph._num_states[0])
-            self._derived["grammar"] = native.frame_grammar(arcs, num_states)
-        return self._derived.get("grammar")
+        if (graph := self._graph()) is None:
+            return None
+        return native.frame_grammar(graph._arcs.numpy(), int(graph._num_states[0]))
 
     def _arc_scores(self) -> torch.Tensor | None:
         graph, learned = self._graph(), self.transition_scores
@@ -156,73 +180,39 @@ class WordPieceLoss(BaseCriterion):
             raise ValueError(
                 f"transition_scores must hold {graph.num_arcs} scores, not be {describe(learned)}"
             )
-        scores = widen(learned).flatten()
+        scores = to_float64(learned).flatten()
         return scores if self._ngram else scores + upload(graph.scores, scores.device)
 
-    def _numerators(self, targets: PreparedTargets, as_units: bool) -> native.GraphBatch:
-        lattices, threads = native_lattices(targets), torch.get_num_threads()
-        return self._piece_set.native.numerators(
-            lattices, self.allow_repeats, self._grammar(), as_units, threads
+    def _numerators(self, targets: PreparedTargets, as_units: bool) -> Graphs:
+        options = self.allow_repeats, self._grammar(), as_units, torch.get_num_threads()
+        return Graphs(
+            self._piece_set.native.numerators(targets._native(), *options), self._arc_scores()
         )
 
-    def _terms_for(self, columns: int, targets: PreparedTargets) -> list[Term]:
-        # One float64 copy for both terms, so that their gradients cancel before they are rounded.
-        numerator, graph = Term(self._numerators(targets, False), self._arc_scores()), self._graph()
-        if graph is None:
-            return [numerator]
-        return [numerator, Term(lay_out(graph, 0, label_offset=1), numerator.parameters)]
-
-    def _is_never_negative(self, targets: PreparedTargets) -> bool:
-        return not self.allow_repeats or self.blank == "forced"
-
-    def _any_sequence(self, repeats: bool) -> Term:
-        key = f"any sequence, {repeats=}"
-        if key not in self._derived:
-            pieces, as_units = self._piece_set.native, self.lexicon is not None
-            self._derived[key] = pieces.any_sequence(repeats, self._grammar(), as_units)
-        return Term(self._derived[key], self._arc_scores())
-
-    def _best_tokens(self, frames: Frames) -> list[list[int]]:
-        # With repeats the graph is smaller and has the same best path, for a run wins ties whole.
-        return best_tokens(frames, self._any_sequence(repeats=True))
-
-    def _search_graph(self, columns: int) -> SearchGraph:
-        if self.allow_repeats or self._graph() is not None or self.lexicon is not None:
-            return SearchGraph(self._any_sequence(self.allow_repeats))
-        return SearchGraph(self._any_sequence(True), repeats="apart")
-
-    def _transcript_graphs(
-        self, frames: Frames, targets: PreparedTargets
-    ) -> tuple[Frames, SearchGraph]:
-        graphs = self._numerators(targets, as_units=self.lexicon is not None)
-        return frames, SearchGraph(Term(graphs, self._arc_scores()))
-
-    def _gap_columns(self, columns: int) -> tuple[int, ...]:
-        return () if self.blank == "none" else (len(self._names),)
-
-    def _pieces(self) -> tuple[dict[int, str], str] | None:
-        if self.lexicon is not None:
-            return None
-        return dict(enumerate(map("".join, self._names))), self._word_prefix or " "
+    @derived
+    def _any_sequence(self, repeats: bool) -> native.GraphBatch:
+        return self._piece_set.native.any_sequence(
+            repeats, self._grammar(), self.lexicon is not None
+        )
 
 
-def _ngram_graph(columns: int, order: int) -> Fsa:
-    """A state for each history of under `order` columns, with an arc for each column and the end.
+def _ngram_graph(classes: int, order: int) -> Fsa:
+    """A state for each history of under `order` classes, with an arc for each class and the end.
 
-    Histories are numbered as in a heap, so that appending column c to history h gives C h + 1 + c.
+    Histories are numbered as in a heap, so that appending class c to history h gives C h + 1 + c.
     """
-    if order > 64 or columns**order > _MOST_TRANSITIONS:
+    if order > 64 or classes**order > _MOST_TRANSITIONS:
         raise ValueError(
-            f"ngram={order} needs {columns}^{order} transitions, and at most 2^26 are allowed; "
+            f"ngram={order} needs {classes}^{order} transitions, and at most 2^26 are allowed; "
             "pass a pruned graph as transitions"
         )
-    full = columns ** (order - 1)
-    first_full = sum(columns**length for length in range(order - 1))
+    full = classes ** (order - 1)
+    first_full = sum(classes**length for length in range(order - 1))
     histories = first_full + full
-    sources, labels = np.divmod(np.arange(histories * (columns + 1)), columns + 1)
-    longer = columns * sources + 1 + labels
+    sources, labels = np.divmod(np.arange(histories * (classes + 1)), classes + 1)
+    longer = classes * sources + 1 + labels
     destinations = np.where(longer < histories, longer, first_full + (longer - histories) % full)
-    ends = labels == columns
+    ends = labels == classes
     arcs = [sources, np.where(ends, histories, destinations), np.where(ends, -1, labels + 1)]
     return Fsa._from_arrays(np.stack(arcs, 1).astype(np.int32), histories + 1, np.zeros(len(ends)))
 

@@ -81,7 +81,7 @@ class Objective(nn.Module):
     def keep_up(self, scores: torch.Tensor, progress: float) -> None:
         """Stand in for a call that other ranks make, in which criteria pool their statistics."""
         for part in self._parts:
-            pools = getattr(part.criterion, "_moves_state", lambda: False)()
+            pools = getattr(part.criterion, "_running_state", lambda: None)() is not None
             if pools and self._runs(part, progress):
                 part.criterion(scores[:0], [], [])
 

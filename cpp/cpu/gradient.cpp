@@ -165,4 +165,17 @@ void Job::add_parameter_gradient(const void* results, const double* upstream, in
   }
 }
 
+void Job::backward(void* results, const void* upstream, const ScoreArray& gradient,
+                   const std::vector<ParameterGradient>& parameters) const {
+  const Loss how = loss();
+  std::vector<double> weights(num_terms() * size());
+  for (int64_t i = 0; i < num_terms() * size(); ++i) {
+    weights[i] = total_gradient(how, report(results), upstream, i / size(), i % size());
+  }
+  if (gradient.data != nullptr) write_score_gradient(results, weights.data(), gradient);
+  for (const ParameterGradient& each : parameters) {
+    add_parameter_gradient(results, weights.data(), each.term, each.parameters, each.gradient);
+  }
+}
+
 }  // namespace asrloss::cpu

@@ -141,6 +141,8 @@ void Job::plan() {
 
 void Job::lay_out_results() {
   places_.resize(num_terms() * size());
+  const int64_t report_bytes = 8 * Report::size(num_terms(), size());
+  result_bytes_ = report_bytes;
   if (!request_.wants_gradient) return;
   int64_t used = 0;
   const auto reserve = [&](int64_t count) {
@@ -168,8 +170,21 @@ void Job::lay_out_results() {
       place.count_stride = lanes;
     }
   }
-  result_bytes_ = used * (request_.scores.is_double() ? 8 : 4);
+  result_bytes_ = round_up(used * (request_.scores.is_double() ? 8 : 4), 8) + report_bytes;
   check_workspace(result_bytes_);
+}
+
+Loss Job::loss() const {
+  Loss loss = request_.loss;
+  loss.signs = request_.signs.data();
+  loss.frames = request_.frames.data();
+  loss.target_lengths = request_.target_lengths.data();
+  return loss;
+}
+
+Report Job::report(void* results) const {
+  double* end = static_cast<double*>(results) + result_bytes_ / 8;
+  return {end - Report::size(num_terms(), size()), size()};
 }
 
 template <class Real>
@@ -266,12 +281,12 @@ void Job::score_matrix(void* results, LogTotal* totals) {
   }
 }
 
-bool Job::run(void* results, double* totals, double* offsets, int8_t* codes) {
+void Job::forward(void* results, const Extra& extra, void* value) {
   prefer_huge_pages(results, result_bytes_);
   std::vector<Total> found(num_terms() * size());
   std::vector<LogTotal> vouched(found.size());
-  int8_t* fell_back = codes + size();
-  std::fill_n(fell_back, size(), 0);
+  std::vector<int8_t> codes(2 * size());  // each status, and then whether each fell back
+  int8_t* fell_back = codes.data() + size();
   if (request_.scores.is_double()) {
     score_matrix<double>(results, vouched.data());
   } else {
@@ -295,13 +310,10 @@ bool Job::run(void* results, double* totals, double* offsets, int8_t* codes) {
     }
     schedule = Schedule(std::move(again), threads_, allowed_scratch());
   }
-  judge(vouched, totals, offsets);
-  bool all_well = true;
-  for (int64_t n = 0; n < size(); ++n) {
-    codes[n] = static_cast<int8_t>(statuses_[n]);
-    all_well &= fell_back[n] == 0 && statuses_[n] == Status::kOk;
-  }
-  return all_well;
+  const Report rows = report(results);
+  judge(vouched, rows[Report::kFirstTotal], rows[Report::kOffset]);
+  for (int64_t n = 0; n < size(); ++n) codes[n] = static_cast<int8_t>(statuses_[n]);
+  reduce(loss(), rows, codes.data(), extra, value, 0, 1, [](double sum) { return sum; });
 }
 
 }  // namespace asrloss::cpu

@@ -1,7 +1,7 @@
 // One call of the scoring primitive on the CPU.
 //
 // The forward call leaves compact posteriors and arc counts in results that the caller owns.
-// The gradient calls weigh them by the upstream gradient, and so write each dense gradient once.
+// The backward call weighs them by the upstream gradient, and so writes each dense gradient once.
 #pragma once
 
 #include <algorithm>
@@ -28,21 +28,18 @@ class Job {
     return std::max(schedule_.bytes, matrix_ ? matrix_->scratch_bytes() : 0);
   }
 
-  // Writes the (terms, utterances) log totals, each less its utterance's offset (fsa/totals.h),
-  // and those offsets. `results` is aligned to 64 bytes. An utterance that is NaN in one term is
-  // NaN in all; one with no path in one term has no gradient in any. `codes` is (2, utterances):
-  // the status, and 1 if it was redone in a wider arithmetic. Returns whether they are all zero.
-  bool run(void* results, double* totals, double* offsets, int8_t* codes);
+  // Writes the value that the request's loss asks for. `results` is aligned to 64 bytes, and ends
+  // with a Report. An utterance that is NaN in one term is NaN in all; one with no path in one term
+  // has no gradient in any.
+  void forward(void* results, const Extra& extra, void* value);
+
+  // `upstream` is the gradient of the value, contiguous. Unless its data is null, `gradient` has
+  // the shape and type of the scores, and is contiguous with either sequences or frames outermost.
+  // Every element is written.
+  void backward(void* results, const void* upstream, const ScoreArray& gradient,
+                const std::vector<ParameterGradient>& parameters) const;
 
   const std::vector<std::vector<int32_t>>& tokens() const { return tokens_; }
-
-  // `upstream` is (terms, utterances). `gradient` has the shape and type of the scores, and is
-  // contiguous with either sequences or frames outermost. Every element is written.
-  void write_score_gradient(const void* results, const double* upstream,
-                            const ScoreArray& gradient) const;
-  // `parameters` are the term's, as the forward call had them.
-  void add_parameter_gradient(const void* results, const double* upstream, int64_t term,
-                              const double* parameters, double* gradient) const;
 
  private:
   // Where one term and utterance keep their results, in elements of the results.
@@ -61,6 +58,8 @@ class Job {
   int64_t allowed_scratch() const;
   void plan();
   void lay_out_results();
+  Loss loss() const;
+  Report report(void* results) const;
 
   template <class Real>
   Utterance<Real> utterance(int64_t term, int64_t n, void* memory) const;
@@ -71,6 +70,11 @@ class Job {
   void score_matrix(void* results, LogTotal* totals);
   void judge(const std::vector<LogTotal>& found, double* totals, double* offsets);
 
+  // From here on, `upstream` is the (terms, utterances) gradient of the totals.
+  void write_score_gradient(const void* results, const double* upstream,
+                            const ScoreArray& gradient) const;
+  void add_parameter_gradient(const void* results, const double* upstream, int64_t term,
+                              const double* parameters, double* gradient) const;
   template <class Real>
   void add_segment_gradient(const Real* results, const double* upstream, int64_t n,
                             int64_t first_frame, int64_t last_frame,

@@ -21,6 +21,9 @@ void Request::check() const {
                                  levels.frames != scores.frames || levels.columns != 1)) {
     throw std::invalid_argument("the levels do not have the frames of the scores");
   }
+  if (loss.reduction == Reduction::kMean && target_lengths.size() != segments.size()) {
+    throw std::invalid_argument("a mean needs the length of each target");
+  }
   for (const Term& term : terms) {
     const cpu::GraphBatch& graphs = *term.graphs;
     if (!graphs.is_shared() && graphs.size() != size()) {
@@ -30,8 +33,8 @@ void Request::check() const {
     for (int64_t n = 0; n < size(); ++n) {
       const std::vector<int32_t>& columns = graphs.columns(n);
       if (!columns.empty() && columns.back() >= scores.columns) {
-        refuse(n, "its graph reads column " + std::to_string(columns.back()) +
-                      ", but scores has only " + std::to_string(scores.columns) + " columns");
+        refuse(n, "its graph reads class " + std::to_string(columns.back()) +
+                      ", but scores has only " + std::to_string(scores.columns) + " classes");
       }
       if (graphs.num_parameters(n) > term.num_parameters) {
         refuse(n, "its graph needs " + std::to_string(graphs.num_parameters(n)) +

@@ -1,5 +1,5 @@
 // What a call of the scoring primitive asks for, on any back end: some graphs ("terms") against the
-// same segments of scores.
+// same segments of scores, and the loss that their totals make.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cpu/graph_batch.h"
+#include "fsa/reduction.h"
 #include "fsa/scoring.h"
 
 namespace asrloss {
@@ -15,6 +16,13 @@ struct Segment {
   int64_t sequence;
   int64_t start;
   int64_t length;
+};
+
+// Where to add a term's gradient, and its parameters as the forward call had them.
+struct ParameterGradient {
+  int64_t term;
+  const double* parameters;
+  double* gradient;
 };
 
 struct Term {
@@ -39,6 +47,10 @@ struct Request {
   // Finite, shaped as the scores but for one column, and taken off them; the utterances' offsets
   // (fsa/totals.h) are then their sums. Without data, the offsets are what is huge in all terms.
   ScoreArray levels{};
+  Loss loss;  // A job points its arrays at these three, or at their copies on a device.
+  std::vector<double> signs;
+  std::vector<int64_t> frames;
+  std::vector<int64_t> target_lengths;
 
   int64_t size() const { return static_cast<int64_t>(segments.size()); }
   int64_t num_terms() const { return static_cast<int64_t>(terms.size()); }

@@ -9,6 +9,7 @@
 
 #include "cuda/graph.h"
 #include "cuda/span.h"
+#include "fsa/reduction.h"
 #include "fsa/scoring.h"
 #include "fsa/totals.h"
 
@@ -90,13 +91,15 @@ struct Item {
 struct Results {
   Span<std::byte> reals;  // posteriors and arc counts: double for float64 scores, else float
   Span<int32_t> tokens;   // for each best path, its length and then its tokens, last first
+  Span<int8_t> codes;     // (2, utterances): the status, and 1 after a fallback
+  Report report;
 };
 
 struct Call {
   ScoreArray scores{};
   ScoreArray levels{};  // as in cpu/request.h
   int64_t utterances = 0;
-  bool is_tropical = false;
+  Semiring semiring = Semiring::kLog;
   bool wants_gradient = false;
   Span<Item> items;  // (terms, utterances)
   Span<Weights> weights;
@@ -105,9 +108,7 @@ struct Call {
   Span<const int32_t> first_segment;
   Span<const int32_t> segments;
 
-  Span<double> totals;  // (terms, utterances), each less its utterance's offset
-  Span<double> offsets;
-  Span<int8_t> codes;  // (2, utterances): the status, and 1 after a fallback
+  Loss loss;
   Results results;
 
   // Scratch, which only the forward call has. What no tier of the call reads is empty.
@@ -180,12 +181,12 @@ struct Queue {
 struct Library {
   // Checks that the device can run the kernels, and tells its shared memory for a block.
   const char* (*probe)(int32_t device, int32_t* shared_bytes);
-  const char* (*forward)(const Plan& plan, Queue queue);
-  // `upstream` is (terms, utterances). Every element of `gradient` is written.
-  const char* (*score_gradient)(const Call& call, Span<const double> upstream,
-                                const ScoreArray& gradient, Queue queue);
+  const char* (*forward)(const Plan& plan, const Extra& extra, void* value, Queue queue);
+  // `upstream` is the gradient of the value. Every element of `gradient` is written.
+  const char* (*score_gradient)(const Call& call, const void* upstream, const ScoreArray& gradient,
+                                Queue queue);
   // This one adds to `gradient`.
-  const char* (*parameter_gradient)(const Call& call, Span<const double> upstream, int64_t term,
+  const char* (*parameter_gradient)(const Call& call, const void* upstream, int64_t term,
                                     const Uses& uses, Span<double> gradient, Queue queue);
 };
 

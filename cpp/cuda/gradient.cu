@@ -1,5 +1,5 @@
-// Each utterance's verdict, and the gradients. One thread makes each element, from posteriors or
-// counts that it gathers in a fixed order.
+// Each utterance's status, the loss, and the gradients. One thread makes each element, from
+// posteriors or counts that it gathers in a fixed order.
 #include "cuda/elements.cuh"
 #include "cuda/launches.cuh"
 
@@ -45,13 +45,14 @@ __global__ void judge_utterances(const Call call) {
   if (lane_in_warp() != 0) return;
   const double shared = shared_by(
       terms, [&](int64_t term) { return call.items[term * call.utterances + n].total.huge; });
-  call.offsets[n] = levels + shared;
+  call.results.report[Report::kOffset][n] = levels + shared;
+  double* totals = call.results.report[Report::kFirstTotal];
 
   Status status = Status::kOk;
   bool fell_back = false;
   for (int64_t i = n; i < call.items.size; i += call.utterances) {
     const Item& item = call.items[i];
-    const double total = call.totals[i] = item.total.without(shared);
+    const double total = totals[i] = item.total.without(shared);
     if (!(total < kInfinity)) {
       status = Status::kNan;
     } else if (total == -kInfinity && status == Status::kOk) {
@@ -60,10 +61,34 @@ __global__ void judge_utterances(const Call call) {
     fell_back = fell_back || item.fell_back;
   }
   for (int64_t i = n; status == Status::kNan && i < call.items.size; i += call.utterances) {
-    call.totals[i] = kNan;
+    totals[i] = kNan;
   }
-  call.codes[n] = static_cast<int8_t>(status);
-  call.codes[call.utterances + n] = fell_back ? 1 : 0;
+  call.results.codes[n] = static_cast<int8_t>(status);
+  call.results.codes[call.utterances + n] = fell_back ? 1 : 0;
+}
+
+// `reduce` is compiled for the host too, which never calls it with this.
+struct WarpSum {
+  ASRLOSS_ANYWHERE double operator()(double value) const {
+#if defined(__CUDACC__) && !defined(__CUDA_ARCH__)
+    return value;
+#else
+    return sum_across_warp(value);
+#endif
+  }
+};
+
+struct ReduceArguments {
+  Loss loss;
+  Results results;
+  Extra extra;
+  void* value;
+};
+
+// One warp, which adds in a fixed order.
+__global__ void reduce_batch(const ReduceArguments arguments) {
+  reduce(arguments.loss, arguments.results.report, arguments.results.codes.data, arguments.extra,
+         arguments.value, lane_in_warp(), kWarp, WarpSum{});
 }
 
 // The place of `column` among the rising `columns`, or -1.
@@ -87,7 +112,7 @@ ASRLOSS_DEVICE double significant(double posterior) { return posterior; }
 
 struct ScoreArguments {
   Call call;
-  Span<const double> upstream;
+  const void* upstream;
   ScoreArray gradient;
   int64_t runs;  // of kFramesEach, in a sequence
 };
@@ -107,17 +132,19 @@ __global__ void score_gradient(const ScoreArguments arguments) {
   Real sums[kFramesEach] = {};  // NOLINT(modernize-avoid-c-arrays): std::array is for the host
   for (int64_t k = call.first_segment[sequence]; k < call.first_segment[sequence + 1]; ++k) {
     const int64_t n = call.segments[k];
-    const auto status = static_cast<Status>(call.codes[n]);
+    const auto status = static_cast<Status>(call.results.codes[n]);
     const int64_t offset = first_frame - call.items[n].start;
     const int32_t frames = call.items[n].frames;
     if (offset <= -kFramesEach || offset >= frames) continue;
     if (status != Status::kOk && status != Status::kNan) continue;
-    for (int64_t i = n; i < call.items.size; i += call.utterances) {
+    for (int64_t term = 0; term < call.loss.terms; ++term) {
+      const int64_t i = term * call.utterances + n;
       const Span<const int32_t> columns = call.items[i].graph->columns;
       const int64_t slot = find_slot(columns, column);
       if (slot < 0 && status == Status::kOk) continue;
       const int64_t first = call.items[i].first_entry + slot;
-      const auto weight = static_cast<Real>(arguments.upstream[i]);
+      const auto weight = static_cast<Real>(
+          total_gradient(call.loss, call.results.report, arguments.upstream, term, n));
 #pragma unroll
       for (int32_t j = 0; j < kFramesEach; ++j) {
         const int64_t frame = offset + j;
@@ -138,8 +165,8 @@ __global__ void score_gradient(const ScoreArguments arguments) {
 
 struct ParameterArguments {
   Call call;
-  Span<const double> upstream;
-  int64_t first_item;
+  const void* upstream;
+  int64_t term;
   Uses uses;
   Span<double> gradient;
 };
@@ -155,11 +182,12 @@ __global__ void parameter_gradient(const ParameterArguments arguments) {
     const int64_t first = uses.graphs[use];
     const int64_t last = uses.is_shared ? call.utterances : first + 1;
     for (int64_t n = first; n < last; ++n) {
-      const auto status = static_cast<Status>(call.codes[n]);
+      const auto status = static_cast<Status>(call.results.codes[n]);
       if (status == Status::kNan) sum = kNan;
       if (status != Status::kOk) continue;
-      const int64_t i = arguments.first_item + n;
-      sum += arguments.upstream[i] * read_result(call, call.items[i].first_count + uses.arcs[use]);
+      const int64_t i = arguments.term * call.utterances + n;
+      sum += total_gradient(call.loss, call.results.report, arguments.upstream, arguments.term, n) *
+             read_result(call, call.items[i].first_count + uses.arcs[use]);
     }
   }
   arguments.gradient[uses.parameters[k]] += sum;
@@ -172,7 +200,11 @@ void judge(const Call& call, cudaStream_t stream) {
          stream, call);
 }
 
-void write_score_gradient(const Call& call, Span<const double> upstream, const ScoreArray& gradient,
+void reduce_losses(const Call& call, const Extra& extra, void* value, cudaStream_t stream) {
+  launch("reduce_batch", reduce_batch, {1, kWarp}, stream, {call.loss, call.results, extra, value});
+}
+
+void write_score_gradient(const Call& call, const void* upstream, const ScoreArray& gradient,
                           cudaStream_t stream) {
   const int64_t runs = divide_up(gradient.frames, kFramesEach);
   launch("score_gradient", call.scores.is_double() ? score_gradient<double> : score_gradient<float>,
@@ -180,10 +212,10 @@ void write_score_gradient(const Call& call, Span<const double> upstream, const S
          {call, upstream, gradient, runs});
 }
 
-void add_parameter_gradient(const Call& call, Span<const double> upstream, int64_t term,
-                            const Uses& uses, Span<double> gradient, cudaStream_t stream) {
+void add_parameter_gradient(const Call& call, const void* upstream, int64_t term, const Uses& uses,
+                            Span<double> gradient, cudaStream_t stream) {
   launch("parameter_gradient", parameter_gradient, {divide_up(uses.parameters.size, kThreads)},
-         stream, {call, upstream, term * call.utterances, uses, gradient});
+         stream, {call, upstream, term, uses, gradient});
 }
 
 }  // namespace asrloss::cuda

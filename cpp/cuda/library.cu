@@ -30,12 +30,13 @@ const char* probe(int32_t device, int32_t* shared_bytes) {
   });
 }
 
-const char* forward(const Plan& plan, Queue queue) {
+const char* forward(const Plan& plan, const Extra& extra, void* value, Queue queue) {
   return on_device(queue.device, [&] {
     const Call& call = plan.call;
     cudaStream_t stream = stream_of(queue);
+    const bool finds_paths = call.semiring == Semiring::kTropical;
     prepare(plan, stream);
-    if (call.is_tropical) {
+    if (finds_paths) {
       clear(call.results.reals, stream);
       clear(call.results.tokens, stream);
     }
@@ -46,19 +47,20 @@ const char* forward(const Plan& plan, Queue queue) {
     for (int64_t i = 0; i < plan.waves.size; ++i) {
       const Wave& wave = plan.waves[i];
       sweep_wave(plan, wave, stream);
-      if (wave.stores) (call.is_tropical ? trace_best_paths : find_occupancies)(call, wave, stream);
+      if (wave.stores) (finds_paths ? trace_best_paths : find_occupancies)(call, wave, stream);
     }
     judge(call, stream);
+    reduce_losses(call, extra, value, stream);
   });
 }
 
-const char* backward_to_scores(const Call& call, Span<const double> upstream,
-                               const ScoreArray& gradient, Queue queue) {
+const char* backward_to_scores(const Call& call, const void* upstream, const ScoreArray& gradient,
+                               Queue queue) {
   return on_device(queue.device,
                    [&] { write_score_gradient(call, upstream, gradient, stream_of(queue)); });
 }
 
-const char* backward_to_parameters(const Call& call, Span<const double> upstream, int64_t term,
+const char* backward_to_parameters(const Call& call, const void* upstream, int64_t term,
                                    const Uses& uses, Span<double> gradient, Queue queue) {
   return on_device(queue.device, [&] {
     add_parameter_gradient(call, upstream, term, uses, gradient, stream_of(queue));

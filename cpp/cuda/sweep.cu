@@ -231,7 +231,7 @@ void sweep_wave(const Plan& plan, const Wave& wave, cudaStream_t stream) {
     launch_sweep<InRange<float>>(plan, wave, stream);
   } else if (wave.tier == Tier::kRepeat) {
     launch_sweep<InRange<double>>(plan, wave, stream);
-  } else if (plan.call.is_tropical) {
+  } else if (plan.call.semiring == Semiring::kTropical) {
     launch_sweep<InLogs<Semiring::kTropical>>(plan, wave, stream);
   } else {
     launch_sweep<InLogs<Semiring::kLog>>(plan, wave, stream);

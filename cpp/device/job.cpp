@@ -59,7 +59,8 @@ Job::Job(Request request, std::vector<std::shared_ptr<const PackedGraphs>> graph
   call.scores = request_.scores;
   call.levels = request_.levels;
   call.utterances = request_.size();
-  call.is_tropical = request_.semiring == Semiring::kTropical;
+  call.semiring = request_.semiring;
+  call.loss = request_.loss;
   call.wants_gradient = request_.wants_gradient;
   plan_.shared_bytes = limits.shared_bytes;
   add_items();
@@ -203,7 +204,7 @@ cuda::Wave Job::empty_wave(Tier tier, int64_t first) const {
   wave.tier = tier;
   wave.first = first;
   wave.stores = tier != Tier::kRepeat && (request_.wants_gradient || request_.wants_tokens);
-  wave.directions = wave.stores && !plan_.call.is_tropical ? 2 : 1;
+  wave.directions = wave.stores && request_.semiring == Semiring::kLog ? 2 : 1;
   wave.row_cells_before = items_[first].row_cells_before;
   wave.all_cells_before = items_[first].all_cells_before;
   return wave;
@@ -253,6 +254,9 @@ void Job::lay_out_table(Arena& arena) {
             [&](size_t n) { return request_.segments[n].sequence; });
   call.first_segment = arena.put(segments.first);
   call.segments = arena.put(segments.order);
+  call.loss.signs = arena.put(request_.signs).data;
+  call.loss.frames = arena.put(request_.frames).data;
+  call.loss.target_lengths = arena.put(request_.target_lengths).data;
   for (cuda::Lanes& lanes : lanes_) {
     std::vector<int32_t> lengths(lanes.width, -1);
     for (int32_t i = 0; i < lanes.count; ++i) lengths[i] = items_[lanes.first + i].frames;
@@ -262,7 +266,11 @@ void Job::lay_out_table(Arena& arena) {
 
 cuda::Results Job::lay_out_results(Arena& arena) const {
   const int64_t real = request_.scores.is_double() ? sizeof(double) : sizeof(float);
-  return {arena.reserve<std::byte>(num_reals_ * real), arena.reserve<int32_t>(num_tokens_)};
+  return {arena.reserve<std::byte>(num_reals_ * real),
+          arena.reserve<int32_t>(num_tokens_),
+          arena.reserve<int8_t>(2 * request_.size()),
+          {arena.reserve<double>(Report::size(request_.num_terms(), request_.size())).data,
+           request_.size()}};
 }
 
 void Job::lay_out_scratch(Arena& arena) {
@@ -294,31 +302,25 @@ cuda::Call Job::call_with(Address results) const {
   return call;
 }
 
-void Job::run(Address results, Address scratch, Address totals, Address offsets, Address codes,
-              cuda::Queue queue) {
+void Job::forward(Address results, Address scratch, const Extra& extra, void* value,
+                  cuda::Queue queue) {
   Arena arena(scratch);
   lay_out_scratch(arena);
-  plan_.call.totals = span_at<double>(totals, plan_.call.items.size);
-  plan_.call.offsets = span_at<double>(offsets, request_.size());
-  plan_.call.codes = span_at<int8_t>(codes, 2 * request_.size());
   plan_.call = call_with(results);
   plan_.lanes = view(lanes_);
   plan_.waves = view(waves_);
-  succeed(library_->forward(plan_, queue));
+  succeed(library_->forward(plan_, extra, value, queue));
 }
 
-void Job::write_score_gradient(Address results, Address upstream, const ScoreArray& gradient,
-                               cuda::Queue queue) const {
-  const auto weights = span_at<const double>(upstream, plan_.call.items.size);
-  succeed(library_->score_gradient(call_with(results), weights, gradient, queue));
-}
-
-void Job::add_parameter_gradient(Address results, Address upstream, int64_t term, Address gradient,
-                                 cuda::Queue queue) const {
-  const auto weights = span_at<const double>(upstream, plan_.call.items.size);
-  const auto out = span_at<double>(gradient, request_.terms.at(term).num_parameters);
-  succeed(library_->parameter_gradient(call_with(results), weights, term, graphs_[term]->uses(),
-                                       out, queue));
+void Job::backward(Address results, const void* upstream, const ScoreArray& gradient,
+                   const std::vector<ParameterGradient>& parameters, cuda::Queue queue) const {
+  const cuda::Call call = call_with(results);
+  if (gradient.data != nullptr) succeed(library_->score_gradient(call, upstream, gradient, queue));
+  for (const ParameterGradient& each : parameters) {
+    const Span<double> out{each.gradient, request_.terms.at(each.term).num_parameters};
+    succeed(library_->parameter_gradient(call, upstream, each.term, graphs_[each.term]->uses(), out,
+                                         queue));
+  }
 }
 
 std::vector<std::vector<int32_t>> Job::tokens(Address results) const {

@@ -2,7 +2,7 @@
 // kernels will index, and plans their memory and their launches (cuda/call.h).
 //
 // The caller provides three blocks of device memory: a table, which it uploads and keeps until the
-// last gradient; results, which it keeps as long; and scratch, which only `run` needs.
+// last gradient; results, which it keeps as long; and scratch, which only `forward` needs.
 #pragma once
 
 #include <cstdint>
@@ -37,12 +37,10 @@ class Job {
   void write(Address staging, Address device);
 
   // These mirror cpu::Job, but only queue their work. They throw std::runtime_error if they cannot.
-  void run(Address results, Address scratch, Address totals, Address offsets, Address codes,
-           cuda::Queue queue);
-  void write_score_gradient(Address results, Address upstream, const ScoreArray& gradient,
-                            cuda::Queue queue) const;
-  void add_parameter_gradient(Address results, Address upstream, int64_t term, Address gradient,
-                              cuda::Queue queue) const;
+  void forward(Address results, Address scratch, const Extra& extra, void* value,
+               cuda::Queue queue);
+  void backward(Address results, const void* upstream, const ScoreArray& gradient,
+                const std::vector<ParameterGradient>& parameters, cuda::Queue queue) const;
 
   // From a copy of the results in host memory.
   std::vector<std::vector<int32_t>> tokens(Address results) const;

@@ -261,8 +261,7 @@ AnyGraph Topology::numerator(const Acceptor& transcript, const Acceptor* grammar
   check_tokens(transcript);
   if (kind == Kind::kAsg) return Expansion(*this, to_asg_labels(transcript, ranks, asg)).finish();
   if (grammar != nullptr) return expand(*this, intersect(transcript, *grammar));
-  if (kind == Kind::kStandard && !biphones && transcript.is_linear())
-    return to_chain(transcript, blank);
+  if (gives_chains(grammar) && transcript.is_linear()) return to_chain(transcript, blank);
   return expand(*this, transcript);
 }
 

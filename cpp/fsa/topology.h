@@ -50,6 +50,10 @@ struct Topology {
   void check_token(int64_t id) const;
   void check_tokens(const Acceptor& acceptor) const;
 
+  // Whether the numerator of a single token sequence is a CtcChain.
+  bool gives_chains(const Acceptor* grammar) const {
+    return kind == Kind::kStandard && !biphones && grammar == nullptr;
+  }
   // The alignments of a top-sorted, epsilon-free transcript, weighted by `grammar` if not null.
   AnyGraph numerator(const Acceptor& transcript, const Acceptor* grammar) const;
   // The alignments of all that `grammar` accepts; of every sequence if it is null.

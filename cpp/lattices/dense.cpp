@@ -217,7 +217,7 @@ void check(const Graphs& graphs, const Emissions& emissions, const std::vector<S
   }
   for (int32_t arc = 0; arc < graphs.arc_splits().back(); ++arc) {
     if (graphs.row(arc).label >= emissions.shape[2]) {
-      throw std::invalid_argument("arc " + std::to_string(arc) + " reads a column past the last");
+      throw std::invalid_argument("arc " + std::to_string(arc) + " reads a class past the last");
     }
   }
 }

@@ -10,7 +10,6 @@ namespace py = pybind11;
 
 void bind_graphs(py::module_& module);
 void bind_scoring(py::module_& module);
-void bind_plain_ctc(py::module_& module);
 void bind_device(py::module_& module);
 void bind_algorithms(py::module_& module);
 void bind_lattices(py::module_& module);

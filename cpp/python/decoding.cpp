@@ -31,7 +31,7 @@ std::vector<Scores> view_scores(const std::vector<py::array>& arrays,
     const auto& columns = graphs.columns(static_cast<int64_t>(views.size()));
     if (!columns.empty() && columns.back() >= array.shape(1)) {
       throw std::invalid_argument("scores has " + std::to_string(array.shape(1)) +
-                                  " columns, but the graph reads column " +
+                                  " classes, but the graph reads class " +
                                   std::to_string(columns.back()));
     }
     views.push_back({static_cast<const char*>(array.data()), is_double,

@@ -50,24 +50,20 @@ void bind_device(py::module_& module) {
       .def("write", &Job::write)
       .def("tokens", &Job::tokens)
       .def(
-          "run",
-          [](Job& job, Address results, Address scratch, Address totals, Address offsets,
-             Address codes, const QueuePair& queue) {
-            job.run(results, scratch, totals, offsets, codes, to_queue(queue));
+          "forward",
+          [](Job& job, Address results, Address extra, Address extra_codes, Address value,
+             Address scratch, const QueuePair& queue) {
+            job.forward(results, scratch, {at<double>(extra), at<double>(extra_codes)}, at(value),
+                        to_queue(queue));
           },
           WithoutGil())
       .def(
-          "write_score_gradient",
-          [](const Job& job, Address results, Address upstream, const ArrayTuple& gradient,
-             const QueuePair& queue) {
-            job.write_score_gradient(results, upstream, to_array(gradient), to_queue(queue));
-          },
-          WithoutGil())
-      .def(
-          "add_parameter_gradient",
-          [](const Job& job, Address results, Address upstream, int64_t term, Address gradient,
-             const QueuePair& queue) {
-            job.add_parameter_gradient(results, upstream, term, gradient, to_queue(queue));
+          "backward",
+          [](const Job& job, Address results, Address upstream,
+             const std::optional<ArrayTuple>& gradient,
+             const std::vector<ParameterTuple>& parameters, const QueuePair& queue) {
+            job.backward(results, at(upstream), to_array(gradient), to_gradients(parameters),
+                         to_queue(queue));
           },
           WithoutGil());
 }

@@ -9,7 +9,6 @@ PYBIND11_MODULE(_native, module) {
       .value("tropical", asrloss::Semiring::kTropical);
   asrloss::python::bind_graphs(module);
   asrloss::python::bind_scoring(module);
-  asrloss::python::bind_plain_ctc(module);
   asrloss::python::bind_device(module);
   asrloss::python::bind_algorithms(module);
   asrloss::python::bind_lattices(module);

@@ -1,5 +1,9 @@
-// Bindings for scoring on the CPU.
+// Bindings for the one scoring call: its request, and the job that runs it on the CPU.
 #include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <utility>
 
 #include "cpu/job.h"
 #include "cpu/parallel.h"
@@ -9,22 +13,51 @@
 namespace asrloss::python {
 namespace {
 
-using TermTuple = std::tuple<std::shared_ptr<cpu::GraphBatch>, Address, int64_t, bool>;
+// graphs, sign, parameters, their number, and whether they need a gradient
+using TermTuple = std::tuple<std::shared_ptr<cpu::GraphBatch>, double, Address, int64_t, bool>;
+// reduction, target lengths, frames (or the segments'), zero_infinity, is_nonnegative, is_double
+using LossTuple =
+    std::tuple<std::string_view, std::vector<int64_t>, std::vector<int64_t>, bool, bool, bool>;
 
+Reduction find_reduction(std::string_view name) {
+  constexpr std::array<std::string_view, 5> kNames{"totals", "none", "sum", "mean", "frame"};
+  for (size_t i = 0; i < kNames.size(); ++i) {
+    if (kNames[i] == name) return static_cast<Reduction>(i);
+  }
+  throw std::invalid_argument("there is no reduction " + std::string(name));
+}
+
+// `other_signs` is the sum of the signs of the loss's terms that earlier calls scored, and that
+// share these terms' offsets.
 Request make_request(const ArrayTuple& scores, const std::vector<Triple>& segments,
-                     const std::vector<TermTuple>& terms, Method method, bool tropical,
-                     bool wants_gradient, bool wants_tokens, int64_t budget,
-                     const std::optional<ArrayTuple>& levels) {
-  const auto semiring = tropical ? Semiring::kTropical : Semiring::kLog;
-  Request request{to_array(scores), {}, {}, semiring, method, wants_gradient, wants_tokens, budget};
-  if (levels) request.levels = to_array(*levels);
-  request.segments.reserve(segments.size());
+                     const std::vector<TermTuple>& terms, LossTuple loss, double other_signs,
+                     const std::optional<ArrayTuple>& levels, Semiring semiring, Method method,
+                     bool wants_gradient, bool wants_tokens, int64_t budget) {
+  Request request{};
+  request.scores = to_array(scores);
+  request.levels = to_array(levels);
+  request.semiring = semiring;
+  request.method = method;
+  request.wants_gradient = wants_gradient;
+  request.wants_tokens = wants_tokens;
+  request.budget = budget;
   for (const auto& [sequence, start, length] : segments) {
     request.segments.push_back({sequence, start, length});
+    request.frames.push_back(length);
   }
-  for (const auto& [graphs, parameters, count, wants_counts] : terms) {
+  double offset_sign = other_signs;
+  for (const auto& [graphs, sign, parameters, count, wants_counts] : terms) {
+    if (!graphs) throw std::invalid_argument("a term has no graphs");
     request.terms.push_back({graphs, at<double>(parameters), count, wants_counts});
+    request.signs.push_back(sign);
+    offset_sign += sign;
   }
+  auto& [reduction, target_lengths, frames, zero_infinity, is_nonnegative, is_double] = loss;
+  if (frames.size() == segments.size()) request.frames = std::move(frames);
+  request.target_lengths = std::move(target_lengths);
+  request.loss = {
+      find_reduction(reduction), is_double,     zero_infinity, is_nonnegative, offset_sign,
+      request.num_terms(),       request.size()};
   return request;
 }
 
@@ -42,27 +75,21 @@ void bind_scoring(py::module_& module) {
         const py::gil_scoped_release release;  // a shared graph may have to be tiled
         return Job(request, cpu::find_kernels(instruction_set), threads);
       }))
-      .def("result_bytes", &Job::result_bytes)
-      .def("scratch_bytes", &Job::scratch_bytes)
-      .def("tokens", &Job::tokens)
+      .def("sizes",
+           [](const Job& job) { return std::pair(job.result_bytes(), job.scratch_bytes()); })
+      .def("tokens", [](const Job& job, const py::object& /*results*/) { return job.tokens(); })
       .def(
-          "run",
-          [](Job& job, Address results, Address totals, Address offsets, Address codes) {
-            return job.run(at(results), at<double>(totals), at<double>(offsets), at<int8_t>(codes));
+          "forward",
+          [](Job& job, Address results, Address extra, Address extra_codes, Address value) {
+            job.forward(at(results), {at<double>(extra), at<double>(extra_codes)}, at(value));
           },
           WithoutGil())
       .def(
-          "write_score_gradient",
-          [](const Job& job, Address results, Address upstream, const ArrayTuple& gradient) {
-            job.write_score_gradient(at(results), at<double>(upstream), to_array(gradient));
-          },
-          WithoutGil())
-      .def(
-          "add_parameter_gradient",
-          [](const Job& job, Address results, Address upstream, int64_t term, Address parameters,
-             Address gradient) {
-            job.add_parameter_gradient(at(results), at<double>(upstream), term,
-                                       at<double>(parameters), at<double>(gradient));
+          "backward",
+          [](const Job& job, Address results, Address upstream,
+             const std::optional<ArrayTuple>& gradient,
+             const std::vector<ParameterTuple>& parameters) {
+            job.backward(at(results), at(upstream), to_array(gradient), to_gradients(parameters));
           },
           WithoutGil());
   module.def("has_openmp", cpu::has_openmp);

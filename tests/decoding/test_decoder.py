@@ -224,7 +224,7 @@ def test_bad_calls():
     decoder = BeamDecoder(CTCLoss(lexicon=LEXICON))
     with pytest.raises(ValueError, match="nbest must be"):
         decoder(torch.zeros(2, 7), nbest=0)
-    with pytest.raises(ValueError, match="scores has 6 columns"):
+    with pytest.raises(ValueError, match="scores has 6 classes"):
         decoder(torch.zeros(2, 6))
 
 

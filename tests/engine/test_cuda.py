@@ -106,7 +106,7 @@ def test_a_large_denominator(backend, semiring, dtype):
     for device, precision in ((None, torch.float64), (backend.device, dtype)):
         scores = (3 * randn(9, 3, 80)).to(device or "cpu", precision).requires_grad_()
         graph.scores = weights.to(scores, copy=True).requires_grad_()
-        with on_the_cpu() if device is None else mock.patch("asrloss.engine._score.CpuJob", None):
+        with on_the_cpu() if device is None else mock.patch("asrloss.engine._native.Job", None):
             totals = asrloss.graph_score(graph, scores, [9, 4, 7], semiring=semiring)
         upstream = totals.new_tensor([1, -0.5, 0.25])
         found.append([totals, *torch.autograd.grad(totals, [scores, graph.scores], upstream)])

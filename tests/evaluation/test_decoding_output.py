@@ -8,12 +8,12 @@ import torch
 
 from asrloss import ASGLoss, CTCLoss, Lexicon, LFMMILoss, NGram
 from asrloss.data.corpora._audio import Origin
-from asrloss.decoding._columns import column_names
 from asrloss.decoding._ensemble import check_same_outputs, mean_posteriors, mean_weights
 from asrloss.evaluation._formats import Place, Timed, ctm_lines, textgrid_lines
 from asrloss.evaluation._plot import plot_alignment
 from asrloss.evaluation._transcription import error_lines
 from asrloss.lm._ngram import perplexity
+from asrloss.losses.base._outputs import output_names
 
 ORIGIN = Origin("a call", 1, 30.0, offset=2.0, start=2.02, end=3.0)
 
@@ -61,19 +61,19 @@ def test_a_long_plot_has_pages_that_show_each_word_once():
     assert shown == [(word.label, word.start + 0.5) for word in words]
 
 
-def test_column_names():
+def test_output_names():
     lexicon = Lexicon.from_characters("ab")
-    assert column_names(CTCLoss(lexicon=lexicon)) == ["<blank>", "<space>", "a", "b"]
-    assert column_names(CTCLoss(lexicon=lexicon, topology="chain"))[2:] == ["a", "a+", "b", "b+"]
+    assert output_names(CTCLoss(lexicon=lexicon)) == ["<blank>", "<space>", "a", "b"]
+    assert output_names(CTCLoss(lexicon=lexicon, topology="chain"))[2:] == ["a", "a+", "b", "b+"]
     asg = ASGLoss(lexicon=lexicon, num_replabels=1, garbage=True)
-    assert column_names(asg) == ["<repeat1>", "<space>", "a", "b", "<garbage>"]
+    assert output_names(asg) == ["<repeat1>", "<space>", "a", "b", "<garbage>"]
 
 
 @pytest.mark.parametrize("topology", ["standard", "chain"])
 def test_biphones_are_named_as_the_aligner_reads_them(topology):
     lexicon = Lexicon.from_characters("ab")
     criterion = LFMMILoss(lexicon=lexicon, topology=topology, biphones=True, xent_head=True)
-    names = column_names(criterion)
+    names = output_names(criterion)
     assert 2 * len(names) == criterion.num_outputs
     labels = criterion.align(torch.zeros(4, criterion.num_outputs), "ba b").labels
     assert [names[column] for column in labels] == ["<s>-b", "b-a", "a-<space>", "<space>-b"]

@@ -137,10 +137,13 @@ def test_bad_graphs_and_arguments():
     for call, message in [
         (lambda: make(two), "numerator must be a function"),
         (lambda: make(ctc_graph, 3), "denominator must be"),
-        (lambda: make(ctc_graph, two), "denominator: one graph"),
+        (lambda: make(ctc_graph, two), "denominator must be one graph"),
         (lambda: make(ctc_graph, den_scale=-1), "den_scale"),
         (lambda: make(list)(scores, [[1], [2]]), "utterance 0: the result must be an Fsa"),
-        (lambda: make(lambda t: two)(scores, [[1], [2]]), "utterance 0: one graph"),
+        (
+            lambda: make(lambda t: two)(scores, [[1], [2]]),
+            "utterance 0: the result must be one graph",
+        ),
         (lambda: make(k2.Fsa.from_str)(scores, [[1], [2]]), r"utterance 0, \[1\]: s must be"),
         (lambda: make(ctc_graph)(scores, [[1], [4]]), "utterance 1: .* label 4, but scores has"),
         (lambda: make(ctc_graph)(scores, [[1], [-1]]), "utterance 1: label -1"),

@@ -93,7 +93,7 @@ def test_alignments_leave_the_stars_out():
         (lambda: STCLoss(1.5), "insertion_prob must be between 0 and 1, not 1.5"),
         (lambda: STCLoss(0.5, half_life=3), "needs both"),
         (lambda: STCLoss(0.5, final_insertion_prob=1, half_life=0), "half_life"),
-        (lambda: STCLoss(0.5)(torch.zeros(3, 1), []), "1 columns"),
+        (lambda: STCLoss(0.5)(torch.zeros(3, 1), []), "only the blank's class"),
         (lambda: OTCLoss(math.nan), "self_loop_weight"),
         (lambda: OTCLoss(0, "high"), "bypass_weight"),
     ],

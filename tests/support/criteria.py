@@ -255,8 +255,15 @@ class Asg(Case):
 class AsgByMatrix(asrloss.ASGLoss):
     """Takes the kernel of large vocabularies for a small one."""
 
-    def _search_space(self, topology):
-        return super()._search_space(topology)._replace(graphs=_free_loop(topology, True))
+    def graphs(self, frames, targets):
+        numerator, (sign, denominator) = super().graphs(frames, targets)
+        return numerator, (sign, denominator._replace(batch=_free_loop(self._topology, True)))
+
+    def search_graph(self, frames, purpose):
+        graph = super().search_graph(frames, purpose)
+        if purpose != "best path":
+            return graph
+        return graph._replace(graphs=graph.graphs._replace(batch=_free_loop(self._topology, True)))
 
 
 @dataclass(frozen=True)

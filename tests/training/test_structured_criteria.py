@@ -10,7 +10,7 @@ from training_runs import configure, fresh_corpus, pristine, train  # noqa: F401
 
 import asrloss
 from asrloss.cli._main import main
-from asrloss.decoding._columns import column_names
+from asrloss.losses.base._outputs import output_names
 from asrloss.training._criteria import Objective
 from asrloss.training._recogniser import Recogniser
 
@@ -58,8 +58,8 @@ def test_the_pieces_of_a_run():
 def test_the_names_of_the_columns():
     letters = asrloss.Lexicon.from_characters("a")
     pieces = asrloss.WordPieceLoss(["a", " a"], "forced", lexicon=letters)
-    assert column_names(asrloss.MinimumRiskLoss(pieces)) == ["a", "<space>+a", "<blank>"]
-    assert column_names(asrloss.DurationCRFLoss(None, 2, lexicon=letters)) == ["<space>", "a"]
+    assert output_names(asrloss.MinimumRiskLoss(pieces)) == ["a", "<space>+a", "<blank>"]
+    assert output_names(asrloss.DurationCRFLoss(None, 2, lexicon=letters)) == ["<space>", "a"]
 
 
 def test_words_are_deleted_from_the_training_transcripts_alone():

@@ -1,16 +1,18 @@
 """The total score of graphs against frames."""
 
-from __future__ import annotations
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from collections.abc import Sequence
-
+import numpy as np
 import torch
 
 from asrloss._arguments import choice, describe, integer
+from asrloss.engine._devices import to_float64, upload
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.engine._runtime import native
-from asrloss.engine._score import Term, score
+from asrloss.engine._score import Graphs, totals
+from asrloss.fsa._checks import check_columns, check_one_graph
 from asrloss.fsa._fsa import Fsa
 
 
@@ -26,9 +28,10 @@ def graph_score(
 ) -> torch.Tensor:
     """For each utterance, the total over the paths that take exactly its frames.
 
-    A path scores the sum of its arcs' scores and of the entries of `scores` that its labels read,
-    one frame per arc. The result is differentiable in both. With no path it is -inf, and its
-    gradient is zero.
+        total = log sum over paths of exp(sum over t of (arc score + scores[t, arc label]))
+
+    The result is differentiable in both kinds of score. With no path it is -inf, and its gradient
+    is zero.
 
     Args:
         graphs: one graph for all utterances, or a vector or list with one for each. Cycles are
@@ -36,26 +39,60 @@ def graph_score(
         scores: (T, N, C); (N, T, C) with `batch_first`; (T, C); or a `PackedSequence`.
         input_lengths: the frames of each utterance, or `Segments`; by default all.
         semiring: "log" sums over the paths, and "tropical" takes the best.
-        label_offset: label l reads column l - `label_offset`. If it is not 0, arcs labelled 0
+        label_offset: label l reads class l - `label_offset`. If it is not 0, arcs labelled 0
             take no frame and must form no cycle.
 
     Returns:
         (N,), or a scalar for (T, C) scores.
-    """
-    tropical = choice("semiring", semiring, ("log", "tropical")) == "tropical"
-    label_offset = integer("label_offset", label_offset)
-    if isinstance(graphs, list | tuple):
-        graphs = Fsa.from_fsas(graphs)
-    if not isinstance(graphs, Fsa):
-        raise TypeError(f"graphs must be an Fsa or a list of them, not {describe(graphs)}")
-    frames = Frames(scores, input_lengths, batch_first)
-    count = len(graphs._num_states)
-    if count not in (1, len(frames.rows)):
-        raise ValueError(f"graphs has {count} graphs for {len(frames.rows)} utterances")
 
-    term = Term(lay_out(graphs, len(frames.rows), label_offset), graphs.scores)
-    totals = score(frames, [term], tropical).totals[0]
-    return frames.deliver(totals if frames.batched else totals[0])
+    Example:
+        >>> graph = fsa.ctc_graph([[1]])  # in two frames: 1 1, 0 1 and 1 0
+        >>> asrloss.graph_score(graph, torch.zeros(2, 1, 2))  # log 3
+        tensor([1.0986])
+    """
+    kind = native.Semiring.__members__[choice("semiring", semiring, ("log", "tropical"))]
+    offset = integer("label_offset", label_offset)
+    frames = Frames(scores, input_lengths, batch_first)
+    found = totals(frames, [for_scoring("graphs", graphs, frames, label_offset=offset)], kind)[0]
+    return frames.deliver(found if frames.batched else found[0])
+
+
+def graphs_for(name: str, given: Any, frames: Frames, label_offset: int = 0) -> list[Fsa]:
+    """A caller's graphs, checked against a batch: single graphs, or else one vector."""
+    if not isinstance(given, Fsa | list | tuple):
+        raise TypeError(f"{name} must be an Fsa or a list of them, not {describe(given)}")
+    graphs = [given] if isinstance(given, Fsa) else list(given)
+    for n, graph in enumerate(graphs):
+        where = name if graph is given else f"{name}, utterance {n}"
+        if graph is not given:
+            check_one_graph(where, graph)
+        check_columns(where, graph, frames.num_classes + label_offset, "scores")
+    if (count := sum(len(graph._num_states) for graph in graphs)) not in (1, len(frames.rows)):
+        raise ValueError(f"{name} has {count} graphs for {len(frames.rows)} utterances")
+    return graphs
+
+
+def for_scoring(
+    name: str,
+    given: Any,
+    frames: Frames,
+    scores_of: Callable[[Fsa], torch.Tensor] = lambda graph: graph.scores,
+    label_offset: int = 0,
+) -> Graphs:
+    graphs = graphs_for(name, given, frames, label_offset)
+    if isinstance(given, Fsa):
+        return Graphs(lay_out(given, len(frames.rows), label_offset), scores_of(given))
+    scores = [to_float64(scores_of(each)) for each in graphs] or [torch.zeros(0, device="cpu")]
+    device = next((each.device for each in scores if not each.is_cpu), scores[0].device)
+    # Not create_fsa_vec: the graphs' attributes, which need not agree, play no part.
+    joined = Fsa._build(
+        np.concatenate([np.zeros((0, 3), np.int32), *(each._arcs.numpy() for each in graphs)]),
+        np.cumsum([0, *(each.num_arcs for each in graphs)]),
+        [int(each._num_states[0]) for each in graphs],
+        torch.cat([upload(each, device) for each in scores]),
+        True,
+    )
+    return Graphs(lay_out(joined, len(frames.rows), label_offset), joined.scores)
 
 
 def lay_out(graphs: Fsa, utterances: int, label_offset: int = 0) -> native.GraphBatch:

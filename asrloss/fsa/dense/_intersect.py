@@ -110,7 +110,7 @@ def _counters(
     """`Search.counters` for the attributes that are asked for, once the arguments are checked."""
     checked("a_fsas", a_fsas)
     frames = instance("b_fsas", b_fsas, DenseFsaVec, "a DenseFsaVec")._frames
-    check_columns("a_fsas", a_fsas, frames.columns, "log_probs")
+    check_columns("a_fsas", a_fsas, frames.num_classes, "log_probs")
     counters = []
     for argument, name, runs_on in (
         ("frame_idx_name", frame_idx_name, False),

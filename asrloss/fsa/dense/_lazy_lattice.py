@@ -6,8 +6,7 @@ import torch
 
 from asrloss._pickling import reduce_as
 from asrloss.engine._eager import eager
-from asrloss.engine._runtime import native
-from asrloss.engine._score import Term, score
+from asrloss.engine._score import Graphs, totals
 from asrloss.fsa._fsa import Fsa, to_semiring
 from asrloss.fsa.dense._graph_score import lay_out
 from asrloss.fsa.dense._search import Search, build_lattice
@@ -19,7 +18,7 @@ class LazyLattice(Fsa):
 
     # The arguments of the call, as they were then.
     _graphs: Fsa
-    _term: Term
+    _layout: Any
     _dense: DenseFsaVec
     _search: Search
     # Once it is built: the tensor that became `scores`, its version, and what it is a clone of.
@@ -30,8 +29,7 @@ class LazyLattice(Fsa):
             dense = dense._with(scores=dense._frames.scores.detach())
         layout = lay_out(graphs, dense.dim0())  # before the copy, to cache it for later calls
         graphs = graphs.clone()
-        term = Term(layout, graphs.scores)
-        vars(self).update(_graphs=graphs, _term=term, _dense=dense, _search=search, _built=None)
+        vars(self).update(_graphs=graphs, _layout=layout, _dense=dense, _search=search, _built=None)
 
     @eager
     def _fill(self) -> None:
@@ -82,16 +80,17 @@ class LazyLattice(Fsa):
         if self._is_edited():
             return super().get_tot_scores(use_double_scores, log_semiring)
         semiring = to_semiring(log_semiring)
-        tropical = semiring == native.Semiring.tropical
-        totals = score(self._dense._frames, [self._term], tropical).totals[0]
+        found = totals(self._dense._frames, [Graphs(self._layout, self._graphs.scores)], semiring)[
+            0
+        ]
         if self._built is not None and self.requires_grad and torch.is_grad_enabled():
             # The caller may want the gradient of `scores` itself. This term gives it that, while
             # adding nothing to the totals, and to the inputs' gradients a difference that is zero.
             *_, original = self._built
             zeros = torch.where(original.isfinite(), self.scores - original, 0)
             extra = self._totals(original.detach() + zeros, semiring)
-            totals = totals + torch.where(extra.isfinite(), extra - extra.detach(), 0).to(totals)
-        return self._deliver(totals, use_double_scores)
+            found = found + torch.where(extra.isfinite(), extra - extra.detach(), 0).to(found)
+        return self._deliver(found, use_double_scores)
 
     def _is_edited(self) -> bool:
         if self._built is None:

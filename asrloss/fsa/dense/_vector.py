@@ -159,4 +159,4 @@ class DenseFsaVec:
         vars(self).update(vars(DenseFsaVec(state["scores"], state["rows"])))
 
     def __repr__(self) -> str:
-        return f"DenseFsaVec({self.dim0()} segments, {self._checked.columns} classes)"
+        return f"DenseFsaVec({self.dim0()} segments, {self._checked.num_classes} classes)"

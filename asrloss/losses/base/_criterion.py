@@ -1,212 +1,147 @@
-"""What every criterion shares: the call, the reductions and the statistics."""
+"""The base class of all criteria."""
 
-from __future__ import annotations
-
-import abc
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import torch
 
-from asrloss._arguments import Integers, choice, describe
-from asrloss._module import StoredModule
-from asrloss.engine._autograd import Sum
+from asrloss._arguments import Integers, choice, describe, integer, real
+from asrloss._module import derived
+from asrloss.engine._devices import to_float64
 from asrloss.engine._eager import eager, refuse_transforms
 from asrloss.engine._frames import Frames, Lengths, Scores
-from asrloss.engine._score import Scored, Summed, Term, best_tokens, score, score_sum
-from asrloss.engine._search import Path, SearchGraph
+from asrloss.engine._score import Graphs, Partial, Reduction, Scored, score
+from asrloss.engine._search import SearchGraph, best_sequences
 from asrloss.engine._segments import Segments
 from asrloss.engine._workspace import is_dry_run
+from asrloss.fsa import Fsa
+from asrloss.fsa.dense._graph_score import for_scoring
 from asrloss.lexicon._lexicon import Lexicon
+from asrloss.losses.base import _operator
 from asrloss.losses.base._alignment import align, occupancies
+from asrloss.losses.base._graph_scores import OwnsGraphScores
+from asrloss.losses.base._marked import marked_graphs
+from asrloss.losses.base._outputs import Outputs
 from asrloss.losses.base._running import draw, is_new_step, use
-from asrloss.losses.base._spans import Timer
 from asrloss.losses.base._stats import Stats
 from asrloss.losses.base._targets import PreparedTargets, Targets, as_batch, prepare
-from asrloss.losses.base._topology import Topology, check_tokens
+from asrloss.losses.base._topology import Topology, check_tokens, lexicon_tokens
 
-_REDUCTIONS = ("none", "sum", "mean", "frame")
-_SHAPE_THE_GRAPHS = frozenset(
-    ("blank", "topology", "lexicon", "lm", "num_tokens", "num_replabels", "garbage", "biphones")
-)
+SignedGraphs = Iterable[tuple[float, Fsa | Sequence[Fsa] | Graphs]]
+
+REDUCTIONS = ("none", "sum", "mean", "frame")
+# The attributes whose change empties the cache.
+_SHAPE_THE_GRAPHS = {"lexicon", "lm", "blank", "topology", "garbage", "biphones"}
+_SHAPE_THE_GRAPHS |= {"num_tokens", "num_labels", "num_replabels"}
 
 
-class BaseCriterion(StoredModule, abc.ABC):
-    """A subclass gives the graphs of a batch. The loss is a sum of their log totals."""
+class Criterion(OwnsGraphScores):
+    """The base of every loss. A subclass says which graphs to score, and inherits all else.
+
+        loss = sum over `graphs` of sign * log Z(graph) + `extra_term`
+
+    Z sums, over a graph's paths of one arc for each frame, the exponential of the arcs' scores
+    plus the model's scores for their labels. Override `graphs`; if the loss has one, `extra_term`;
+    and to decode, `search_graph`.
+
+    Args:
+        reduction: "none", "sum", "mean" (over the batch, of each loss per target token) or
+            "frame" (the sum, per frame).
+        zero_infinity: give an utterance with no path the loss 0 instead of +inf.
+        batch_first: take scores as (N, T, C).
+        lexicon: spells targets that are strings.
+        num_tokens: V, for token ids 1 to V; other ids are refused. A lexicon has its own ids.
+        num_outputs: C, the number of classes that the model must give. By default it is one more
+            than the highest token id, or if no tokens are known, whatever the scores have.
+
+    Example:
+        >>> class NormalizedCTC(asrloss.Criterion):
+        ...     def graphs(self, frames, targets):
+        ...         yield -1, [fsa.ctc_graph([target]) for target in targets]
+        ...         yield 1, self.search_graph(frames, "best path")
+        ...
+        ...     def search_graph(self, frames, purpose):
+        ...         return fsa.ctc_topo(frames.num_classes - 1)
+        >>> criterion, logits = NormalizedCTC(), 5 * torch.eye(3)[[1, 1, 0, 2]]
+        >>> criterion(logits, [1, 2]), asrloss.ctc_loss(logits.log_softmax(1), [1, 2])
+        (tensor(0.0133), tensor(0.0133))
+        >>> criterion.decode(logits)
+        [1, 2]
+    """
+
+    num_tokens: int | None = None
+    _num_outputs: int | None = None
+    # While this is a dict, every call gives the same: it keeps what the first one detached on
+    # purpose, and no running state moves. `gradcheck` and the compiled operator set it on copies.
+    _held: dict[str, torch.Tensor] | None = None
+    _compiles: ClassVar[bool] = False
+    _hooks_that_compile: ClassVar[tuple[Any, ...]] = ()
 
     def __init__(
-        self, reduction: str, zero_infinity: bool, batch_first: bool, lexicon: Lexicon | None
+        self,
+        reduction: str = "mean",
+        zero_infinity: bool = False,
+        batch_first: bool = False,
+        lexicon: Lexicon | None = None,
+        *,
+        num_tokens: int | None = None,
+        num_outputs: int | None = None,
     ) -> None:
         super().__init__()
         refuse_transforms()
         if not isinstance(lexicon, Lexicon | None):
             raise TypeError(f"lexicon must be an asrloss.Lexicon, not {describe(lexicon)}")
-        self.reduction = choice("reduction", reduction, _REDUCTIONS)
+        self.reduction = choice("reduction", reduction, REDUCTIONS)
         self.zero_infinity = zero_infinity
         self.batch_first = batch_first
         self.lexicon = lexicon
+        if num_tokens is not None:
+            self.num_tokens = integer("num_tokens", num_tokens, least=1)
+        if num_outputs is not None:
+            self._num_outputs = integer("num_outputs", num_outputs, least=1)
+
+    def __init_subclass__(cls, compiles: bool = False, **options: Any) -> None:
+        """`compiles` vouches that `graphs` and `extra_term` learn nothing but `parameters()`."""
+        super().__init_subclass__(**options)
+        if compiles:
+            cls._hooks_that_compile = cls.graphs, cls.extra_term
+        cls._compiles = cls._hooks_that_compile == (cls.graphs, cls.extra_term)
+
+    def graphs(self, frames: Frames, targets: PreparedTargets) -> SignedGraphs:
+        """Gives (sign, graphs) for each log total of the loss, the numerator's first.
+
+        `graphs` is one `Fsa` for all utterances, or a list or vector with one for each. Every arc
+        but the final ones takes a frame, and label l reads class l. Their scores may be learned.
+
+        Args:
+            frames: has the utterances' `lengths`, and the scores' `num_classes`.
+            targets: iterating gives each utterance's token ids, or an `Fsa` of its spellings.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must override graphs(frames, targets)")
+
+    def extra_term(self, frames: Frames, targets: PreparedTargets) -> torch.Tensor | Partial | None:
+        """What to add to each utterance's loss, as an (N,) tensor; by default nothing.
+
+        `frames.padded().scores` has the scores as (N, T, C), with zeros past each utterance's end.
+        """
+        return None
+
+    def search_graph(self, frames: Frames, purpose: str) -> Fsa | SearchGraph:
+        """The graph of all that may be decoded. Its `aux_labels` above 0 are the tokens.
+
+        Args:
+            frames: as for `graphs`.
+            purpose: "best path" for `decode`; "beam" for a `BeamDecoder`; or "beam with lm" for one
+                whose language model replaces any of the criterion's.
+        """
+        raise TypeError(f"{type(self).__name__} cannot decode, since it has no search_graph")
 
     @property
-    @abc.abstractmethod
     def num_outputs(self) -> int | None:
-        """The number of columns that the model must give."""
+        """The number of classes that the model must give; None if the scores decide it."""
+        topology = self._topology
+        return self._num_outputs or (topology.num_outputs if topology.tokens else None)
 
-    @abc.abstractmethod
-    def _terms_for(self, columns: int, targets: PreparedTargets) -> list[Term]:
-        """The numerator, and then the denominator if there is one, for scores this wide."""
-
-    @abc.abstractmethod
-    def _best_tokens(self, frames: Frames) -> list[list[int]]:
-        """What `decode` returns for a batch."""
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name in _SHAPE_THE_GRAPHS:
-            self._derived.clear()
-
-    def _frames(self, scores: Scores, input_lengths: Lengths) -> Frames:
-        """A caller's scores, checked."""
-        frames = Frames(scores, input_lengths, self.batch_first)
-        self._require_columns(frames.columns, self.num_outputs)
-        return frames
-
-    def _require_columns(self, columns: int, needed: int | None) -> None:
-        if needed not in (None, columns):
-            raise ValueError(
-                f"scores has {columns} columns in its last dimension, but this "
-                f"{type(self).__name__} needs {needed}, its num_outputs"
-            )
-
-    def _combine(self, scored: Scored, targets: PreparedTargets) -> torch.Tensor:
-        """The losses, from the log totals of the terms: a numerator, then any denominator."""
-        if len(scored.totals) == 1:
-            return -scored.totals[0]
-        (numerator, denominator), weight = scored.totals, getattr(self, "den_scale", 1.0)
-        if type(weight) is not float or weight != 1:  # a caller may have assigned a tensor
-            losses = weight * denominator - numerator
-            return losses if scored.offsets is None else losses + (weight - 1) * scored.offsets
-        losses = denominator - numerator
-        if self._is_never_negative(targets):  # The two totals are rounded apart.
-            losses = losses - losses.detach().clamp_max(0)
-        return losses
-
-    def prepare(self, targets: Targets, target_lengths: Integers | None = None) -> PreparedTargets:
-        """Do ahead of the call, in a `DataLoader` worker say, the work that needs no scores."""
-        return self._prepare(targets, target_lengths)
-
-    @contextmanager
-    def _held_fixed(self) -> Iterator[None]:
-        """For `gradcheck`: while "held" is in `_derived`, no call may differ from the last.
-
-        That entry keeps, by name, what the first call detached on purpose.
-        """
-        self._derived["held"] = {}
-        try:
-            yield
-        finally:
-            del self._derived["held"]
-
-    def _moves_state(self) -> bool:
-        """Whether calls move a buffer, such as a prior, which they do only in training mode."""
-        return False
-
-    def _advance(self, frames: Frames) -> None:
-        """Move that buffer, after a call has used it."""
-
-    def _is_running(self) -> bool:
-        return self._moves_state() and not ("held" in self._derived or is_dry_run())
-
-    def _as_seen(self, state: torch.Tensor) -> torch.Tensor:
-        """That buffer for this call, which in a checkpoint's repeat is an earlier one."""
-        return use(state, id(self), draw()).state if self._is_running() else state
-
-    def _prepare(self, targets: Targets, target_lengths: Integers | None) -> PreparedTargets:
-        return prepare(targets, target_lengths, self.lexicon)
-
-    def _losses(self, frames: Frames, targets: PreparedTargets) -> tuple[torch.Tensor, Scored]:
-        """The float64 losses, which may be anything where there is no path, and their terms.
-
-        Nothing here may wait for the device: no value of the scores or parameters is read.
-        """
-        scored = score(frames, self._terms_for(frames.columns, targets))
-        return self._combine(scored, targets), scored
-
-    def _is_never_negative(self, targets: PreparedTargets) -> bool:
-        """Whether the denominator, if there is one, holds all the weight of the numerator."""
-        return False
-
-    def _factors(self, targets: PreparedTargets) -> tuple[float, ...] | None:
-        """By term, if `_losses` is just the sum of the totals times these. That is faster."""
-        return None
-
-    def _hypothesis_graphs(self, frames: Frames, targets: PreparedTargets) -> Term:
-        """For `MinimumRiskLoss`: the numerators, with every weight that `_read` does not add."""
-        return self._terms_for(frames.columns, targets)[0]
-
-    def _search_graph(self, columns: int) -> SearchGraph:
-        """For `BeamDecoder`: one graph of every token sequence, with no language model in it."""
-        raise TypeError(f"{type(self).__name__} has no graph of token sequences to search")
-
-    def _own_search_graph(self, columns: int) -> SearchGraph:
-        """The same where no other language model is given: with the criterion's, if it has one."""
-        return self._search_graph(columns)
-
-    def _transcript_graphs(
-        self, frames: Frames, targets: PreparedTargets
-    ) -> tuple[Frames, SearchGraph]:
-        """For `align` and `posteriors`: the numerators, and the frames that they read.
-
-        Those may have further columns after the model's own, differentiable in them.
-        """
-        return frames, SearchGraph(self._terms_for(frames.columns, targets)[0])
-
-    def _tokens_of(self, path: Path) -> Path:
-        """A path through a numerator, with token ids in place of the marks on its arcs."""
-        return path
-
-    def _read(self, frames: Frames) -> Frames:
-        """The scores, in the same shape, as search, alignment and posteriors should see them."""
-        return frames
-
-    def _num_classes(self) -> int | None:
-        """How many of the first columns the graphs read; None for all."""
-        return None
-
-    def _gap_columns(self, columns: int) -> tuple[int, ...]:
-        """The columns that belong to no token, such as the blank."""
-        return ()
-
-    def _timer(self, scores: torch.Tensor) -> Timer:
-        """What gives spans and confidences to paths through one utterance's (frames, C) scores."""
-        return Timer(scores, self._gap_columns(scores.shape[1]))
-
-    def _pieces(self) -> tuple[dict[int, str], str] | None:
-        """Each token's text and the word separator, if any split of a text into tokens counts."""
-        return None
-
-    def _batch(
-        self,
-        scores: Scores,
-        targets: Targets,
-        input_lengths: Lengths,
-        target_lengths: Integers | None,
-    ) -> tuple[Frames, PreparedTargets]:
-        frames = self._frames(scores, input_lengths)
-        targets = self._prepare(targets if frames.batched else as_batch(targets), target_lengths)
-        if len(targets) != len(frames.rows):
-            raise ValueError(
-                f"targets has {len(targets)} utterances, but "
-                + (
-                    frames.describe()
-                    if input_lengths is None
-                    else f"input_lengths has {len(frames.rows)}"
-                )
-            )
-        return frames, targets
-
-    @eager
     def forward(
         self,
         scores: Scores,
@@ -216,7 +151,7 @@ class BaseCriterion(StoredModule, abc.ABC):
         *,
         return_stats: bool = False,
     ) -> Any:
-        """The loss, or (loss, `Stats`) with `return_stats`.
+        """The loss, or (loss, `Stats`) with `return_stats`. It is (N,) if `reduction` is "none".
 
         Args:
             scores: (T, N, C); (N, T, C) with `batch_first`; (T, C) for one utterance; or a
@@ -226,40 +161,17 @@ class BaseCriterion(StoredModule, abc.ABC):
             input_lengths: the frames of each utterance, or `Segments`; by default all.
             target_lengths: needed for a tensor of targets.
         """
-        frames, targets = self._batch(scores, targets, input_lengths, target_lengths)
-        reduction = choice("reduction", self.reduction, _REDUCTIONS)
-        factors = self._factors(targets) if frames.device.type == "cpu" else None
-        if factors is None:
-            losses, scored = self._losses(frames, targets)
-            if self._is_running() and is_new_step():
-                self._advance(frames)
-        else:
-            shape = (len(targets),) if reduction == "none" and frames.batched else ()
-            is_normalized = factors == (-1.0, 1.0) and self._is_never_negative(targets)
-            how = Sum(
-                factors, _divisors(reduction, frames, targets), frames.dtype, shape, is_normalized
-            )
-            found = score_sum(frames, self._terms_for(frames.columns, targets), how)
-            if not isinstance(found, Summed):
-                losses, scored = self._combine(found, targets), found
-            elif return_stats:
-                return found.loss, Stats._of_sum(frames, targets._oov, how, found.totals)
-            else:
-                return found.loss
+        call = scores, targets, input_lengths, target_lengths
+        if _operator.takes(*call) and self._compiles and not return_stats:
+            return _operator.call_criterion(self, *call)
+        return self._loss(*call, return_stats)
 
-        kept_frames: int | torch.Tensor = sum(frames.lengths)
-        if not scored.all_well:
-            if self.zero_infinity:  # masks can make a loss too large for the type of the scores
-                scored = scored.without(losses.detach().to(frames.dtype).isposinf())
-            no_path = scored.no_path
-            losses = losses.masked_fill(no_path, 0.0 if self.zero_infinity else math.inf)
-            if self.zero_infinity and (return_stats or reduction == "frame"):
-                lengths = frames.upload(frames.lengths, torch.int64)
-                kept_frames = lengths.masked_fill(no_path, 0).sum()
-        loss = frames.deliver(_reduce(reduction, losses, frames, targets, kept_frames))
-        if not return_stats:
-            return loss
-        return loss, Stats._of_call(frames, targets._oov, losses, scored, kept_frames)
+    def prepare(self, targets: Targets, target_lengths: Integers | None = None) -> PreparedTargets:
+        """Does ahead of the call, in a `DataLoader` worker say, the work that needs no scores."""
+        prepared = self._prepare(targets, target_lengths)
+        if prepared._weights is None and prepared._graphs is None and self._topology.tokens:
+            check_tokens(prepared, self._topology)  # to report a bad id where it arises
+        return prepared
 
     @eager
     @torch.no_grad()
@@ -269,7 +181,7 @@ class BaseCriterion(StoredModule, abc.ABC):
         An utterance with no path gives no tokens. NaN or +inf in its scores is an error.
         """
         frames = self._frames(scores, input_lengths)
-        decoded = self._best_tokens(frames)
+        decoded = best_sequences(frames, self._search(frames, "best path"))
         return decoded if frames.batched else decoded[0]
 
     @eager
@@ -287,7 +199,9 @@ class BaseCriterion(StoredModule, abc.ABC):
         and silences. Words and their spans need targets that are strings.
         """
         frames, prepared = self._batch(scores, targets, input_lengths, target_lengths)
-        alignments = align(self, frames, prepared, targets if frames.batched else as_batch(targets))
+        graphs = self._alignment_graphs(frames, prepared)
+        given = targets if frames.batched else as_batch(targets)
+        alignments = align(frames, graphs, self._outputs(), self.lexicon, prepared, given)
         return alignments if frames.batched else alignments[0]
 
     @eager
@@ -299,14 +213,14 @@ class BaseCriterion(StoredModule, abc.ABC):
         input_lengths: Lengths = None,
         target_lengths: Integers | None = None,
     ) -> torch.Tensor:
-        """For each frame and column, the share of the transcript's paths that read it.
+        """For each frame and class, the share of the transcript's paths that read it.
 
         The arguments are those of the call. The result is detached and is laid out as `scores`;
         with `Segments` it has a sequence for each segment, from that segment's first frame. It is
         zero in the padding and for an utterance with no path.
         """
         frames, prepared = self._batch(scores, targets, input_lengths, target_lengths)
-        shares = occupancies(self, frames, prepared)
+        shares = occupancies(frames, lambda own: self._alignment_graphs(own, prepared))
         if not isinstance(input_lengths, Segments):
             padding = frames.scores.shape[1 if self.batch_first else 0] - shares.shape[1]
             shares = torch.nn.functional.pad(shares, (0, 0, 0, padding))
@@ -318,87 +232,141 @@ class BaseCriterion(StoredModule, abc.ABC):
         shown = [name for name in vars(self) if not name.startswith("_") and name != "training"]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _SHAPE_THE_GRAPHS:
+            self._derived.clear()
+        if name != "training" and not name.startswith("_"):
+            _operator.renew_handle(self)
 
-def _divisors(reduction: str, frames: Frames, targets: PreparedTargets) -> list[int]:
-    """For each utterance's loss, if all are kept."""
-    if reduction == "mean":
-        return [max(1, length) * len(targets) for length in targets._lengths]
-    return [max(1, sum(frames.lengths)) if reduction == "frame" else 1] * len(targets)
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in super().__getstate__().items() if k not in _operator.HANDLE}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _operator.renew_handle(self)
 
-def _reduce(
-    reduction: str,
-    losses: torch.Tensor,
-    frames: Frames,
-    targets: PreparedTargets,
-    kept_frames: int | torch.Tensor,
-) -> torch.Tensor:
-    if reduction == "none":
-        return losses if frames.batched else losses[0]
-    if reduction == "mean":
-        return (losses / frames.upload(_divisors(reduction, frames, targets), torch.float64)).sum()
-    if reduction == "sum":
-        return losses.sum()
-    return losses.sum() / (kept_frames + (kept_frames == 0))
+    # The steps of a call.
 
+    @eager
+    def _loss(
+        self,
+        scores: Scores,
+        targets: Targets,
+        input_lengths: Lengths,
+        target_lengths: Integers | None,
+        return_stats: bool = False,
+    ) -> Any:
+        frames, targets = self._batch(scores, targets, input_lengths, target_lengths)
+        name = choice("reduction", self.reduction, REDUCTIONS)
+        reduction = Reduction(name, targets._lengths, bool(self.zero_infinity), frames.dtype)
+        scored = self._score(frames, targets, reduction)
+        if (state := self._running_state()) is not None and self._is_live() and is_new_step():
+            self._advance(state, frames)
+        loss = scored.value if frames.batched or name != "none" else scored.value[0]
+        loss = loss.to(frames.device)
+        return (loss, Stats._of(frames, targets._oov, scored.report())) if return_stats else loss
 
-class Criterion(BaseCriterion):
-    """A subclass gives its topology, from which the engine builds the graphs."""
+    def _frames(self, scores: Scores, input_lengths: Lengths) -> Frames:
+        frames = Frames(scores, input_lengths, self.batch_first)
+        self._require_classes(frames, self.num_outputs)
+        return frames
 
-    @abc.abstractmethod
-    def _make_topology(self) -> Topology:
-        """The topology that the attributes describe; a ValueError if they contradict each other."""
-
-    def _terms(self, topology: Topology, targets: PreparedTargets) -> list[Term]:
-        """The numerator, and then the denominator if there is one."""
-        return [Term(topology.numerators(targets))]
-
-    def _search_space(self, topology: Topology) -> Term:
-        """All that `decode` may return."""
-        return Term(topology.denominator())
-
-    def _search_graph(self, columns: int) -> SearchGraph:
-        topology = self._topology_for(columns)
-        if topology.name == "standard":  # V arcs in place of V * V
-            return SearchGraph(
-                Term(topology._replace(name="modified").denominator()), None, "apart"
+    def _require_classes(self, frames: Frames, needed: int | None) -> None:
+        if needed is not None and needed != frames.num_classes:
+            raise ValueError(
+                f"scores has {frames.num_classes} classes in its last dimension, but this "
+                f"{type(self).__name__} needs {needed}, its num_outputs"
             )
-        return SearchGraph(Term(topology.denominator()))
 
-    def _gap_columns(self, columns: int) -> tuple[int, ...]:
-        topology = self._topology_for(columns)
-        if topology.garbage:
-            return (topology.num_outputs - 1,)
-        return () if topology.blank is None else (topology.blank,)
+    def _batch(
+        self,
+        scores: Scores,
+        targets: Targets,
+        input_lengths: Lengths,
+        target_lengths: Integers | None,
+    ) -> tuple[Frames, PreparedTargets]:
+        frames = self._frames(scores, input_lengths)
+        targets = self._prepare(targets if frames.batched else as_batch(targets), target_lengths)
+        if len(targets._lengths) != len(frames.rows):
+            other = f"input_lengths has {len(frames.rows)}"
+            raise ValueError(
+                f"targets has {len(targets)} utterances, but "
+                f"{frames.describe() if input_lengths is None else other}"
+            )
+        return frames, targets
 
-    def _to_tokens(self, topology: Topology, labels: list[int]) -> list[int]:
-        return labels
+    def _score(self, frames: Frames, targets: PreparedTargets, reduction: Reduction) -> Scored:
+        """Nothing here waits for the device: no value of the scores or parameters is read."""
+        signed = list(self._signed(frames, targets))
+        extra = self.extra_term(frames, targets)
+        if extra is not None and not isinstance(extra, Partial):
+            if not isinstance(extra, torch.Tensor) or extra.shape != (len(targets),):
+                raise ValueError(
+                    f"extra_term must give a tensor with a value for each of the {len(targets)} "
+                    f"utterances, not {describe(extra)}"
+                )
+            extra = to_float64(extra).to(frames.scores.device)
+        return score(frames, signed, reduction, extra)
+
+    def _signed(self, frames: Frames, targets: PreparedTargets) -> Iterator[tuple[float, Graphs]]:
+        """What `graphs` gives, as the kernels read it. The built-in criteria compile their own."""
+        for place, pair in enumerate(self.graphs(frames, targets)):
+            if not isinstance(pair, tuple) or len(pair) != 2:
+                raise TypeError(f"graphs must give (sign, graphs) pairs, not {describe(pair)}")
+            sign, given = pair
+            if not isinstance(given, Graphs):
+                given = for_scoring(f"graphs[{place}]", given, frames, self._scores_of)
+                # A parameter that this batch does not use still gets a gradient, or DDP would hang.
+                weights: Any = given.parameters
+                zeros = (p.flatten()[:0].sum().to(weights) for p in self.parameters())
+                given = given._replace(parameters=sum(zeros, weights))
+            yield sign if type(sign) is float else real("the sign of a graph", sign), given
+
+    def _search(self, frames: Frames, purpose: str) -> SearchGraph:
+        graph = self.search_graph(frames, purpose)
+        if isinstance(graph, SearchGraph):
+            return graph
+        if not hasattr(graph, "aux_labels"):
+            raise ValueError("search_graph must give an Fsa with aux_labels, which name the tokens")
+        return marked_graphs("search_graph", graph, frames, self._scores_of)
+
+    def _as_seen(self, state: torch.Tensor) -> torch.Tensor:
+        """The running state for this call, which in a checkpoint's repeat is an earlier one."""
+        if self._is_live() and self._running_state() is not None:
+            return use(state, id(self), draw()).state
+        return (self._held or {}).get("running state", state)
+
+    def _is_live(self) -> bool:
+        return self._held is None and not is_dry_run()
+
+    # What some built-in criteria replace, for targets, classes or state of their own.
+
+    def _prepare(self, targets: Targets, target_lengths: Integers | None) -> PreparedTargets:
+        return prepare(targets, target_lengths, self.lexicon)
 
     @property
+    @derived
     def _topology(self) -> Topology:
-        if "topology" not in self._derived:
-            self._derived["topology"] = self._make_topology()
-        return self._derived["topology"]
+        """The tokens, if they are known, and their classes. By default class 0 is a blank."""
+        if self.lexicon is None:
+            return Topology("minimal", range(1, (self.num_tokens or 0) + 1), 0)
+        blank = None if 0 in self.lexicon._used_ids else 0
+        return Topology("minimal", lexicon_tokens(self.lexicon, self.num_tokens, blank), blank)
 
-    def _topology_for(self, columns: int) -> Topology:
-        return self._topology
+    def _outputs(self) -> Outputs:
+        return Outputs(self._topology)
 
-    @property
-    def num_outputs(self) -> int | None:
-        """The number of columns that the model must give."""
-        return self._topology.num_outputs
+    def _alignment_graphs(self, frames: Frames, targets: PreparedTargets) -> SearchGraph:
+        """For `align` and `posteriors`. Classes after the model's own must derive from them."""
+        _, given = next(iter(self.graphs(frames, targets)), (0, None))
+        if isinstance(given, Graphs):
+            return SearchGraph(given)
+        return marked_graphs("graphs[0]", given, frames, self._scores_of)
 
-    def prepare(self, targets: Targets, target_lengths: Integers | None = None) -> PreparedTargets:
-        """Do ahead of the call, in a `DataLoader` worker say, the work that needs no scores."""
-        prepared = self._prepare(targets, target_lengths)
-        if prepared._weights is None and self.num_outputs is not None:
-            check_tokens(prepared, self._topology)  # to report a bad id where it arises
-        return prepared
+    def _running_state(self) -> torch.Tensor | None:
+        """The buffer, such as a prior, that calls move now. They do only in training mode."""
+        return None
 
-    def _terms_for(self, columns: int, targets: PreparedTargets) -> list[Term]:
-        return self._terms(self._topology_for(columns), targets)
-
-    def _best_tokens(self, frames: Frames) -> list[list[int]]:
-        topology = self._topology_for(frames.columns)
-        paths = best_tokens(frames, self._search_space(topology))
-        return [self._to_tokens(topology, labels) for labels in paths]
+    def _advance(self, state: torch.Tensor, frames: Frames) -> None:
+        """Moves that buffer, after a call has used it."""

@@ -1,30 +1,22 @@
 """Terms of a loss that are sums over frames, with no graph of their own."""
 
-from __future__ import annotations
-
 import torch
 
 from asrloss.engine._frames import Frames
 from asrloss.engine._log_sums import log_sums
-from asrloss.engine._score import Scored, Term, score
+from asrloss.engine._score import Graphs
 from asrloss.losses.base._topology import Topology
 
-_ONE_COLUMN = Topology("minimal", (), blank=0)
+_ONE_CLASS = Topology("minimal", (), blank=0)
 
 
-def sum_frames(frames: Frames, values: torch.Tensor) -> Scored:
-    """Each utterance's sum of float64 `values`, which are shaped as the scores but for one column.
+def frame_sums(frames: Frames, values: torch.Tensor) -> Graphs:
+    """A graph whose total is each utterance's sum of `values`: float64 scores of one class.
 
-    The engine adds them up, so segments, padding, NaN and -inf count as they do in any other term.
+    The engine adds them up, so segments, padding, NaN and -inf count as they do in any other graph.
     """
-    column = Frames(values, None, frames.batch_first)
-    column.rows = frames.rows
-    return score(column, [Term(_ONE_COLUMN.denominator())])
-
-
-def beside(first: Scored, second: Scored) -> Scored:
-    """The terms of two calls, as if from one. The second must be at the offsets of the first."""
-    return first.merge(second)._replace(totals=torch.cat([first.totals, second.totals]))
+    own = Frames(values, None, frames.batch_first).with_rows(frames.rows)
+    return Graphs(_ONE_CLASS.denominator(), frames=own)
 
 
 def cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -38,7 +30,7 @@ def cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 
 
 def half_squares(scores: torch.Tensor) -> torch.Tensor:
-    """Of each frame, in float64. A score of -inf rules a column out, and is no output to shrink."""
+    """Of each frame, in float64. A score of -inf rules a class out, and is no output to shrink."""
     outputs = scores.masked_fill(scores.isneginf(), 0).double()
     # Not square(), whose backward doubles a mask to -inf, and so makes NaN of a zero gradient.
     return (outputs * outputs).sum(2, keepdim=True) / 2

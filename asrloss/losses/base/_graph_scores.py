@@ -1,9 +1,7 @@
 """Makes a criterion own the scores of its graphs, where those are an `nn.Parameter`."""
 
-from __future__ import annotations
-
-import copy
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -12,62 +10,71 @@ from asrloss.fsa import Fsa
 
 
 class OwnsGraphScores(StoredModule):
-    """The scores of the `Fsa` in an attribute NAME of `_GRAPHS` are the parameter `NAME_scores`."""
+    """The scores of the `Fsa` in an attribute NAME are the parameter `NAME_scores`."""
 
-    _GRAPHS: ClassVar[tuple[str, ...]]
     _version = 2  # of the state dict, which lacked these parameters in version 1
+    _graph_names: tuple[str, ...] = ()
+    # By name: the graph's parameter, and its values when it became this module's.
+    _adopted: dict[str, tuple[torch.Tensor, torch.Tensor | None]]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._adopted, self._graph_names = {}, ()
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in self._GRAPHS:
-            self._adopt(name)
+        if isinstance(value, Fsa) or name in self._graph_names:
+            self._adopt()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._adopt_all()
+        super().__setstate__({"_adopted": {}, **state})
+        self._adopt()
 
-    # A caller may give a graph other scores at any time. Parameters are listed by way of these.
     def named_modules(self, *arguments: Any, **options: Any) -> Any:
-        self._adopt_all()
+        """torch lists parameters by way of this, and a graph may have new scores at any time."""
+        self._adopt()
         return super().named_modules(*arguments, **options)
 
     def _save_to_state_dict(self, *arguments: Any) -> None:
-        self._adopt_all()
+        self._adopt()
         super()._save_to_state_dict(*arguments)
-
-    def _adopt_all(self) -> None:
-        for name in self._GRAPHS:
-            self._adopt(name)
-
-    def _adopt(self, name: str) -> None:
-        graph, adopted = getattr(self, name, None), vars(self).setdefault("_adopted", {})
-        scores = graph.scores if isinstance(graph, Fsa) else None
-        if name in adopted and adopted[name][0] is not scores:
-            del adopted[name], self._parameters[f"{name}_scores"]
-        if name not in adopted and isinstance(scores, torch.nn.Parameter):
-            adopted[name] = scores, scores.detach().clone()
-            self.register_parameter(f"{name}_scores", scores)
-
-    def _current(self, name: str) -> Any:
-        """The attribute. torch may have put another tensor in the place of its parameter."""
-        self._adopt(name)
-        graph, scores = getattr(self, name), getattr(self, f"{name}_scores", None)
-        if scores is not None and scores is not graph.scores:
-            graph = copy.copy(graph)
-            graph.scores = scores
-        return graph
-
-    def _first_scores(self, name: str) -> torch.Tensor | None:
-        """What a parameter's values were when it became this module's."""
-        adopted = vars(self)["_adopted"]
-        return adopted[name][1] if name in adopted else None
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
     ) -> None:
-        self._adopt_all()
+        self._adopt()
         if local_metadata.get("version", 1) < 2:
-            for name, parameter in self._parameters.items():
-                if name.removesuffix("_scores") in self._GRAPHS:
-                    state_dict.setdefault(prefix + name, parameter)
+            for name in self._adopted:
+                state_dict.setdefault(f"{prefix}{name}_scores", self._parameters[f"{name}_scores"])
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
+
+    def _adopt(self) -> None:
+        scores = {k: v.scores for k, v in list(vars(self).items()) if isinstance(v, Fsa)}
+        self._graph_names = tuple(scores)
+        for name, (parameter, _) in list(self._adopted.items()):
+            if parameter is not scores.get(name):
+                del self._adopted[name], self._parameters[f"{name}_scores"]
+        for name, each in scores.items():
+            if name not in self._adopted and isinstance(each, torch.nn.Parameter):
+                self._adopted[name] = each, each.detach().clone()
+                self.register_parameter(f"{name}_scores", each)
+
+    def _scores_of(self, graph: Fsa) -> Any:
+        """torch may have put another tensor in the place of a graph's parameter."""
+        for name, (parameter, _) in self._adopted.items():
+            if parameter is graph.scores:
+                return self._parameters[f"{name}_scores"]
+        return graph.scores
+
+    def _first_scores(self, name: str) -> torch.Tensor | None:
+        self._adopt()
+        return self._adopted.get(name, (None, None))[1]
+
+    def _replace_graph_scores(self, tensors: Iterator[Any]) -> None:
+        """In a shallow copy, which must leave the graphs that it shares as they are."""
+        known, self._adopted = self._adopted, {}
+        for name in self._graph_names:
+            scores = getattr(self, name).scores
+            parameter, first = known.get(name, (None, None))
+            self._adopted[name] = scores, first if parameter is scores else None
+            self._parameters[f"{name}_scores"] = next(tensors)

@@ -12,6 +12,7 @@ import torch
 
 from asrloss.engine._search import Path
 from asrloss.lexicon._words import Word
+from asrloss.losses.base._outputs import Outputs
 
 _FRAMES_AT_ONCE = 4096  # so that an hour's scores are never copied whole
 
@@ -20,7 +21,13 @@ class Span(NamedTuple):
     """A word or a token id, on the frames `start` to `end - 1` of its utterance.
 
     `confidence` is the mean, over the frames of its tokens, of the softmax of the scores at the
-    column that the path reads.
+    class that the path reads.
+
+    Example:
+        >>> scores = torch.tensor([[0.1, 0.9], [0.3, 0.7], [0.8, 0.2]]).log()
+        >>> [span] = asrloss.CTCLoss().align(scores, [1]).token_spans
+        >>> span.label, span.start, span.end, round(span.confidence, 2)
+        (1, 0, 2, 0.8)
     """
 
     label: Any
@@ -57,9 +64,10 @@ class TimedPath:
 class Timer:
     """Times the paths through one utterance's (frames, C) scores."""
 
-    def __init__(self, scores: torch.Tensor, gap_columns: Sequence[int]) -> None:
-        self._scores, self._gap_columns = scores.numpy(), gap_columns
-        # A column that no graph reads may hold anything.
+    def __init__(self, scores: torch.Tensor, outputs: Outputs) -> None:
+        scores = scores[:, : outputs.searched]
+        self._scores, self._blanks = scores.numpy(), outputs.topology.blanks
+        # A class that no graph reads may hold anything.
         self._totals = np.concatenate(
             [
                 part.double().nan_to_num(-math.inf, -math.inf, -math.inf).logsumexp(1).numpy()
@@ -71,11 +79,11 @@ class Timer:
         self, path: Path, words: Sequence[Word]
     ) -> tuple[torch.Tensor, list[Span], list[Span], float]:
         """The fields of a `TimedPath`."""
-        # Columns past the model's are a criterion's own, such as a star, and belong to no token.
+        # Classes past the model's are a criterion's own, such as a star, and belong to no token.
         own = np.flatnonzero(path.labels < self._scores.shape[1])
         chances = np.zeros(len(path.labels))
         chances[own] = np.exp(self._scores[own, path.labels[own]] - self._totals[own])
-        in_gap = np.isin(path.labels, self._gap_columns) | (path.labels >= self._scores.shape[1])
+        in_gap = np.isin(path.labels, self._blanks) | (path.labels >= self._scores.shape[1])
         starts, ends = _extents(path.starts, in_gap)
 
         running = _running_sums(chances)

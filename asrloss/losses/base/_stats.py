@@ -1,18 +1,16 @@
 """What a criterion reports beside its loss."""
 
-import array
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from asrloss._distributed import of_all_ranks
-from asrloss.engine._autograd import Sum
+from asrloss.engine._autograd import FELL_BACK, KEPT_FRAMES, LOSS, STATUS, TOTALS
 from asrloss.engine._devices import upload
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames
-from asrloss.engine._jobs import as_tensor
-from asrloss.engine._score import NO_PATH, Scored, Status
+from asrloss.engine._score import STATUSES, Status
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +25,12 @@ class Totals:
         oov: unknown words.
         clipped: segments that were clipped to the end of their sequence.
         fallbacks: utterances that had to be redone in a wider arithmetic.
+
+    Example:
+        >>> criterion, scores = asrloss.CTCLoss(), torch.zeros(4, 1, 3).log_softmax(2)
+        >>> totals = sum(criterion(scores, [[k]], return_stats=True)[1].totals for k in (1, 2))
+        >>> totals.utterances, totals.frames, round(totals.per_frame, 3)
+        (2, 8, 0.523)
     """
 
     loss: float = 0.0
@@ -56,36 +60,6 @@ class Totals:
         return sum(of_all_ranks(self, group), Totals())
 
 
-class _InTensors(NamedTuple):
-    """A call's outcome, beside its scores. Only `read` waits for the device."""
-
-    losses: torch.Tensor
-    scored: Scored
-
-    def tensors(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The losses, and the totals of the terms."""
-        return self.losses, self.scored.whole_totals
-
-    def read(self) -> tuple[float, list[Status], int]:
-        """The sum of the losses, the statuses and the fallbacks."""
-        return float(self.losses.sum()), *self.scored.read()
-
-
-class _OnHost(NamedTuple):
-    """The same, for a call in which all went well."""
-
-    how: Sum
-    totals: "array.array[float]"
-
-    def tensors(self) -> tuple[torch.Tensor, torch.Tensor]:
-        shape = len(self.how.factors), len(self.how.divisors)
-        losses = torch.tensor(self.how.losses(self.totals), dtype=torch.float64, device="cpu")
-        return losses, as_tensor(self.totals, torch.float64, shape)
-
-    def read(self) -> tuple[float, list[Status], int]:
-        return sum(self.how.losses(self.totals), 0.0), [Status.OK] * len(self.how.divisors), 0
-
-
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Stats:
     """One call's details, in the order of the targets. Its tensors are (N,) and detached.
@@ -100,6 +74,11 @@ class Stats:
         denominator: the log total of all sequences, before any scale; or None.
         backend: what computed the loss: "cpu" or "cuda".
         totals: the batch's sums.
+
+    Example:
+        >>> loss, stats = asrloss.ASGLoss(2)(torch.zeros(4, 2, 3), [[0], [1, 0]], return_stats=True)
+        >>> stats.numerator, stats.denominator, stats.frames
+        (tensor([0.0000, 1.0986]), tensor([4.3944, 4.3944]), tensor([4, 4]))
     """
 
     loss: torch.Tensor
@@ -111,58 +90,41 @@ class Stats:
     totals: Totals
 
     @classmethod
-    def _of_call(
-        cls,
-        frames: Frames,
-        oov: int,
-        losses: torch.Tensor,
-        scored: Scored,
-        kept_frames: int | torch.Tensor,
-    ) -> "Stats":
-        # A copy, since the caller may change a float64 loss in place.
-        outcome = _InTensors(
-            losses.detach().clone(), scored._replace(totals=scored.totals.detach())
-        )
-        return cls._unread(frames, oov, outcome, kept_frames)
-
-    @classmethod
-    def _of_sum(cls, frames: Frames, oov: int, how: Sum, totals: "array.array[float]") -> "Stats":
-        return cls._unread(frames, oov, _OnHost(how, totals), sum(frames.lengths))
-
-    @classmethod
-    def _unread(
-        cls,
-        frames: Frames,
-        oov: int,
-        outcome: _InTensors | _OnHost,
-        kept_frames: int | torch.Tensor,
-    ) -> "Stats":
+    def _of(cls, frames: Frames, oov: int, report: torch.Tensor) -> "Stats":
         """Most fields are made when they are first read. None keeps the scores alive."""
         stats = cls.__new__(cls)
         vars(stats).update(
             backend="cpu" if frames.gpu is None else frames.gpu.name,
-            _kept_frames=kept_frames,
-            _outcome=outcome,
+            _report=report,
             _counts={"utterances": len(frames.rows), "oov": oov, "clipped": frames.clipped},
             _layout=(frames.lengths, frames.dtype, frames.device),
         )
         return stats
+
+    @property
+    def _kept_frames(self) -> torch.Tensor:
+        """`totals.frames`, without waiting for the device."""
+        return self._report[KEPT_FRAMES].sum().long()
 
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *self.__dataclass_fields__})
 
     @eager
     def __getattr__(self, name: str) -> Any:
-        if "_outcome" not in vars(self) or name not in self.__dataclass_fields__:
+        if "_report" not in vars(self) or name not in self.__dataclass_fields__:
             raise AttributeError(f"Stats has no attribute {name!r}")
         vars(self).update(self._read() if name in ("status", "totals") else self._tensors())
         return vars(self)[name]
 
     def _read(self) -> dict[str, Any]:
-        loss, status, fallbacks = self._outcome.read()
-        dropped = sum(each in NO_PATH for each in status)
+        rows = self._report[:TOTALS].tolist()
+        status = [STATUSES[int(code)] for code in rows[STATUS]]
         totals = Totals(
-            loss, int(self._kept_frames), dropped=dropped, fallbacks=fallbacks, **self._counts
+            sum(rows[LOSS], 0.0),
+            int(sum(rows[KEPT_FRAMES])),
+            dropped=status.count(Status.TOO_SHORT) + status.count(Status.NOT_ALLOWED),
+            fallbacks=int(sum(rows[FELL_BACK])),
+            **self._counts,
         )
         return {"status": status, "totals": totals}
 
@@ -170,12 +132,13 @@ class Stats:
     def _tensors(self) -> dict[str, torch.Tensor | None]:
         lengths, dtype, device = self._layout
         # The type first: not every device has float64.
-        losses, terms = (each.to(dtype, copy=True).to(device) for each in self._outcome.tensors())
+        rows = self._report.to(dtype, copy=True).to(device)
+        has_two = len(rows) > TOTALS + 1
         return {
-            "loss": losses,
+            "loss": rows[LOSS].clone(),
             "frames": upload(torch.tensor(lengths, dtype=torch.int64, device="cpu"), device),
-            "numerator": terms[0] if len(terms) > 1 else None,
-            "denominator": terms[1] if len(terms) > 1 else None,
+            "numerator": rows[TOTALS].clone() if has_two else None,
+            "denominator": rows[TOTALS + 1].clone() if has_two else None,
         }
 
     def __getstate__(self) -> dict[str, Any]:

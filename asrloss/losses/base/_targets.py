@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,16 @@ class PreparedTargets:
     """A batch of targets, as `criterion.prepare` returns it and any call takes it.
 
     It pickles, and holds no learned weights, so a `DataLoader` worker can make it ahead of time.
+    Iterating gives each utterance's token ids; or, where a lexicon gives a string several
+    spellings or a weight, the `Fsa` of its token sequences.
+
+    Example:
+        >>> criterion = asrloss.CTCLoss(lexicon=asrloss.Lexicon.from_characters("ab"))
+        >>> targets = criterion.prepare(["ab", "b a"])
+        >>> list(targets)
+        [[2, 3], [3, 1, 2]]
+        >>> criterion(torch.zeros(5, 2, 4), targets).shape
+        torch.Size([])
     """
 
     # Either `_labels` is every utterance's tokens and `_weights` is None, or they are the
@@ -56,6 +66,39 @@ class PreparedTargets:
 
     def __len__(self) -> int:
         return len(self._lengths)
+
+    def __iter__(self) -> Iterator[list[int] | Fsa]:
+        for n, (start, end) in enumerate(itertools.pairwise(self._splits)):
+            if self._graphs is not None:
+                yield self._graphs[n]
+            elif self._weights is None:
+                yield self._labels[start:end].tolist()
+            else:
+                arcs, weights = self._labels[start:end].copy(), self._weights[start:end].copy()
+                final = int(arcs[:, 0].max(initial=0)) + 1
+                arcs[arcs[:, 2] == -1, 1] = final
+                is_linear = len(arcs) == final and not weights.any()  # one arc leaves each state
+                yield (
+                    arcs[:-1, 2].tolist()
+                    if is_linear
+                    else Fsa._from_arrays(arcs, final + 1, weights)
+                )
+
+    def _as_lattices(self) -> PreparedTargets:
+        """Token sequences, whose ids have been checked, as lattices with one path each."""
+        if self._weights is not None:
+            return self
+        splits = self._splits + np.arange(len(self._splits))
+        states = np.arange(splits[-1]) - np.repeat(splits[:-1], np.diff(splits))
+        labels = np.insert(self._labels, self._splits[1:], -1)
+        arcs = np.stack([states, states + 1, labels], 1).astype(np.int32)
+        return self._of(arcs, np.zeros(len(arcs)), splits, self._lengths, self._oov)
+
+    def _native(self) -> native.Lattices:
+        """In the one form that the builders of cpp/criteria read."""
+        lattices = self._as_lattices()
+        arrays = lattices._labels, np.asarray(lattices._weights), lattices._splits
+        return native.Lattices(*map(np.ascontiguousarray, arrays))
 
     def __repr__(self) -> str:
         return f"PreparedTargets({len(self)} utterances)"
@@ -96,10 +139,13 @@ def prepare(
 ) -> PreparedTargets:
     """`respell` changes each word of a string, after its length is taken."""
     lengths = None if target_lengths is None else counts("target_lengths", target_lengths)
-    if isinstance(targets, np.ndarray) and targets.dtype.kind in "UO":
+    if isinstance(targets, torch.Tensor):
+        ids = targets.double() if targets.is_floating_point() else targets
+        return _from_array(ids.numpy(force=True), lengths)
+    if isinstance(targets, np.ndarray):
+        if targets.dtype.kind not in "UO":
+            return _from_array(targets, lengths)
         targets = targets.tolist()
-    if isinstance(targets, torch.Tensor | np.ndarray):
-        return _from_array(targets, lengths)
     if isinstance(targets, PreparedTargets):
         _refuse_lengths(lengths, "prepared targets")
         if targets._graphs is not None:
@@ -175,9 +221,7 @@ def _from_tokens(tokens: np.ndarray, lengths: list[int]) -> PreparedTargets:
     return PreparedTargets._of(tokens, None, splits, lengths, 0)
 
 
-def _from_array(targets: torch.Tensor | np.ndarray, lengths: list[int] | None) -> PreparedTargets:
-    if isinstance(targets, torch.Tensor):
-        targets = (targets.double() if targets.is_floating_point() else targets).numpy(force=True)
+def _from_array(targets: np.ndarray, lengths: list[int] | None) -> PreparedTargets:
     if targets.dtype.kind not in "iuf":
         raise TypeError(f"targets must hold integers, not {targets.dtype}")
     if targets.ndim not in (1, 2):
@@ -188,18 +232,21 @@ def _from_array(targets: torch.Tensor | np.ndarray, lengths: list[int] | None) -
         raise ValueError("target_lengths is needed when targets is a tensor")
     if targets.ndim == 2:
         _check_lengths(lengths, [targets.shape[1]] * len(targets))
-        targets = targets[np.arange(targets.shape[1]) < np.array(lengths, np.int64)[:, None]]
     elif sum(lengths) != len(targets):
         raise ValueError(
             f"target_lengths add up to {sum(lengths)}, "
             f"but the concatenated targets have {len(targets)} labels"
         )
-    if targets.dtype.kind == "f":  # torch takes whole numbers of any type
-        whole = (np.abs(targets) < 2**62) & (targets == np.round(targets))
-        if not whole.all():
-            n = np.searchsorted(np.cumsum(lengths), whole.argmin(), side="right")
-            raise TypeError(f"targets: utterance {n} has {targets[whole.argmin()]}, not an integer")
-    return _from_tokens(targets.astype(np.int64), lengths)
+    if targets.dtype.kind != "f":
+        ids, splits = native.unpad(targets, lengths)
+        return PreparedTargets._of(ids, None, splits, lengths, 0)
+    # torch takes whole numbers of any type. The padding may be NaN.
+    values = native.unpad(targets.astype(np.float64).view(np.int64), lengths)[0].view(np.float64)
+    whole = (np.abs(values) < 2**62) & (values == np.round(values))
+    if not whole.all():
+        n = np.searchsorted(np.cumsum(lengths), whole.argmin(), side="right")
+        raise TypeError(f"targets: utterance {n} has {values[whole.argmin()]}, not an integer")
+    return _from_tokens(values.astype(np.int64), lengths)
 
 
 def _from_lists(targets: Sequence[Any], lengths: list[int] | None) -> PreparedTargets:

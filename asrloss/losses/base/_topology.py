@@ -1,4 +1,4 @@
-"""Topologies: which columns a token has, and how it may spread over frames."""
+"""Topologies: which classes a token has, and how it may spread over frames."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ import numpy as np
 import torch
 
 from asrloss._arguments import choice
+from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
+from asrloss.engine._score import Graphs
+from asrloss.engine._search import SearchGraph
 from asrloss.fsa import Fsa
 from asrloss.lexicon._lexicon import Lexicon
 from asrloss.lm._back_off import BackOffBigram
@@ -25,7 +28,7 @@ TokenGraph = Fsa | BackOffBigram
 
 
 class Topology(NamedTuple):
-    """One of `TOPOLOGIES`, or "asg", over a hashable, rising sequence of token ids."""
+    """One of `TOPOLOGIES`, or "asg", over hashable, rising token ids; none if they are unknown."""
 
     name: str
     tokens: Sequence[int]
@@ -45,8 +48,28 @@ class Topology(NamedTuple):
             return 2 * len(self.tokens)
         return self.num_replabels + len(self.tokens) + self.garbage
 
+    @property
+    def blanks(self) -> tuple[int, ...]:
+        """The classes that belong to no token."""
+        if self.garbage:
+            return (self.num_outputs - 1,)
+        return () if self.blank is None else (self.blank,)
+
+    def fit(self, num_classes: int) -> Topology:
+        """With the tokens that scores this wide have, if it has none."""
+        return self if self.tokens else _fitted(self.name, self.blank, num_classes)
+
+    def search_graph(self, frames: Frames | None = None) -> SearchGraph:
+        """Every token sequence."""
+        # "modified" has V arcs in place of V * V, and the same best path, since it wins ties by
+        # staying on a token. A biphone after itself has another node, which "apart" would miss.
+        if self.name == "standard" and not self.biphones:
+            batch = self._replace(name="modified").denominator()
+            return SearchGraph(Graphs(batch, frames=frames), repeats="apart")
+        return SearchGraph(Graphs(self.denominator(), frames=frames))
+
     def with_biphones(self) -> Topology:
-        """The same, with columns for each token after each other, and at the start."""
+        """The same, with classes for each token after each other, and at the start."""
         if len(self.tokens) > _MOST_BIPHONE_TOKENS:
             raise ValueError(
                 f"biphones can be made of at most {_MOST_BIPHONE_TOKENS} tokens, "
@@ -132,10 +155,18 @@ def lexicon_tokens(
 
 
 @functools.lru_cache(maxsize=32)
+def _fitted(name: str, blank: int | None, num_classes: int) -> Topology:
+    if blank is None:
+        return Topology(name, _numbered_tokens(num_classes // 2, 0))
+    if blank >= num_classes:
+        raise ValueError(f"blank is {blank}, but scores has only {num_classes} classes")
+    return Topology(name, _numbered_tokens(num_classes - 1, blank), blank)
+
+
 def _numbered_tokens(num_tokens: int, blank: int) -> Sequence[int]:
     if blank > num_tokens:
         raise ValueError(
-            f"blank is {blank}, but {num_tokens} tokens have only columns 0 to {num_tokens}"
+            f"blank is {blank}, but {num_tokens} tokens have only classes 0 to {num_tokens}"
         )
     if blank in (0, num_tokens):  # a range is quick to hash
         return range(1, num_tokens + 1) if blank == 0 else range(num_tokens)
@@ -149,4 +180,5 @@ def ctc_topology(
     own_blank = None if choice("topology", name, TOPOLOGIES) == "chain" else blank
     if lexicon is not None:
         return Topology(name, lexicon_tokens(lexicon, num_tokens, own_blank), own_blank)
-    return Topology(name, _numbered_tokens(num_tokens or 0, own_blank or 0), own_blank)
+    tokens = _numbered_tokens(num_tokens, own_blank or 0) if num_tokens else ()
+    return Topology(name, tokens, own_blank)

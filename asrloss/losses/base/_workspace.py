@@ -36,6 +36,11 @@ def workspace_size(
         criterion: a criterion, `ctc_loss` or `ConvTransduce1d`; or graphs, for `graph_score`.
         scores: as in the call; or their shape, which stands for scores that need a gradient.
         device, dtype: those of the scores, if only their shape is given.
+
+    Example:
+        >>> sizes = [asrloss.workspace_size(asrloss.ctc_loss, (t, 30), [1, 2]) for t in (50, 500)]
+        >>> 0 < sizes[0] < sizes[1] < 2**20
+        True
     """
     if isinstance(criterion, Fsa | list | tuple):
         criterion = functools.partial(graph_score, criterion)

@@ -9,7 +9,7 @@ from torch import nn
 from asrloss import CTCLoss, Status
 from asrloss._arguments import Integers, describe
 from asrloss.engine._frames import Frames
-from asrloss.engine._score import Scored
+from asrloss.engine._score import Partial, Reduction, Scored, score
 from asrloss.losses.base._targets import PreparedTargets, Targets, prepare
 
 _CODES = {status: code for code, status in enumerate(Status)}
@@ -36,7 +36,7 @@ class ForeignCTCLoss(LinearCTCLoss):
         super().__init__(**options)
         self.loss = loss
 
-    def _losses(self, frames: Frames, targets: PreparedTargets) -> tuple[torch.Tensor, Scored]:
+    def _score(self, frames: Frames, targets: PreparedTargets, reduction: Reduction) -> Scored:
         rows = np.split(targets._labels, targets._splits[1:-1])
         # torch's gradient is NaN for an utterance that is too short, so it never sees one.
         needed = np.array([len(row) + np.sum(row[1:] == row[:-1]) for row in rows])
@@ -59,6 +59,6 @@ class ForeignCTCLoss(LinearCTCLoss):
         losses = values.new_zeros(len(rows)).index_copy(0, places, values).double()
 
         statuses = np.where(needed <= lengths, _CODES[Status.OK], _CODES[Status.TOO_SHORT])
-        codes = frames.upload(np.stack([statuses, np.zeros_like(statuses)]), torch.int8)
+        codes = frames.upload(np.stack([statuses, np.zeros_like(statuses)]), torch.float64)
         codes[0].masked_fill_(losses.isnan(), _CODES[Status.NAN])
-        return losses, Scored(-losses[None], codes)
+        return score(frames, [], reduction, Partial(losses, codes, codes[:0]))

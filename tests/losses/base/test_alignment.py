@@ -19,7 +19,7 @@ import asrloss
 import asrloss.fsa as k2
 from asrloss import Span, Status
 from asrloss.engine._frames import Frames
-from asrloss.engine._score import Term, score
+from asrloss.engine._score import TROPICAL, Graphs, totals
 from asrloss.engine._search import SearchGraph, best_paths
 from asrloss.fsa.dense._graph_score import lay_out
 
@@ -63,8 +63,8 @@ def test_pruning_by_bounds_never_loses_the_best_path(name, sharpness):
     scores = exact_randn((500, case.num_outputs), 1)
     scores += peaks(criterion.align(scores, other).labels.tolist(), case.num_outputs, sharpness)
     frames, targets = criterion._batch(scores, text, None, None)
-    terms = criterion._terms_for(frames.columns, targets)
-    exact = score(frames, terms[:1], tropical=True).totals.detach()
+    _, numerator = next(iter(criterion.graphs(frames, targets)))
+    exact = totals(frames, [numerator], TROPICAL).detach()
     found = criterion.align(scores, text)
     assert found.score == pytest.approx(float(exact), abs=1e-8)
     # No other path is left, so the labels are those of a path with this score.
@@ -85,7 +85,7 @@ def test_any_graph_with_cycles_and_arcs_that_take_no_frame(seed, frames, spread)
     graph = to_fsa(oracle.Graph(tuple(sorted(arcs))), weights)
     scores = exact_randn((frames, 3), seed + 1) * spread
     # Each arc's token is its own index, so that the path can be followed.
-    marked = SearchGraph(Term(lay_out(graph, 1, 1), graph.scores), np.arange(len(arcs)))
+    marked = SearchGraph(Graphs(lay_out(graph, 1, 1), graph.scores), np.arange(len(arcs)))
     ((path, status),) = best_paths(Frames(scores, None, False), marked)
 
     exact = asrloss.graph_score(graph, scores, semiring="tropical", label_offset=1)

@@ -1,4 +1,4 @@
-"""CTC on tensors is one operator of a compiled graph. Other calls run eagerly inside the step."""
+"""A call on tensors is one operator of a compiled graph. Others run eagerly inside the step."""
 
 import copy
 import math
@@ -10,6 +10,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import asrloss
+import asrloss.fsa as k2
+from asrloss.losses.base import _operator
 
 # Dynamo warns when it traces into the gateway.
 pytestmark = pytest.mark.filterwarnings("error:Dynamo")
@@ -31,13 +33,14 @@ def batch(frames, size, width, dtype=torch.float32):
     return logits, targets, lengths, torch.tensor([width - 1, *[width] * (size - 1)])
 
 
-def assert_same_step(eager, compiled, logits, *rest):
+def assert_same_step(eager, compiled, logits, *rest, parameters=()):
     losses = eager(logits, *rest), compiled(logits, *rest)
     torch.testing.assert_close(*losses)
     upstream = torch.linspace(0.5, 2, losses[0].numel()).reshape(losses[0].shape)
-    gradients = [torch.autograd.grad(loss, logits, upstream.to(loss))[0] for loss in losses]
+    leaves = [logits, *parameters]
+    gradients = [torch.autograd.grad(loss, leaves, upstream.to(loss)) for loss in losses]
     torch.testing.assert_close(*gradients)
-    assert gradients[0].any()
+    assert all(each.any() for each in gradients[0])
 
 
 def whole(function):
@@ -62,6 +65,90 @@ def test_one_graph_serves_every_size(criterion):
     assert_same_step(step, compiled, *batch(11, 3, 4))
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert_same_step(step, compiled, *batch(17, 5, 2))
+
+
+def unigram(scores):
+    graph = k2.Fsa.from_str("\n".join([*(f"0 0 {k} 0" for k in range(1, 6)), "0 1 -1 0", "1"]))
+    graph.scores = scores(torch.linspace(-2, 0, 6))
+    return graph
+
+
+LEARNERS = {
+    "asg": lambda **options: asrloss.ASGLoss(5, **options),
+    "lfmmi": lambda **options: asrloss.LFMMILoss(num_tokens=5, **options),
+    "lfmmi-options": lambda **options: asrloss.LFMMILoss(
+        unigram(torch.nn.Parameter), boost=0.2, xent_regularize=0.1, leaky_hmm=0.1, **options
+    ),
+    "duration": lambda **options: asrloss.DurationCRFLoss(6, 2, **options),
+    "word-piece": lambda **options: asrloss.WordPieceLoss([*"abc", "bc", "cb"], ngram=1, **options),
+    "otc": lambda **options: asrloss.OTCLoss(-1, -math.inf, **options),
+}
+
+
+@pytest.mark.parametrize("reduction", ["none", "frame"])
+@pytest.mark.parametrize("name", LEARNERS)
+def test_each_criterion_and_its_parameters_stay_in_one_graph(name, reduction):
+    criterion = LEARNERS[name](reduction=reduction, zero_infinity=True)
+    compiled, parameters = whole(criterion), list(criterion.parameters())
+    assert_same_step(criterion, compiled, *batch(11, 3, 4), parameters=parameters)
+    with torch.no_grad():
+        for each in parameters:
+            each += torch.randn_like(each)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert_same_step(criterion, compiled, *batch(17, 5, 2), parameters=parameters)
+
+
+def test_graph_scores_that_are_no_parameter_get_their_gradient():
+    lm = unigram(torch.Tensor.requires_grad_)
+    criterion = asrloss.LFMMILoss(lm, zero_infinity=True)
+    assert_same_step(criterion, whole(criterion), *batch(11, 3, 4), parameters=[lm.scores])
+    assert not criterion.state_dict()
+
+
+def test_one_graph_serves_many_instances_and_their_changing_options():
+    compiled = whole(lambda criterion, *call: criterion(*call))
+    compiled(asrloss.LFMMILoss(num_tokens=5), *batch(11, 3, 4))
+    criterion = asrloss.LFMMILoss(num_tokens=5, zero_infinity=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for criterion.den_scale in (1.0, 0.5):
+            assert_same_step(criterion, lambda *call: compiled(criterion, *call), *batch(11, 3, 4))
+
+
+def test_an_option_that_the_compiled_step_sets_counts_at_once():
+    def step(*call):
+        criterion.den_scale = criterion.den_scale / 2
+        return criterion(*call)
+
+    criterion = asrloss.LFMMILoss(num_tokens=5, zero_infinity=True)
+    found = torch.compile(step, backend="aot_eager")(*batch(11, 3, 4))
+    assert criterion.den_scale == 0.5
+    torch.testing.assert_close(found, criterion(*batch(11, 3, 4)))
+
+
+def test_an_option_changed_before_a_backward_pass_that_needs_it_is_an_error():
+    criterion = asrloss.LFMMILoss(num_tokens=5, reduction="none", zero_infinity=True)
+    losses = whole(criterion)(*batch(11, 3, 4))
+    criterion.den_scale = 0.5
+    with pytest.raises(RuntimeError, match="changed or deleted between a compiled call"):
+        losses.sum().backward()
+
+
+def test_a_subclass_with_a_hidden_tensor_leaves_the_graph_and_keeps_its_gradient():
+    weight = torch.ones((), requires_grad=True)
+
+    class Penalized(asrloss.CTCLoss):
+        def extra_term(self, frames, targets):
+            return weight * frames.padded().scores.square().sum((1, 2))
+
+    criterion = Penalized(zero_infinity=True)
+    compiled = torch.compile(criterion, backend="aot_eager")
+    assert_same_step(criterion, compiled, *batch(11, 3, 4), parameters=[weight])
+
+
+def test_the_function_with_options_that_are_arguments_of_the_step():
+    compiled = whole(asrloss.ctc_loss)
+    for options in ((5, "sum", True), (4, "none", False)):
+        assert_same_step(asrloss.ctc_loss, compiled, *batch(11, 3, 4), *options)
 
 
 def test_batch_first_half_precision_and_lists_of_lengths():
@@ -125,13 +212,11 @@ def test_a_prior_scale_set_too_late_is_explained():
 
 def test_the_operator_without_gradients_and_inside_a_checkpoint():
     logits, *rest = batch(11, 3, 4)
-    calls = []
+    calls, criterion = [], asrloss.CTCLoss(reduction="none")
 
     def through_operator(scores):
         calls.append(None)
-        return torch.ops.asrloss.ctc_loss(
-            scores, *rest, None, scores.requires_grad, reduction="none"
-        )[0]
+        return _operator.call_criterion(criterion, scores, *rest)
 
     def eager(scores):
         return asrloss.ctc_loss(scores, *rest, reduction="none")
@@ -142,15 +227,19 @@ def test_the_operator_without_gradients_and_inside_a_checkpoint():
         torch.testing.assert_close(through_operator(logits.detach() + 0), eager(logits))
 
 
-def test_opcheck():
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+def test_opcheck(reduction):
     logits, *rest = batch(11, 3, 4)
-    prior = torch.linspace(-1, -3, 6)
-    options = {"num_tokens": 5, "prior_scale": 0.5, "prior_momentum": 0.1, "reduction": "none"}
-    for arguments, keywords in [
-        ((logits, *rest, None, True), {"zero_infinity": True}),
-        ((logits, *rest, prior, True), {"zero_infinity": True, "from_logits": True, **options}),
+    options = {"reduction": reduction, "zero_infinity": True}
+    ctc = asrloss.CTCLoss(num_tokens=5, prior_scale=0.5, from_logits=True, **options).eval()
+    asg = asrloss.ASGLoss(5, **options)
+    axis = 1 if reduction == "none" else -1
+    for criterion, own, wanted in [
+        (ctc, ctc.log_prior, [True, False]),
+        (asg, asg.transitions, [axis < 0] * 2),
     ]:
-        results = torch.library.opcheck(torch.ops.asrloss.ctc_loss.default, arguments, keywords)
+        arguments = criterion._handle, [logits, own], wanted, *rest, axis, None, None, None, True
+        results = torch.library.opcheck(torch.ops.asrloss.loss.default, arguments)
         assert set(results.values()) == {"SUCCESS"}
 
 

@@ -1,7 +1,6 @@
 """The contract, for every criterion on every back end: values, gradients and edge cases."""
 
 import math
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -56,8 +55,8 @@ def test_torch_gradcheck_passes_without_log_softmax(subject):
         return torch.func.functional_call(criterion, state, (scores, targets, [5, 3]))
 
     leaves = [x.detach().requires_grad_() for x in (subject.scores(5, 2), *parameters.values())]
-    with getattr(criterion, "_held_fixed", nullcontext)():
-        assert torch.autograd.gradcheck(loss, leaves)
+    criterion._held = {}
+    assert torch.autograd.gradcheck(loss, leaves)
 
 
 def test_second_derivatives_raise(subject):

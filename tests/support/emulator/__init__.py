@@ -49,7 +49,7 @@ def _cached(suffix, inputs, command):
 
 def _compile(name, text, flags):
     headers = [*CPP.glob("cuda/*h"), *HERE.glob("include/*.h")]
-    headers += [CPP / "fsa/scoring.h", CPP / "fsa/totals.h"]
+    headers += [CPP / "fsa/scoring.h", CPP / "fsa/totals.h", CPP / "fsa/reduction.h"]
     inputs = text, flags, [path.read_text() for path in sorted(headers)]
     arguments = [*flags, f"-I{CPP}", f"-I{HERE / 'include'}", "-c", "-x", "c++", "-"]
     source = f'#line 1 "{name}"\n{text}'.encode()

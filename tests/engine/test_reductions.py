@@ -1,16 +1,13 @@
-"""The two short cuts of a call against the general path, which the contract checks."""
+"""The engine's masks and reductions, against the same in torch; and the forms of a plain call."""
 
 import itertools
 import math
-from unittest import mock
 
 import pytest
 import torch
-from harness import CPU, Subject, cases, randn
+from harness import cases, randn
 
 import asrloss
-from asrloss.losses import _ctc
-from asrloss.losses.base import _criterion
 
 REDUCTIONS = ["none", "sum", "mean", "frame"]
 ROWS = [[1, 2, 2], [], [3]]
@@ -25,34 +22,38 @@ def outcome(call, scores, *arguments, parameters=()):
     return loss, *torch.autograd.grad(loss, [leaf, *parameters], upstream)
 
 
-def general(call, *arguments, parameters=()):
-    with (
-        mock.patch.object(_ctc, "plain_ctc", return_value=None),
-        mock.patch.object(_criterion, "Sum"),
-        mock.patch.object(_criterion, "score_sum", lambda *a: _criterion.score(*a[:2])),
-    ):
-        return outcome(call, *arguments, parameters=parameters)
-
-
-def only_plain(call, *arguments):
-    with mock.patch.object(_criterion, "Frames", None):
-        return outcome(call, *arguments)
-
-
 def assert_same(one, other):
     torch.testing.assert_close(one, other, rtol=0, atol=0, equal_nan=True)
 
 
 @cases()
-@pytest.mark.parametrize("reduction", REDUCTIONS)
-def test_summing_in_one_step_changes_no_bit(case, reduction):
-    subject = Subject(case, CPU)
-    found = []
-    for way in (outcome, general):
-        criterion = subject.criterion(torch.float32, reduction=reduction)
-        batch = subject.batch(torch.float32)
-        found.append(way(criterion, *batch, parameters=[*criterion.parameters()]))
-    assert_same(*found)
+@pytest.mark.parametrize("reduction", REDUCTIONS[1:])
+def test_a_reduction_is_that_of_the_losses(subject, reduction):
+    reduced, each = (subject.criterion(reduction=name) for name in (reduction, "none"))
+    scores, targets, lengths = subject.batch()
+    divisors = {
+        "sum": 1,
+        "mean": torch.tensor(each.prepare(targets)._lengths).clamp_min(1) * len(lengths),
+        "frame": sum(lengths),
+    }[reduction]
+
+    def by_torch(*call):
+        return (each(*call).cpu() / divisors).sum().to(scores.device)
+
+    found = outcome(reduced, scores, targets, lengths, parameters=[*reduced.parameters()])
+    wanted = outcome(by_torch, scores, targets, lengths, parameters=[*each.parameters()])
+    torch.testing.assert_close(found, wanted, rtol=1e-12, atol=1e-12)
+
+
+def test_many_utterances_of_which_some_have_no_path(backend):
+    """More than the threads that reduce a batch on a GPU."""
+    scores = randn(4, 75, 3).to(backend.device)
+    targets, lengths = [[1] * (n % 4) for n in range(75)], [1 + n % 3 for n in range(75)]
+    losses = asrloss.ctc_loss(scores.double(), targets, lengths, reduction="none").cpu()
+    kept = losses.isfinite()
+    assert 20 < kept.sum() < 60
+    found = asrloss.ctc_loss(scores, targets, lengths, reduction="frame", zero_infinity=True)
+    assert float(found) == pytest.approx(losses[kept].sum() / torch.tensor(lengths)[kept].sum())
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
@@ -66,33 +67,38 @@ def test_summing_in_one_step_changes_no_bit(case, reduction):
     ],
     ids=["lists", "cut-lists", "padded", "concatenated"],
 )
-def test_plain_ctc_gives_the_same_bits(reduction, arguments):
+def test_each_form_of_a_call_gives_the_same_bits(reduction, arguments):
     wide = randn(7, 3, 10)
     for scores, (blank, knows_width) in itertools.product(
         (wide, wide[:, :, ::2], wide.transpose(0, 1).contiguous().transpose(0, 1)),
         ((0, False), (4, False), (0, True)),
     ):
+        lengths = LENGTHS if len(arguments) > 1 else None
+        rows = [[1, 2], [], [3]] if arguments[-1:] == ([2, 0, 1],) else ROWS
+        wanted = outcome(asrloss.CTCLoss(blank, reduction), scores.contiguous(), rows, lengths)
         num_tokens = scores.shape[2] - 1 if knows_width else None
         for batch_first in (False, True):
-            options = {"num_tokens": num_tokens, "batch_first": batch_first}
-            call = (
-                asrloss.CTCLoss(blank, reduction, **options),
-                scores.transpose(0, batch_first + 0),
+            criterion = asrloss.CTCLoss(
+                blank, reduction, num_tokens=num_tokens, batch_first=batch_first
             )
-            assert_same(only_plain(*call, *arguments), general(*call, *arguments))
+            loss, gradient = outcome(criterion, scores.transpose(0, batch_first + 0), *arguments)
+            assert_same((loss, gradient.transpose(0, batch_first + 0)), wanted)
 
-    def function(*given):
-        return asrloss.ctc_loss(*given, reduction=reduction)
+        def function(*given, blank=blank):
+            return asrloss.ctc_loss(*given, blank=blank, reduction=reduction)
 
-    assert_same(only_plain(function, wide, *arguments), general(function, wide, *arguments))
+        assert_same(outcome(function, scores, *arguments), wanted)
 
 
 @pytest.mark.parametrize("zero_infinity", [False, True])
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, -1e9, torch.finfo().min])
-def test_plain_ctc_on_bad_scores(zero_infinity, value):
+def test_bad_scores_give_the_loss_that_the_stats_add_up_to(zero_infinity, value):
     scores, criterion = randn(7, 3, 4), asrloss.CTCLoss(0, "frame", zero_infinity)
     scores[:, 0, 2] = value
-    assert_same(outcome(criterion, scores, ROWS), general(criterion, scores, ROWS))
+    loss, stats = criterion(scores, ROWS, return_stats=True)
+    assert_same(loss, criterion(scores, ROWS))
+    torch.testing.assert_close(loss, torch.tensor(stats.totals.per_frame), equal_nan=True)
+    assert stats.totals.frames == (14 if zero_infinity and value < -1e10 else 21)
 
 
 @pytest.mark.parametrize(
@@ -116,12 +122,12 @@ def test_plain_ctc_on_bad_scores(zero_infinity, value):
         ((torch.ones(3, 0), None, [0, 0, 1]), "has only 0 labels"),
     ],
 )
-def test_plain_ctc_lets_no_bad_argument_through(arguments, cause):
+def test_no_bad_argument_gets_through(arguments, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         asrloss.ctc_loss(randn(7, 3, 4), *arguments)
 
 
-def test_plain_ctc_keeps_to_the_criterion_s_tokens():
+def test_ctc_keeps_to_the_criterion_s_tokens():
     with pytest.raises(ValueError, match="label 3 is out of range"):
         asrloss.CTCLoss(num_tokens=2)(randn(7, 3, 3), ROWS)
     with pytest.raises(ValueError, match="needs 4"):
@@ -132,7 +138,7 @@ def test_plain_ctc_keeps_to_the_criterion_s_tokens():
         asrloss.ctc_loss(randn(7, 3, 4), ROWS, reduction="all")
 
 
-@pytest.mark.parametrize("topology", ["standard", "modified"], ids=["plain", "summed"])
+@pytest.mark.parametrize("topology", ["standard", "modified"])
 @pytest.mark.parametrize("reduction", ["none", "sum"])
 def test_unusual_upstream_gradients(topology, reduction):
     scores = randn(7, 3, 4).requires_grad_()
