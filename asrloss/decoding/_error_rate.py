@@ -10,17 +10,18 @@ Example:
 """
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 from typing import TypeVar
 
-import kaldialign
 import numpy as np
 import scipy.stats
 
 from asrloss._text import normalize
+from asrloss.engine._runtime import native
 
 # The chance that a 95% interval leaves on each side.
 _TAIL = 0.025
+_NO_TOKEN = -1
 
 Symbol = TypeVar("Symbol", bound=int | str)
 Pronunciations = Sequence[Sequence[int]]
@@ -68,24 +69,20 @@ def pair_up(
     reference: Sequence[Symbol], hypothesis: Sequence[Symbol]
 ) -> list[tuple[Symbol | None, Symbol | None]]:
     """An alignment with the fewest edits. None stands opposite an insertion or a deletion."""
-    # Numbered from 1, so that no word can be taken for the mark of a gap.
     numbers: dict[int | str | None, int] = {}
-    numbered = (
-        [numbers.setdefault(_compared(symbol), len(numbers) + 1) for symbol in symbols]
+    wanted, found = (
+        [numbers.setdefault(_compared(symbol), len(numbers)) for symbol in symbols]
         for symbols in (reference, hypothesis)
     )
     said, heard = iter(reference), iter(hypothesis)
     return [
-        (next(said) if i else None, next(heard) if j else None)
-        for i, j in kaldialign.align(*numbered, 0)
+        (None if i is None else next(said), None if j is None else next(heard))
+        for i, j in native.align_edits([[(wanted, 0.0)]] if wanted else [], found, _NO_TOKEN)
     ]
 
 
 def count_errors(reference: Sequence[Symbol], hypothesis: Sequence[Symbol]) -> Errors:
-    pairs = pair_up(reference, hypothesis)
-    wrong = sum(not is_same(said, heard) for said, heard in pairs)
-    insertions, deletions = len(pairs) - len(reference), len(pairs) - len(hypothesis)
-    return Errors(wrong - insertions - deletions, insertions, deletions, len(reference))
+    return _count(pair_up(reference, hypothesis), len(reference))
 
 
 def token_errors(
@@ -95,45 +92,17 @@ def token_errors(
 
     They are counted over the length of the shortest choice, which the hypothesis cannot change.
     """
-    heard = [token for token in hypothesis if token != silence]
-    words = [[[token for token in way if token != silence] for way in word] for word in words]
-    errors = count_errors(_closest_reference(words, heard), heard)
-    return replace(errors, length=sum(min(map(len, word)) for word in words))
+    ignored = _NO_TOKEN if silence is None else silence
+    reference = [[(way, 0.0) for way in word] for word in words]
+    length = sum(min(len(way) - way.count(ignored) for way in word) for word in words)
+    return _count(native.align_edits(reference, hypothesis, ignored), length)
 
 
-def _closest_reference(words: Sequence[Pronunciations], hypothesis: Sequence[int]) -> list[int]:
-    """Among equally close references, the shortest.
-
-    Levenshtein's row passes through each pronunciation of a word in turn and the results merge by
-    their minimum, so the time is the hypothesis's length times the length of all pronunciations.
-    One pass from the end gives the cost of what follows each word; one from the start then chooses.
-    The engine's `edit_distances` would give only the distance, and not the kinds of error.
-    """
-    if all(len(word) == 1 for word in words):
-        return [token for word in words for token in word[0]]
-    # A cost is errors * edit + reference tokens: one integer that orders by both.
-    edit = 1 + sum(max(map(len, word)) for word in words)
-    heard = np.array(hypothesis, dtype=np.int64)
-    insertions = edit * np.arange(len(heard) + 1, dtype=np.int64)
-
-    def advance(row: np.ndarray, tokens: Sequence[int], against: np.ndarray) -> np.ndarray:
-        for token in tokens:
-            new = row + edit
-            new[1:] = np.minimum(new[1:], row[:-1] + edit * (against != token))
-            row = np.minimum.accumulate(new - insertions) + insertions + 1
-        return row
-
-    rests = [insertions]
-    for word in reversed(words[1:]):
-        rests.append(np.min([advance(rests[-1], way[::-1], heard[::-1]) for way in word], axis=0))
-    row = insertions
-    reference: list[int] = []
-    for word, rest in zip(words, reversed(rests), strict=True):
-        rows = [advance(row, way, heard) for way in word]
-        best = int(np.argmin([(candidate + rest[::-1]).min() for candidate in rows]))
-        row = rows[best]
-        reference.extend(word[best])
-    return reference
+def _count(pairs: Sequence[tuple[Symbol | None, Symbol | None]], length: int) -> Errors:
+    wrong = sum(not is_same(said, heard) for said, heard in pairs)
+    insertions = sum(said is None for said, _ in pairs)
+    deletions = sum(heard is None for _, heard in pairs)
+    return Errors(wrong - insertions - deletions, insertions, deletions, length)
 
 
 def interval(errors: Sequence[int], lengths: Sequence[int]) -> tuple[float, float]:

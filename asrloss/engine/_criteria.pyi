@@ -62,3 +62,9 @@ def edit_distances(
     threads: int,
     /,
 ) -> list[list[int]]: ...
+def align_edits(
+    reference: Sequence[Sequence[tuple[Sequence[int], float]]],
+    hypothesis: Sequence[int],
+    ignored: int,
+    /,
+) -> list[tuple[int | None, int | None]]: ...

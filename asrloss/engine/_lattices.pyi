@@ -3,12 +3,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from asrloss.engine._algorithms import _Graphs, _Output
 from asrloss.engine._native import Semiring
 
 class Dag:
-    def __init__(
-        self, arcs: np.ndarray, splits: Sequence[int], num_states: Sequence[int], /
-    ) -> None: ...
+    def __init__(self, graphs: _Graphs, /) -> None: ...
     def score_states(
         self, scores: np.ndarray, backward: bool, semiring: Semiring, threads: int, /
     ) -> np.ndarray: ...
@@ -27,9 +26,7 @@ class Dag:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]: ...
 
 def intersect_dense(
-    arcs: np.ndarray,
-    splits: Sequence[int],
-    num_states: Sequence[int],
+    graphs: _Graphs,
     scores: np.ndarray,
     frames: np.ndarray,
     segments: Sequence[tuple[int, int, int]],
@@ -38,4 +35,4 @@ def intersect_dense(
     max_arcs: int,
     threads: int,
     /,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]: ...
+) -> _Output: ...

@@ -411,9 +411,7 @@ class Fsa(Storage):
     @property
     def _dag(self) -> native.Dag:
         """The order of the states, found once; a ValueError names a state on a cycle."""
-        return self._cached(
-            "dag", lambda g: native.Dag(g.arcs, g.arc_splits.tolist(), g.num_states.tolist())
-        )
+        return self._cached("dag", native.Dag)
 
     def _totals(self, scores: torch.Tensor, semiring: native.Semiring) -> torch.Tensor:
         """The totals that the graphs would have with `scores`: float64 on the CPU."""

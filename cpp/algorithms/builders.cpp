@@ -20,7 +20,7 @@ void check_labels(const int32_t* labels, int32_t count, int32_t least) {
   }
 }
 
-void add(Output& out, const Arc& arc, int32_t output) {
+void add(Output& out, const UnweightedArc& arc, int32_t output) {
   out.arcs.push_back(arc);
   out.extra.push_back(output);
   poll_interrupt();
@@ -31,7 +31,7 @@ void add(Output& out, const Arc& arc, int32_t output) {
 void linear_fsa(const int32_t* labels, int32_t count, Output& out) {
   check_labels(labels, count, 0);
   for (int32_t i = 0; i < count; ++i) out.arcs.push_back({i, i + 1, labels[i]});
-  out.arcs.push_back({count, count + 1, kFinalLabel});
+  out.arcs.push_back({count, count + 1, kFinal});
   out.finish(int64_t{count} + 2);
 }
 
@@ -39,7 +39,7 @@ void linear_fsa(const int32_t* labels, int32_t count, Output& out) {
 void ctc_graph(const int32_t* tokens, int32_t count, bool modified, Output& out) {
   check_labels(tokens, count, 1);
   const int32_t num_states = narrow(2 * static_cast<size_t>(count) + 2);
-  const auto token = [&](int32_t i) { return i < count ? tokens[i] : kFinalLabel; };
+  const auto token = [&](int32_t i) { return i < count ? tokens[i] : kFinal; };
   for (int32_t i = 0; i <= count; ++i) {
     const int32_t blank = 2 * i;
     add(out, {blank, blank, 0}, 0);
@@ -69,7 +69,7 @@ void ctc_topo(int32_t max_token, bool modified, Output& out) {
   if (modified) {
     for (int32_t t = 0; t <= max_token; ++t) add(out, {0, 0, t}, t);
     for (int32_t t = 1; t <= max_token; ++t) add(out, {0, t, t}, t);
-    add(out, {0, final_state, kFinalLabel}, kFinalLabel);
+    add(out, {0, final_state, kFinal}, kFinal);
     for (int32_t t = 1; t <= max_token; ++t) {
       add(out, {t, t, t}, 0);
       add(out, {t, 0, t}, 0);
@@ -77,7 +77,7 @@ void ctc_topo(int32_t max_token, bool modified, Output& out) {
   } else {
     for (int32_t state = 0; state <= max_token; ++state) {
       for (int32_t t = 0; t <= max_token; ++t) add(out, {state, t, t}, t == state ? 0 : t);
-      add(out, {state, final_state, kFinalLabel}, kFinalLabel);
+      add(out, {state, final_state, kFinal}, kFinal);
     }
   }
   out.finish(int64_t{final_state} + 1);

@@ -17,10 +17,10 @@ void closure(const Graph& graph, Output& out) {
   }
   const auto copy = [&](int32_t begin, int32_t end) {
     for (int32_t i = begin; i < end; ++i) {
-      const Arc& arc = graph[i];
-      out.add(arc.label == kFinalLabel
-                  ? Arc{arc.source + shift, 0, kEpsilonLabel}
-                  : Arc{arc.source + shift, arc.destination + shift, arc.label},
+      const UnweightedArc& arc = graph[i];
+      out.add(arc.label == kFinal
+                  ? UnweightedArc{arc.source + shift, 0, kEpsilonLabel}
+                  : UnweightedArc{arc.source + shift, arc.destination + shift, arc.label},
               i);
     }
   };
@@ -29,7 +29,7 @@ void closure(const Graph& graph, Output& out) {
   } else {
     out.add({0, 1, kEpsilonLabel}, kNoArc);
   }
-  out.add({0, 0, kFinalLabel}, kNoArc);
+  out.add({0, 0, kFinal}, kNoArc);
   copy(shift == 0 ? graph.end(0) : graph.begin(), graph.end());
   out.finish(graph.num_states() + shift);
 }

@@ -21,8 +21,8 @@ void concat(const std::vector<const Graph*>& graphs, Output& out) {
     const Graph& graph = *graphs[k];
     const int32_t next_shift = narrow(static_cast<size_t>(shift) + graph.final_state());
     for (int32_t i = graph.begin(); i < graph.end(); ++i) {
-      const Arc& arc = graph[i];
-      const bool joins = arc.label == kFinalLabel && k + 1 < graphs.size();
+      const UnweightedArc& arc = graph[i];
+      const bool joins = arc.label == kFinal && k + 1 < graphs.size();
       out.add({arc.source + shift, arc.destination + shift, joins ? kEpsilonLabel : arc.label}, i);
     }
     shift = next_shift;

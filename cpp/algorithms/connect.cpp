@@ -8,7 +8,7 @@ void connect(const Graph& graph, Output& out) {
   const std::vector<bool> useful = useful_states(graph);
   const std::vector<int32_t> number = renumber(useful);
   for (int32_t i = graph.begin(); i < graph.end(); ++i) {
-    const Arc& arc = graph[i];
+    const UnweightedArc& arc = graph[i];
     if (useful[arc.source] && useful[arc.destination]) {
       out.add({number[arc.source], number[arc.destination], arc.label}, i);
     }

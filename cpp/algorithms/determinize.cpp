@@ -66,7 +66,7 @@ class Determinizer {
         }
         pay_score();
         pay_marks();
-        out_.add_with_row({source_, label == kFinalLabel ? 0 : number_set(), label});
+        out_.add_with_row({source_, label == kFinal ? 0 : number_set(), label});
       }
     }
     out_.finish(narrow(first_.size()));
@@ -87,7 +87,7 @@ class Determinizer {
       }
     }
     const auto key = [&](const Move& move) {
-      const Arc& arc = graph_[move.arc];
+      const UnweightedArc& arc = graph_[move.arc];
       return std::make_tuple(rank_of(arc.label), arc.destination, -move.score, move.arc);
     };
     std::sort(moves_.begin(), moves_.end(),

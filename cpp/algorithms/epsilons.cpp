@@ -12,7 +12,7 @@ namespace {
 Groups useful_arcs(const Graph& graph) {
   const std::vector<bool> useful = useful_states(graph);
   const int32_t useless = narrow(2 * useful.size());
-  return group_arcs(graph, useless + 1, [&](const Arc& arc) {
+  return group_arcs(graph, useless + 1, [&](const UnweightedArc& arc) {
     if (!useful[arc.source] || !useful[arc.destination]) return useless;
     return 2 * arc.source + (arc.label == kEpsilonLabel ? 0 : 1);
   });

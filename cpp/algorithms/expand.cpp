@@ -12,7 +12,7 @@ namespace asrloss::algorithms {
 void expand(const Graph& graph, const int64_t* row_splits, const int32_t* rows, Output& out) {
   const auto size = [&](int32_t i) { return narrow(row_splits[i + 1] - row_splits[i]); };
   const auto length = [&](int32_t i) {
-    return std::max(1, size(i) + (graph[i].label == kFinalLabel ? 1 : 0));
+    return std::max(1, size(i) + (graph[i].label == kFinal ? 1 : 0));
   };
   std::vector<int32_t> number(graph.num_states());
   size_t count = 0;
@@ -22,14 +22,14 @@ void expand(const Graph& graph, const int64_t* row_splits, const int32_t* rows, 
   }
   // Adds the k-th arc of arc i's chain, whose own states start at `inner`.
   const auto add_link = [&](int32_t i, int32_t k, int32_t inner) {
-    const Arc& arc = graph[i];
+    const UnweightedArc& arc = graph[i];
     const bool is_last = k + 1 == length(i);
-    const bool is_final = arc.label == kFinalLabel;
+    const bool is_final = arc.label == kFinal;
     out.add(
         {k == 0 ? number[arc.source] : inner + k - 1, is_last ? number[arc.destination] : inner + k,
          (is_final ? is_last : k == 0) ? arc.label : kEpsilonLabel},
         k == 0 ? i : kNoArc);
-    const int32_t filler = is_final ? kFinalLabel : kEpsilonLabel;
+    const int32_t filler = is_final ? kFinal : kEpsilonLabel;
     out.extra.push_back(k < size(i) ? rows[row_splits[i] + k] : filler);
   };
   for (int32_t state = 0; state < graph.num_states(); ++state) {

@@ -3,18 +3,9 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <numeric>
 #include <stdexcept>
 
 namespace asrloss::algorithms {
-namespace {
-
-[[noreturn]] void fail_at(int64_t position, const std::string& cause) {
-  throw std::invalid_argument(position < 0 ? cause
-                                           : "graph " + std::to_string(position) + ": " + cause);
-}
-
-}  // namespace
 
 int32_t narrow(size_t size) {
   if (size >= static_cast<size_t>(std::numeric_limits<int32_t>::max())) {
@@ -31,40 +22,34 @@ void check_splits(const int64_t* splits, int64_t count, int64_t size) {
   narrow(size);
 }
 
-void index_arcs(const Arc* arcs, int32_t begin, int32_t end, int32_t num_states, int64_t position,
-                int32_t* first) {
+Graph::Graph(Range<UnweightedArc> arcs, int32_t begin, int32_t end, int32_t num_states,
+             int64_t position)
+    : ArcList(arcs, num_states), position_(position) {
+  if (num_states == 1) fail("state 0 is the start state and cannot be the final state");
   const int32_t last = num_states - 1;
-  std::fill_n(first, static_cast<size_t>(num_states) + 1, 0);
   int32_t previous = 0;
-  for (int32_t i = begin; i < end; ++i) {
-    const auto [source, destination, label] = arcs[i];
+  index(begin, end, [&](int32_t i) {
+    const auto [source, destination, label] = arcs.first[i];
     if (source < previous || source >= last || destination < 0 || destination > last ||
-        label < kFinalLabel || (label == kFinalLabel) != (destination == last)) {
-      fail_at(position,
-              "arc " + std::to_string(i - begin) + ": the arc " + std::to_string(source) + " -> " +
-                  std::to_string(destination) + " with label " + std::to_string(label) +
-                  " is not valid in a graph whose final state is " + std::to_string(last));
+        label < kFinal || (label == kFinal) != (destination == last)) {
+      fail("arc " + std::to_string(i - begin) + ": the arc " + std::to_string(source) + " -> " +
+           std::to_string(destination) + " with label " + std::to_string(label) +
+           " is not valid in a graph whose final state is " + std::to_string(last));
     }
     previous = source;
-    ++first[source + 1];
-  }
-  first[0] = begin;
-  std::partial_sum(first, first + num_states + 1, first);
+  });
 }
 
-Graph::Graph(const Arc* arcs, int32_t begin, int32_t end, int32_t num_states, int64_t position)
-    : arcs_(arcs), first_(static_cast<size_t>(num_states) + 1), position_(position) {
-  if (num_states == 1) fail("state 0 is the start state and cannot be the final state");
-  index_arcs(arcs, begin, end, num_states, position, first_.data());
+void Graph::fail(const std::string& cause) const {
+  throw std::invalid_argument(position_ < 0 ? cause
+                                            : "graph " + std::to_string(position_) + ": " + cause);
 }
-
-void Graph::fail(const std::string& cause) const { fail_at(position_, cause); }
 
 void Graph::check_scores(const double* scores) const {
   for (int32_t i = begin(); i < end(); ++i) {
     if (!(scores[i] < std::numeric_limits<double>::infinity())) {
       fail("arc " + std::to_string(i - begin()) + ", from state " +
-           std::to_string(arcs_[i].source) + ", has the score " +
+           std::to_string((*this)[i].source) + ", has the score " +
            (std::isnan(scores[i]) ? "NaN" : "+inf") + ", so there is no best path to keep");
     }
   }

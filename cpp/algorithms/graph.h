@@ -7,19 +7,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
-#include <vector>
+
+#include "fsa/arcs.h"
 
 namespace asrloss::algorithms {
 
 constexpr int32_t kEpsilonLabel = 0;
-constexpr int32_t kFinalLabel = -1;
 constexpr int32_t kNoArc = -1;
-
-struct Arc {
-  int32_t source;
-  int32_t destination;
-  int32_t label;
-};
 
 // Labels compare as unsigned numbers, so that epsilon comes first and -1 last.
 inline uint32_t rank_of(int32_t label) { return static_cast<uint32_t>(label); }
@@ -30,26 +24,16 @@ int32_t narrow(size_t size);
 // Throws unless the `count` splits rise from 0 to `size`, which 32 bits must hold.
 void check_splits(const int64_t* splits, int64_t count, int64_t size);
 
-// Throws unless arcs [begin, end) are in k2's form and in order of their source. Sets first[s] to
-// the first arc that leaves state s, and first[num_states] to `end`. `position` is the graph's
-// place in its vector, or -1 for a single graph.
-void index_arcs(const Arc* arcs, int32_t begin, int32_t end, int32_t num_states, int64_t position,
-                int32_t* first);
-
 // One graph of a vector. It borrows the arcs.
-class Graph {
+class Graph : public ArcList<Range<UnweightedArc>> {
  public:
-  // Throws as index_arcs does.
-  Graph(const Arc* arcs, int32_t begin, int32_t end, int32_t num_states, int64_t position);
+  // Throws unless arcs [begin, end) are in k2's form and in order of their source. `position` is
+  // the graph's place in its vector, or -1 for a single graph.
+  Graph(Range<UnweightedArc> arcs, int32_t begin, int32_t end, int32_t num_states,
+        int64_t position);
 
   bool empty() const { return num_states() == 0; }
-  int32_t num_states() const { return static_cast<int32_t>(first_.size()) - 1; }
   int32_t final_state() const { return num_states() - 1; }
-  int32_t begin() const { return first_.front(); }
-  int32_t end() const { return first_.back(); }
-  int32_t begin(int32_t state) const { return first_[state]; }
-  int32_t end(int32_t state) const { return first_[state + 1]; }
-  const Arc& operator[](int32_t arc) const { return arcs_[arc]; }
 
   // Throws std::invalid_argument, naming the graph if it is one of a vector.
   [[noreturn]] void fail(const std::string& cause) const;
@@ -57,8 +41,6 @@ class Graph {
   void check_scores(const double* scores) const;
 
  private:
-  const Arc* arcs_;
-  std::vector<int32_t> first_;
   int64_t position_;
 };
 

@@ -59,7 +59,7 @@ void intersect(const Matcher& a, const Matcher& b, bool epsilon_is_special, Outp
   states.number(State{0, 0, false}.key());
   for (int32_t source = 0; source < states.size(); ++source) {
     const auto add = [&](const State& next, int32_t label, int32_t arc_a, int32_t arc_b) {
-      out.add({source, label == kFinalLabel ? 0 : states.number(next.key()), label}, arc_a);
+      out.add({source, label == kFinal ? 0 : states.number(next.key()), label}, arc_a);
       out.extra.push_back(arc_b);
     };
     const auto match = [&](int32_t i, int32_t j) {

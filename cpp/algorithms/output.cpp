@@ -13,7 +13,7 @@ void Output::refuse_size() const {
 void Output::finish(int64_t states) {
   const int32_t final_state = narrow(states) - 1;
   for (auto arc = arcs.begin() + arc_splits.back(); arc != arcs.end(); ++arc) {
-    if (arc->label == kFinalLabel) arc->destination = final_state;
+    if (arc->label == kFinal) arc->destination = final_state;
   }
   arc_splits.push_back(narrow(arcs.size()));
   num_states.push_back(states);

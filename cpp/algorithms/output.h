@@ -15,7 +15,7 @@ constexpr size_t kMapEntriesPerArc = 5;  // that take as much memory as an arc
 
 // A vector of graphs under construction. Each algorithm appends to it.
 struct Output {
-  std::vector<Arc> arcs;
+  std::vector<UnweightedArc> arcs;
   std::vector<int64_t> arc_splits{0};
   std::vector<int64_t> num_states;
   // The input arc behind each arc; or, with `map_splits`, a row of input arcs for each.
@@ -26,13 +26,13 @@ struct Output {
   // For the algorithms whose result can far outgrow their input.
   int64_t max_arcs = std::numeric_limits<int64_t>::max();
 
-  void add(const Arc& arc, int32_t origin) {
+  void add(const UnweightedArc& arc, int32_t origin) {
     arcs.push_back(arc);
     map.push_back(origin);
     check_size(arcs.size());
   }
   // Adds an arc whose row is all that has been appended to `map` since the last one.
-  void add_with_row(const Arc& arc) {
+  void add_with_row(const UnweightedArc& arc) {
     arcs.push_back(arc);
     map_splits.push_back(narrow(map.size()));
     check_size(std::max(arcs.size(), map.size() / kMapEntriesPerArc));

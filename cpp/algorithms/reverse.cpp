@@ -14,11 +14,11 @@ void reverse(const Graph& graph, Output& out) {
   const Groups entering = entering_arcs(graph);
   for (int32_t state = 0; state <= last; ++state) {
     for (const int32_t i : entering[traded(state)]) {
-      const Arc& arc = graph[i];
+      const UnweightedArc& arc = graph[i];
       out.add({state, traded(arc.source), state == 0 ? kEpsilonLabel : arc.label}, i);
     }
   }
-  out.add({last, last + 1, kFinalLabel}, kNoArc);
+  out.add({last, last + 1, kFinal}, kNoArc);
   out.finish(int64_t{last} + 2);
 }
 

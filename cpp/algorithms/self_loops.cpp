@@ -14,7 +14,7 @@ void add_epsilon_self_loops(const Graph& graph, Output& out) {
 
 void remove_epsilon_self_loops(const Graph& graph, Output& out) {
   for (int32_t i = graph.begin(); i < graph.end(); ++i) {
-    const Arc& arc = graph[i];
+    const UnweightedArc& arc = graph[i];
     if (arc.label != kEpsilonLabel || arc.source != arc.destination) out.add(arc, i);
   }
   out.finish(graph.num_states());

@@ -13,7 +13,7 @@ namespace {
 std::vector<int32_t> order_states(const Graph& graph, const std::vector<bool>& kept) {
   std::vector<int32_t> waiting(graph.num_states(), 0);
   for (int32_t i = graph.begin(); i < graph.end(); ++i) {
-    const Arc& arc = graph[i];
+    const UnweightedArc& arc = graph[i];
     if (kept[arc.source] && arc.source != arc.destination) ++waiting[arc.destination];
   }
   std::vector<int32_t> order;
@@ -23,8 +23,8 @@ std::vector<int32_t> order_states(const Graph& graph, const std::vector<bool>& k
   }
   for (size_t k = 0; k < order.size(); ++k) {
     for (int32_t i = graph.begin(order[k]); i < graph.end(order[k]); ++i) {
-      const Arc& arc = graph[i];
-      if (arc.label == kFinalLabel || arc.source == arc.destination) continue;
+      const UnweightedArc& arc = graph[i];
+      if (arc.label == kFinal || arc.source == arc.destination) continue;
       if (--waiting[arc.destination] == 0) order.push_back(arc.destination);
     }
   }
@@ -38,7 +38,7 @@ int32_t state_on_cycle(const Graph& graph, std::vector<bool> stuck,
   std::vector<int32_t> before(graph.num_states(), 0);
   int32_t state = 0;
   for (int32_t i = graph.begin(); i < graph.end(); ++i) {
-    const Arc& arc = graph[i];
+    const UnweightedArc& arc = graph[i];
     if (stuck[arc.source] && arc.source != arc.destination) {
       before[arc.destination] = arc.source;
       state = arc.source;

@@ -17,7 +17,8 @@ bool is_possible(const double* scores, int32_t arc) {
 }  // namespace
 
 Groups entering_arcs(const Graph& graph) {
-  return group_arcs(graph, graph.num_states(), [](const Arc& arc) { return arc.destination; });
+  return group_arcs(graph, graph.num_states(),
+                    [](const UnweightedArc& arc) { return arc.destination; });
 }
 
 std::vector<int32_t> sorted_arcs(const Graph& graph) {

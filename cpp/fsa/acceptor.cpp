@@ -1,7 +1,6 @@
 #include "fsa/acceptor.h"
 
 #include <algorithm>
-#include <numeric>
 #include <stdexcept>
 #include <string>
 #include <tuple>
@@ -13,18 +12,17 @@ void check_arc_count(int64_t count) {
 }
 
 Acceptor::Acceptor(int32_t num_states, std::vector<Arc> arcs)
-    : arcs_(std::move(arcs)), first_(static_cast<size_t>(std::max(num_states, 1)) + 1) {
+    : ArcList(std::move(arcs), std::max(num_states, 1)) {
   const auto is_state = [&](int32_t state) { return state >= 0 && state < num_states; };
-  for (const Arc& arc : arcs_) {
+  index(0, static_cast<int32_t>(arcs_.size()), [&](int32_t i) {
+    const Arc& arc = arcs_[i];
     if (!is_state(arc.source) || (arc.label != kFinal && !is_state(arc.destination))) {
       throw std::invalid_argument("the arc from state " + std::to_string(arc.source) +
                                   " to state " + std::to_string(arc.destination) +
                                   " lies outside a graph of " + std::to_string(num_states) +
                                   " states");
     }
-    ++first_[arc.source + 1];
-  }
-  std::partial_sum(first_.begin(), first_.end(), first_.begin());
+  });
   const auto before = [](const Arc& a, const Arc& b) {
     return std::tie(a.source, a.label) < std::tie(b.source, b.label);
   };
@@ -85,7 +83,7 @@ bool Acceptor::has_epsilons() const {
 }
 
 bool Acceptor::is_linear() const {
-  if (arcs_.size() + 1 != first_.size()) return false;
+  if (end() != num_states()) return false;
   for (int32_t state = 0; state < num_states(); ++state) {
     const Arc& arc = arcs_[state];
     const bool continues = arc.label >= 0 && arc.destination == state + 1;

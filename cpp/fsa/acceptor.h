@@ -5,11 +5,11 @@
 #include <cstdint>
 #include <vector>
 
+#include "fsa/arcs.h"
 #include "fsa/range.h"
 
 namespace asrloss {
 
-constexpr int32_t kFinal = -1;    // label of an arc that ends the path; its destination is unused
 constexpr int32_t kEpsilon = -2;  // label of an arc that reads nothing
 constexpr int32_t kBackOff = -3;  // label of an arc to follow only if no other arc matches
 constexpr int32_t kNone = -1;     // no parameter, no token, no column or no arc
@@ -21,10 +21,12 @@ struct Weight {
   int32_t parameter = kNone;
 };
 
-struct Arc {
-  int32_t source;
-  int32_t destination;
-  int32_t label;
+// The destination of a final arc is unused.
+struct Arc : UnweightedArc {
+  Arc() = default;
+  Arc(int32_t source, int32_t destination, int32_t label, Weight weight)
+      : UnweightedArc{source, destination, label}, weight(weight) {}
+
   Weight weight;
 };
 
@@ -32,8 +34,8 @@ constexpr int64_t kMostArcs = int64_t{1} << 28;
 // Throws std::invalid_argument past kMostArcs.
 void check_arc_count(int64_t count);
 
-// State 0 starts. Arcs are kept sorted by source, then by label.
-class Acceptor {
+// Each state's arcs are kept sorted by label.
+class Acceptor : public ArcList<std::vector<Arc>> {
  public:
   Acceptor() : Acceptor(1, {}) {}
   // Throws std::invalid_argument if an arc names a state outside [0, num_states).
@@ -48,11 +50,8 @@ class Acceptor {
   static Acceptor from_k2(Range<int32_t> rows, int32_t num_states, int32_t label_offset,
                           bool zero_is_epsilon, int32_t first_parameter);
 
-  int32_t num_states() const { return static_cast<int32_t>(first_.size()) - 1; }
   const std::vector<Arc>& arcs() const { return arcs_; }
-  Range<Arc> leaving(int32_t state) const {
-    return {arcs_.data() + first_[state], arcs_.data() + first_[state + 1]};
-  }
+  using ArcList::leaving;
   Range<Arc> leaving(int32_t state, int32_t label) const;
 
   bool has_epsilons() const;
@@ -60,10 +59,6 @@ class Acceptor {
   bool is_linear() const;
   // Whether every arc leads to a higher state, which rules out cycles.
   bool is_top_sorted() const;
-
- private:
-  std::vector<Arc> arcs_;
-  std::vector<int32_t> first_;
 };
 
 }  // namespace asrloss

@@ -145,16 +145,22 @@ int32_t append_silence(const Silence& silence, int32_t start, std::vector<Arc>& 
   return start + 1;
 }
 
-}  // namespace
-
-Acceptor spell(const std::vector<Word>& words, const Silence& silence) {
+Acceptor all_spellings(const std::vector<Word>& words, const Silence& silence) {
   std::vector<Arc> arcs;
   arcs.reserve(8 * words.size() + 3);
   int32_t last = append_silence(silence, 0, arcs);
   for (const Word& word : words)
     last = append_silence(silence, append_word(word, last, arcs), arcs);
   arcs.push_back({last, 0, kFinal, {}});
-  Acceptor spelled(last + 1, std::move(arcs));
+  return {last + 1, std::move(arcs)};
+}
+
+}  // namespace
+
+Acceptor concatenate(const std::vector<Word>& words) { return all_spellings(words, {}); }
+
+Acceptor spell(const std::vector<Word>& words, const Silence& silence) {
+  Acceptor spelled = all_spellings(words, silence);
   if (spelled.is_linear()) return spelled;
   return determinize(spelled);
 }

@@ -21,6 +21,9 @@ struct Silence {
 // has one path, at its best weight. The result is top-sorted and epsilon-free.
 Acceptor spell(const std::vector<Word>& words, const Silence& silence);
 
+// The same sequences with no silence, and a path for every choice of pronunciations.
+Acceptor concatenate(const std::vector<Word>& words);
+
 // The paths that `transcript` and `grammar` share, with the constants of the first and the
 // parameters of the second. `transcript` must be top-sorted and epsilon-free. `grammar` may back
 // off, by one arc from a state and once for each label.

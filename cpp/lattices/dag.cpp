@@ -23,18 +23,25 @@ int32_t state_on_cycle(const Adjacency& entering, const std::vector<int32_t>& wa
 
 }  // namespace
 
-Dag::Dag(const Graphs& graphs)
-    : arc_splits(graphs.arc_splits()),
-      state_splits(graphs.state_splits()),
-      leaving{graphs.first_arcs(), {}} {
+Dag::Dag(const std::vector<algorithms::Graph>& graphs) {
+  for (const algorithms::Graph& graph : graphs) {
+    arc_splits.push_back(graph.end());
+    state_splits.push_back(algorithms::narrow(num_states() + graph.num_states()));
+  }
+  leaving.first.reserve(num_states() + 1);
   leaving.links.reserve(num_arcs());
   std::vector<int32_t> waiting(num_states());
-  for (int64_t graph = 0; graph < size(); ++graph) {
-    for (auto arc = static_cast<int32_t>(arc_splits[graph]); arc < arc_splits[graph + 1]; ++arc) {
-      leaving.links.push_back({arc, state_splits[graph] + graphs.row(arc).destination});
+  for (int64_t n = 0; n < size(); ++n) {
+    const algorithms::Graph& graph = graphs[n];
+    for (int32_t state = 0; state < graph.num_states(); ++state) {
+      leaving.first.push_back(graph.begin(state));
+    }
+    for (int32_t arc = graph.begin(); arc < graph.end(); ++arc) {
+      leaving.links.push_back({arc, state_splits[n] + graph[arc].destination});
       ++waiting[leaving.links.back().state];
     }
   }
+  leaving.first.push_back(static_cast<int32_t>(num_arcs()));
   entering.first.resize(num_states() + 1);
   std::partial_sum(waiting.begin(), waiting.end(), entering.first.begin() + 1);
   entering.links.resize(num_arcs());

@@ -2,11 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <vector>
 
-#include "lattices/graphs.h"
+#include "algorithms/graph.h"
 
 namespace asrloss::lattices {
+
+constexpr double kNoPath = -std::numeric_limits<double>::infinity();
 
 // An arc, seen from one of its ends.
 struct Link {
@@ -24,14 +27,14 @@ struct Adjacency {
 struct Dag {
   // The graphs need not be top-sorted. Throws std::invalid_argument, naming a state on a cycle, if
   // there is one. Takes O(states + arcs).
-  explicit Dag(const Graphs& graphs);
+  explicit Dag(const std::vector<algorithms::Graph>& graphs);
 
   int64_t size() const { return static_cast<int64_t>(arc_splits.size()) - 1; }
   int64_t num_states() const { return state_splits.back(); }
   int64_t num_arcs() const { return arc_splits.back(); }
 
-  std::vector<int64_t> arc_splits;
-  std::vector<int32_t> state_splits;
+  std::vector<int64_t> arc_splits{0};
+  std::vector<int32_t> state_splits{0};
   Adjacency entering;
   Adjacency leaving;
   // Graph by graph, the states in an order in which every arc leads to a later one.

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <limits>
 #include <stdexcept>
 #include <string>
 #include <tuple>
@@ -17,7 +18,11 @@
 namespace asrloss::lattices {
 namespace {
 
+using algorithms::Output;
+using Graphs = std::vector<algorithms::Graph>;
+
 constexpr double kNever = std::numeric_limits<double>::infinity();
+constexpr double kNoPath = -kNever;
 
 struct Token {
   int32_t state;
@@ -48,16 +53,14 @@ class Search {
  public:
   Search(const Graphs& graphs, const double* scores, const Emissions& emissions,
          const Segment& segment, int64_t utterance, const std::optional<Pruning>& pruning)
-      : graphs_(graphs),
+      : graph_(graphs[graphs.size() == 1 ? 0 : utterance]),
         scores_(scores),
         emissions_(emissions),
         segment_(segment),
         utterance_(utterance),
         pruning_(pruning),
-        graph_(graphs.size() == 1 ? 0 : utterance),
         length_(static_cast<int32_t>(segment[2])),
-        offset_(graphs.state_splits()[graph_]),
-        final_(graphs.state_splits()[graph_ + 1] - offset_ - 1) {}
+        final_(graph_.final_state()) {}
 
   int64_t num_states() const { return num_states_; }
   int64_t num_arcs() const { return num_arcs_; }
@@ -92,7 +95,7 @@ class Search {
     }
   }
 
-  void write(Lattices& result) {
+  void write(Output& result) {
     if (num_states_ == 0) return;
     std::vector<int32_t> places(final_ + 1, -1);
     int64_t at = result.arc_splits[utterance_];
@@ -101,11 +104,9 @@ class Search {
       const int32_t next = first + static_cast<int32_t>(layers_[t].size());
       for_kept_arcs(t, places,
                     [&](const Token& from, int32_t arc, int32_t label, const Token& to, double) {
-                      result.rows[3 * at] = first + from.number;
-                      result.rows[3 * at + 1] = next + to.number;
-                      result.rows[3 * at + 2] = label;
-                      result.arc_map[at] = arc;
-                      result.frames[at++] = t;
+                      result.arcs[at] = {first + from.number, next + to.number, label};
+                      result.map[at] = arc;
+                      result.extra[at++] = t;
                     });
       first = next;
     }
@@ -123,10 +124,11 @@ class Search {
   template <class Visit>
   void for_arcs(int32_t t, const Token& from, const Visit& visit) const {
     if (t == length_ && is_partial_) return visit(-1, -1, final_, from.score);
-    const int32_t* first = graphs_.first_arcs().data() + offset_ + from.state;
-    poll_interrupt(first[1] - first[0] + 1);
-    for (int32_t arc = first[0]; arc < first[1]; ++arc) {
-      const Row& row = graphs_.row(arc);
+    const int32_t begin = graph_.begin(from.state);
+    const int32_t end = graph_.end(from.state);
+    poll_interrupt(end - begin + 1);
+    for (int32_t arc = begin; arc < end; ++arc) {
+      const UnweightedArc& row = graph_[arc];
       if ((row.label == -1) != (t == length_)) continue;
       const double score = scores_[arc] + (row.label == -1 ? 0 : emission(t, row.label));
       if (pruning_ && !(from.score + score < kNever)) refuse(t, arc);
@@ -137,10 +139,10 @@ class Search {
   }
 
   [[noreturn]] void refuse(int32_t t, int32_t arc) const {
-    throw std::invalid_argument(
-        "utterance " + std::to_string(utterance_) + " has NaN or +inf at frame " +
-        std::to_string(t) + " or on its graph's arc " +
-        std::to_string(arc - graphs_.arc_splits()[graph_]) + ", so its paths cannot be compared");
+    throw std::invalid_argument("utterance " + std::to_string(utterance_) +
+                                " has NaN or +inf at frame " + std::to_string(t) +
+                                " or on its graph's arc " + std::to_string(arc - graph_.begin()) +
+                                ", so its paths cannot be compared");
   }
 
   // Before the last pruning, so that states which cannot end crowd out none that can.
@@ -189,15 +191,13 @@ class Search {
     for (const Token& token : next) places[token.state] = -1;
   }
 
-  const Graphs& graphs_;
+  const algorithms::Graph& graph_;
   const double* scores_;
   const Emissions& emissions_;
   Segment segment_;
   int64_t utterance_;
   std::optional<Pruning> pruning_;
-  int64_t graph_;
   int32_t length_;
-  int32_t offset_;
   int32_t final_;
   bool is_partial_ = false;
   std::vector<Tokens> layers_;
@@ -206,7 +206,7 @@ class Search {
 };
 
 void check(const Graphs& graphs, const Emissions& emissions, const std::vector<Segment>& segments) {
-  if (graphs.size() != 1 && graphs.size() != static_cast<int64_t>(segments.size())) {
+  if (graphs.size() != 1 && graphs.size() != segments.size()) {
     throw std::invalid_argument("there must be one graph, or one for each segment");
   }
   for (const auto& [sequence, start, length] : segments) {
@@ -215,8 +215,9 @@ void check(const Graphs& graphs, const Emissions& emissions, const std::vector<S
       throw std::invalid_argument("a segment lies outside the scores, or has 2^30 frames or more");
     }
   }
-  for (int32_t arc = 0; arc < graphs.arc_splits().back(); ++arc) {
-    if (graphs.row(arc).label >= emissions.shape[2]) {
+  for (const algorithms::Graph& graph : graphs) {
+    for (int32_t arc = graph.begin(); arc < graph.end(); ++arc) {
+      if (graph[arc].label < emissions.shape[2]) continue;
       throw std::invalid_argument("arc " + std::to_string(arc) + " reads a class past the last");
     }
   }
@@ -232,8 +233,8 @@ void check_size(int64_t size, int64_t limit, const std::string& what) {
 
 }  // namespace
 
-Lattices intersect_dense(const Graphs& graphs, const double* scores, const Emissions& emissions,
-                         const std::vector<Segment>& segments, const DenseOptions& options) {
+Output intersect_dense(const Graphs& graphs, const double* scores, const Emissions& emissions,
+                       const std::vector<Segment>& segments, const DenseOptions& options) {
   check(graphs, emissions, segments);
   const auto count = static_cast<int64_t>(segments.size());
   std::vector<Search> searches;
@@ -249,7 +250,7 @@ Lattices intersect_dense(const Graphs& graphs, const double* scores, const Emiss
     num_states += searches[n].num_states();
   });
 
-  Lattices result;
+  Output result;
   for (const Search& search : searches) {
     result.num_states.push_back(search.num_states());
     result.arc_splits.push_back(result.arc_splits.back() + search.num_arcs());
@@ -257,9 +258,9 @@ Lattices intersect_dense(const Graphs& graphs, const double* scores, const Emiss
   const int64_t num_arcs = result.arc_splits.back();
   check_size(num_states, options.max_states, "states");
   check_size(num_arcs, options.max_arcs, "arcs");
-  result.rows.resize(3 * num_arcs);
-  result.arc_map.resize(num_arcs);
-  result.frames.resize(num_arcs);
+  result.arcs.resize(num_arcs);
+  result.map.resize(num_arcs);
+  result.extra.resize(num_arcs);
   cpu::parallel_for(count, options.threads, [&](int64_t n) { searches[n].write(result); });
   return result;
 }

@@ -12,7 +12,8 @@
 #include <optional>
 #include <vector>
 
-#include "lattices/graphs.h"
+#include "algorithms/graph.h"
+#include "algorithms/output.h"
 
 namespace asrloss::lattices {
 
@@ -41,17 +42,14 @@ struct DenseOptions {
   int threads;
 };
 
-struct Lattices {
-  std::vector<int32_t> rows;  // (source, destination, label)
-  std::vector<int64_t> arc_splits{0};
-  std::vector<int64_t> num_states;
-  std::vector<int32_t> arc_map;  // each arc's graph arc; -1 for one that `allow_partial` adds
-  std::vector<int32_t> frames;   // each arc's frame within its segment
-};
-
+// The map has each arc's graph arc, or -1 for one that `allow_partial` adds, and `extra` its frame
+// within its segment.
+//
 // There must be one graph, or one for each segment; the segments must lie within the emissions, and
 // the labels within their columns. Otherwise it throws std::invalid_argument.
-Lattices intersect_dense(const Graphs& graphs, const double* scores, const Emissions& emissions,
-                         const std::vector<Segment>& segments, const DenseOptions& options);
+algorithms::Output intersect_dense(const std::vector<algorithms::Graph>& graphs,
+                                   const double* scores, const Emissions& emissions,
+                                   const std::vector<Segment>& segments,
+                                   const DenseOptions& options);
 
 }  // namespace asrloss::lattices

@@ -1,45 +1,17 @@
 // Bindings for the graph algorithms. Each takes vectors of graphs and returns one, as arrays.
 #include "algorithms/algorithms.h"
 
-#include <stdexcept>
-#include <tuple>
 #include <utility>
 
 #include "python/arrays.h"
 #include "python/bindings.h"
+#include "python/structure.h"
 
 namespace asrloss::python {
 namespace {
 
 namespace alg = algorithms;
 using alg::Output;
-
-// Arcs, arc splits, numbers of states, and whether it is a vector.
-using Structure = std::tuple<NarrowedArray<int32_t>, Array<int64_t>, Array<int64_t>, bool>;
-
-void require(bool condition) {
-  if (!condition) throw std::invalid_argument("the arrays that describe the graphs do not agree");
-}
-
-int32_t num_arcs(const Structure& structure) {
-  return alg::narrow(std::get<0>(structure).size() / 3);
-}
-
-std::vector<alg::Graph> read_graphs(const Structure& structure) {
-  const auto& [arcs, splits, states, is_vector] = structure;
-  require(arcs.ndim() == 2 && arcs.shape(1) == 3 && splits.size() == states.size() + 1);
-  check_splits(splits, arcs.shape(0));
-  const int64_t count = states.size();
-  const py::gil_scoped_release release;
-  std::vector<alg::Graph> graphs;
-  graphs.reserve(count);
-  for (int64_t n = 0; n < count; ++n) {
-    graphs.emplace_back(reinterpret_cast<const alg::Arc*>(arcs.data()),
-                        alg::narrow(splits.data()[n]), alg::narrow(splits.data()[n + 1]),
-                        alg::narrow(states.data()[n]), is_vector ? n : -1);
-  }
-  return graphs;
-}
 
 template <class Fill>
 py::tuple build_graphs(const Fill& fill) {
@@ -48,9 +20,7 @@ py::tuple build_graphs(const Fill& fill) {
     const py::gil_scoped_release release;
     fill(out);
   }
-  return py::make_tuple(give<int32_t>(out.arcs), give<int64_t>(out.arc_splits),
-                        give<int64_t>(out.num_states), give<int32_t>(out.map),
-                        give<int64_t>(out.map_splits), give<int32_t>(out.extra));
+  return give_graphs(out);
 }
 
 template <class Algorithm>

@@ -6,6 +6,7 @@
 #include "criteria/rewrite.h"
 #include "criteria/stars.h"
 #include "criteria/windows.h"
+#include "fsa/transcript.h"
 #include "python/bindings.h"
 #include "python/targets.h"
 
@@ -131,6 +132,12 @@ Sequences edit_distances(const Lattices& references, const std::vector<Sequences
   });
 }
 
+std::vector<criteria::Pairing> align_edits(const std::vector<Word>& reference,
+                                           std::vector<int32_t> hypothesis, int32_t ignored) {
+  const py::gil_scoped_release release;
+  return criteria::align_edits(concatenate(reference), std::move(hypothesis), ignored);
+}
+
 }  // namespace
 
 void bind_criteria(py::module_& module) {
@@ -144,6 +151,7 @@ void bind_criteria(py::module_& module) {
   bind_durations(module);
   module.def("window_graph", window_graph);
   module.def("edit_distances", edit_distances);
+  module.def("align_edits", align_edits);
 }
 
 }  // namespace asrloss::python

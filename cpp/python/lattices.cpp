@@ -6,23 +6,18 @@
 #include "lattices/sweep.h"
 #include "python/arrays.h"
 #include "python/bindings.h"
+#include "python/structure.h"
 
 namespace asrloss::python {
 namespace {
 
 using lattices::Dag;
-using Sizes = std::vector<int64_t>;
-using Ints = Array<int32_t>;
 using Doubles = Array<double>;
 
 template <class Work>
 auto without_gil(const Work& work) {
   const py::gil_scoped_release release;
   return work();
-}
-
-lattices::Graphs view_graphs(const Ints& rows, const Sizes& splits, const Sizes& num_states) {
-  return {reinterpret_cast<const lattices::Row*>(rows.data()), rows.size() / 3, splits, num_states};
 }
 
 Doubles score_states(const Dag& dag, const Doubles& scores, bool backward, Semiring semiring,
@@ -61,9 +56,8 @@ py::tuple find_paths(const Dag& dag, const Doubles& scores, std::optional<int64_
 
 using Beams = std::tuple<double, int64_t, int64_t, double, bool>;
 
-py::tuple intersect_dense(const Ints& rows, const Sizes& splits, const Sizes& num_states,
-                          const Doubles& scores, const py::array& frames,
-                          const std::vector<lattices::Segment>& segments,
+py::tuple intersect_dense(const Structure& structure, const Doubles& scores,
+                          const py::array& frames, const std::vector<lattices::Segment>& segments,
                           const std::optional<Beams>& beams, int64_t max_states, int64_t max_arcs,
                           int threads) {
   const lattices::Emissions emissions{static_cast<const char*>(frames.data()),
@@ -76,21 +70,20 @@ py::tuple intersect_dense(const Ints& rows, const Sizes& splits, const Sizes& nu
     if (!(search >= 0 && output >= 0 && most > 0)) throw std::invalid_argument("bad beams");
     options.pruning = lattices::Pruning{search, least, most, output, partial};
   }
-  lattices::Lattices result = without_gil([&] {
-    return lattices::intersect_dense(view_graphs(rows, splits, num_states),
-                                     sized(scores, rows.size() / 3), emissions, segments, options);
-  });
-  return py::make_tuple(give<int32_t>(result.rows), give<int64_t>(result.arc_splits),
-                        give<int64_t>(result.num_states), give<int32_t>(result.arc_map),
-                        give<int32_t>(result.frames));
+  const std::vector<algorithms::Graph> graphs = read_graphs(structure);
+  const double* data = sized(scores, num_arcs(structure));
+  algorithms::Output out = without_gil(
+      [&] { return lattices::intersect_dense(graphs, data, emissions, segments, options); });
+  return give_graphs(out);
 }
 
 }  // namespace
 
 void bind_lattices(py::module_& module) {
   py::class_<Dag>(module, "Dag")
-      .def(py::init([](const Ints& rows, const Sizes& splits, const Sizes& num_states) {
-        return without_gil([&] { return Dag(view_graphs(rows, splits, num_states)); });
+      .def(py::init([](const Structure& structure) {
+        const std::vector<algorithms::Graph> graphs = read_graphs(structure);
+        return without_gil([&] { return Dag(graphs); });
       }))
       .def("score_states", score_states)
       .def("differentiate", differentiate)

@@ -35,6 +35,20 @@ def test_equals_the_best_of_all_pronunciations(transcript, hypothesis):
     found = token_errors(transcript, hypothesis, SILENCE)
     assert found.total == min(errors for errors, _ in candidates)
     assert found.length == min(length for _, length in candidates)
+    # The kinds of error are those against the shortest of the closest.
+    assert len(heard) - found.insertions + found.deletions == min(candidates)[1]
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(st.lists(st.integers(1, 3), max_size=10), st.lists(st.integers(1, 3), max_size=10))
+def test_ties_are_broken_as_in_kaldialign(reference, hypothesis):
+    pairs = [(said or 0, heard or 0) for said, heard in pair_up(reference, hypothesis)]
+    assert pairs == kaldialign.align(reference, hypothesis, 0)
+
+
+def test_costs_too_large_for_32_bits():
+    transcript = [[(1, 2), (3,)]] * 40_000
+    assert token_errors(transcript, [1, 2, 3]) == Errors(deletions=39_998, length=40_000)
 
 
 def test_three_to_the_200_pronunciations():

@@ -37,10 +37,8 @@ def build_lattice(graphs: Fsa, frames: Frames, search: Search) -> Fsa:
     """A vector with a lattice for each utterance, differentiable in both arguments."""
     frames = frames.on_host()
     scores = frames.scores if frames.batch_first else frames.scores.transpose(0, 1)
-    arcs, splits, num_states, arc_map, times = native.intersect_dense(
-        graphs._arcs.numpy(),
-        graphs._arc_splits.tolist(),
-        graphs._num_states.tolist(),
+    arrays = native.intersect_dense(
+        graphs._structure,
         graphs.scores.numpy(force=True),
         scores.numpy(force=True),
         frames.rows,
@@ -49,8 +47,9 @@ def build_lattice(graphs: Fsa, frames: Frames, search: Search) -> Fsa:
         search.max_arcs,
         torch.get_num_threads(),
     )
-    arcs, sizes = arcs.reshape(-1, 3), np.diff(splits)
-    lattice = Output(arcs, splits, num_states, arc_map).following(graphs, True).to(frames.device)
+    output = Output(*arrays)
+    arcs, sizes, times = output.arcs, np.diff(output.arc_splits), output.extra
+    lattice = output.following(graphs, True).to(frames.device)
 
     _, length, classes = scores.shape
     firsts = np.array([sequence * length + start for sequence, start, _ in frames.rows], np.int64)
