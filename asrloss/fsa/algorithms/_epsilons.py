@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from asrloss.engine._runtime import native
-from asrloss.fsa._fsa import Fsa
+from asrloss.fsa._fsa import Fsa, to_semiring
 from asrloss.fsa.algorithms._arc_maps import Output, arc_limit, find_marks, map_tensor, structure
 from asrloss.fsa.ragged._gather import add_up, rows_of, splits_of, take
 from asrloss.fsa.ragged._tensor import RaggedTensor
@@ -61,7 +61,7 @@ def remove_epsilon(fsa: Fsa, *, log_semiring: bool = False, max_arcs: int | None
     >>> fsa.remove_epsilon(graph, log_semiring=True).scores  # log(2 / e)
     tensor([-0.3069, 0.0000])
     """
-    result = _remove(fsa, log_semiring, max_arcs)
+    result = _remove(fsa, to_semiring(log_semiring), max_arcs)
     if "aux_labels" in result._attributes:
         result.aux_labels = result.aux_labels.remove_values_eq(0)
     return result
@@ -85,12 +85,12 @@ def remove_epsilon_and_add_self_loops(
         for name, value in fsa.named_tensor_attr():
             if isinstance(value, torch.Tensor) and not value.is_floating_point():
                 fsa.convert_attr_to_ragged_(name, remove_eps=False)
-    return add_epsilon_self_loops(_remove(fsa, log_semiring, max_arcs))
+    return add_epsilon_self_loops(_remove(fsa, to_semiring(log_semiring), max_arcs))
 
 
-def _remove(fsa: Fsa, log_semiring: bool, max_arcs: int | None) -> Fsa:
+def _remove(fsa: Fsa, semiring: native.Semiring, max_arcs: int | None) -> Fsa:
     graphs, most = structure(fsa), arc_limit(max_arcs, fsa.num_arcs)
-    if not log_semiring:
+    if semiring == native.Semiring.tropical:
         arrays = native.fsa_remove_epsilon(graphs, fsa.scores.numpy(force=True), most)
         return Output(*arrays).summing(fsa)
     arrays, sums = native.fsa_remove_epsilon_log(graphs, find_marks(fsa), most)

@@ -296,3 +296,8 @@ def test_errors_name_the_cause(call, message):
 def test_wrong_types_are_named(call, message):
     with pytest.raises(TypeError, match=message):
         call()
+
+
+def test_the_name_of_a_semiring_is_not_taken_for_true():
+    with pytest.raises(TypeError, match="log_semiring must be True or False"):
+        k2.remove_epsilon(k2.linear_fsa([0, 1]), log_semiring="tropical")
