@@ -156,7 +156,7 @@ def test_pickled_ragged_tensors():
         rows = restored(k2.RaggedTensor([[[1, 2], []], [[3]]]), rng)
         return [rows.tolist, rows.sum, rows.argmax, rows.unique, lambda: k2.linear_fsa(rows[0])]
 
-    outcomes(150, attempt, IndexError)
+    outcomes(150, attempt)
 
 
 LEXICON = Lexicon({"a": [["A"], ["B", "A"]], "b": [["B"]]}, silence="SIL", oov="b")

@@ -59,7 +59,8 @@ class Search:
             said = [reference_words(text) for text in batch["supervisions"]["text"]]
             for weights in self.grid:
                 self.use(weights)
-                heard = [each[0].words if each else [] for each in self.decoder(scores, segments)]
+                lists = self.decoder(scores, segments)
+                heard: list[list[str]] = [found[0].words if found else [] for found in lists]
                 errors[weights] = sum(map(count_errors, said, heard), errors[weights])
         ranks = of_all_ranks(errors)
         errors = {weights: sum((each[weights] for each in ranks), Errors()) for weights in errors}

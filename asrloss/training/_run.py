@@ -117,7 +117,7 @@ def _progress_line(metrics: dict[str, Any], epochs: int) -> str:
 
 
 def _resume(
-    recogniser: Recogniser, checkpoint: dict[str, Any], digests: dict[str, str]
+    recogniser: Recogniser, checkpoint: dict[str, Any], digests: dict[str, list[str]]
 ) -> dict[str, Any]:
     """Load a checkpoint's weights, unless it was trained on anything else. Gives the rest of it."""
     config, state = recogniser.config, checkpoint["training"]

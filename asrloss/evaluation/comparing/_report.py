@@ -64,7 +64,7 @@ def compare_runs(paths: Sequence[Path], out: Path | None) -> str:
     lines = list(comparison.notes())
     if others:
         lines.append(f"Left out, holding no run: {', '.join(map(str, others))}.")
-    lines.append(f"Report: {out / REPORT}, with {RUNS} and {UTTERANCES} beside it")
+    lines.append(f"Report: {out / REPORT}, with {RUNS} and {UTTERANCES} in the same folder")
     tables = [_as_text(table(comparison)) for table in (_error_table, _training_table)]
     return "\n\n".join([*tables, "\n".join(map(_visible, lines))])
 
