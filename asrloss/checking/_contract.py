@@ -2,7 +2,7 @@
 
 import copy
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.testing import assert_close
 
 from asrloss import Segments, Stats, Status
+from asrloss.checking._inputs import randn
 
 TARGETS, LENGTHS = [[1, 2], [3, 3, 1, 2], [4]], [11, 17, 8]
 
@@ -20,10 +21,6 @@ class Call(NamedTuple):
     loss: Tensor
     gradient: Tensor
     stats: Stats
-
-
-def randn(shape: Sequence[int], seed: int = 0) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def _call(criterion: Any, scores: Tensor, *arguments: Any, form: Any = None) -> Call:

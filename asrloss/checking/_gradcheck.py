@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.gradcheck import GradcheckError
@@ -86,9 +85,6 @@ def gradcheck(
 
     if isinstance(criterion, nn.Module):
         criterion, leaves = _float64_copy(criterion, leaves)
-        for module in criterion.modules():
-            if isinstance(module, Criterion):
-                module._held = {}
     for name, leaf in leaves.items():
         is_float64 = isinstance(leaf, Tensor) and leaf.dtype == torch.float64
         if not (is_float64 and leaf.is_leaf and leaf.requires_grad):
@@ -107,6 +103,9 @@ def _float64_copy(module: nn.Module, further: Leaves) -> tuple[nn.Module, Leaves
     """The copy and its leaves. A further leaf that the module holds is followed into the copy."""
     copies: dict[int, Any] = {}
     module = copy.deepcopy(module, copies).double()
+    for part in module.modules():
+        if isinstance(part, Criterion):
+            part._held = {}
     leaves = {name: leaf for name, leaf in module.named_parameters() if leaf.requires_grad}
     return module, leaves | {name: copies.get(id(leaf), leaf) for name, leaf in further.items()}
 
@@ -205,8 +204,8 @@ def _directions(
     largest, rest = ranked.tensor_split([min(size, max_entries // 2)])
     sample = rest[torch.randperm(len(rest), generator=generator)]
     for index in torch.cat([largest, sample]).tolist()[:max_entries]:
-        place = [int(i) for i in np.unravel_index(index, shape)]
-        yield f"at {name}{place or ''}", (torch.arange(size) == index).double()
+        unit = (torch.arange(size) == index).double()
+        yield f"at {name}{unit.view(shape).nonzero()[0].tolist() or ''}", unit
     if max_entries < size:
         signs = torch.randint(2, (size,), generator=generator, dtype=torch.float64) * 2 - 1
         yield f"along a random direction through all of {name}", signs

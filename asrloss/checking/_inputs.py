@@ -1,18 +1,22 @@
 """Inputs to check a criterion on: small ones for finite differences, and hard ones for float32."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from asrloss.losses.base._criterion import Criterion
+from asrloss.losses.base._criterion import NoSearchGraph
 
 NUM_TOKENS = 6
 _FRAME_COUNTS = (9, 17, 33, 65, 129, 257, 513, 1025)
 
 # float32 scores (T, N, C), targets and lengths.
 Batch = tuple[Tensor, list[list[int]], list[int]]
+
+
+def randn(shape: Sequence[int], seed: int = 0) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def make_up_inputs(
@@ -26,25 +30,22 @@ def make_up_inputs(
             f"scores: inputs can be made up only for a criterion of asrloss, not for "
             f"{type(criterion).__name__}; pass the scores, targets and lengths to call it with"
         )
-    generator = torch.Generator().manual_seed(0)
     device = next((p.device for p in criterion.parameters()), torch.device("cpu"))
     # A multiple of two suits the chain topology too.
     classes = criterion.num_outputs or 2 * (getattr(criterion, "blank", 0) // 2 + 3)
-    if targets is None and isinstance(criterion, Criterion):
-        targets = _undecoded_targets(criterion, classes)
+    if targets is None and getattr(criterion, "frame_labels", False):  # For 9 and 8 frames.
+        first, last = criterion._topology.tokens[0], criterion._topology.tokens[-1]
+        targets = [[first] * 6 + [last] * 2 + [first], [last] * 8]
     batch = 2 if targets is None else len(targets if target_lengths is None else target_lengths)
 
     def draw(frames: int) -> Tensor:
-        scores = torch.randn(frames, batch, classes, dtype=torch.float64, generator=generator)
+        scores = randn([frames, batch, classes], seed=frames).double()
         return (scores.transpose(0, 1) if criterion.batch_first else scores).to(device)
 
     for frames in _FRAME_COUNTS:
-        transcripts = targets
-        if targets is None:
-            # What the criterion decodes, its graph allows, however sparse the language model.
-            transcripts = criterion.decode(3 * draw(frames // 2 - 1))
-            if not all(transcripts):
-                continue
+        transcripts = _allowed(criterion, 3 * draw(frames // 2 - 1)) if targets is None else targets
+        if targets is None and not all(transcripts):
+            continue
         arguments = (transcripts, [frames - n % 3 for n in range(batch)], target_lengths)
         scores = draw(frames)
         with torch.no_grad():
@@ -61,43 +62,36 @@ def hard_batches(criterion: Any) -> Iterator[tuple[str, Batch]]:
     """Named batches that strain float32: they need more range than one scale per frame gives."""
     generator, classes = torch.Generator().manual_seed(0), criterion.num_outputs
 
-    def randn(frames: int, utterances: int) -> Tensor:
-        return torch.randn(frames, utterances, classes, generator=generator)
-
     def transcripts(*sizes: int) -> list[list[int]]:
         """Ids 1..V-1 are tokens both where ids start at 0 and where they start at 1."""
         return [torch.randint(1, NUM_TOKENS, (n,), generator=generator).tolist() for n in sizes]
 
-    yield "100 x randn", (100 * randn(80, 3), transcripts(20, 12, 5), [80, 61, 47])
+    yield "100 x randn", (100 * randn([80, 3, classes]), transcripts(20, 12, 5), [80, 61, 47])
 
     # More utterances than a vector has lanes, and transcripts on both sides of its width.
-    lengths = [90 - 2 * n for n in range(19)]
-    yield "ordinary scores", (randn(90, 19), transcripts(*(n // 2 - 24 for n in lengths)), lengths)
+    scores, lengths = randn([90, 19, classes]), [90 - 2 * n for n in range(19)]
+    yield "ordinary scores", (scores, transcripts(*(n // 2 - 24 for n in lengths)), lengths)
 
     # One class in every fifth frame, which leaves paths round the masks.
-    scores, frames = randn(80, 2), torch.arange(4, 76, 5)
+    scores, frames = randn([80, 2, classes]), torch.arange(4, 76, 5)
     scores[frames, :, frames % classes] = torch.tensor([-1e9, torch.finfo(torch.float32).min])
     yield "huge masks", (scores, transcripts(20, 16), [80, 80])
 
-    logits, targets = randn(1500, 2), transcripts(150, 100)
+    logits, targets = randn([1500, 2, classes]), transcripts(150, 100)
     logits[:, :, 0] += 8
     yield "mostly blank, 1,500 frames", (logits.log_softmax(2), targets, [1500, 1100])
 
     runs = torch.randint(classes, (30, 2), generator=generator).repeat_interleave(8, 0)
-    scores = (randn(240, 2) + 25 * torch.nn.functional.one_hot(runs, classes)).log_softmax(2)
-    heard, extra = criterion.decode(scores), transcripts(10, 10)
+    scores = (randn([240, 2, classes]) + 25 * torch.eye(classes)[runs]).log_softmax(2)
+    heard, extra = _allowed(criterion, scores), transcripts(10, 10)
     targets = [a[: len(a) // 2] + b + a[len(a) // 2 :] for a, b in zip(heard, extra, strict=True)]
     yield "confident, ten extra tokens", (scores, targets, [240, 240])
 
 
-def _undecoded_targets(criterion: Criterion, classes: int) -> list[list[int]] | None:
-    """Two targets for the 9 and 8 frames that come first; None if `decode` can find better ones."""
-    tokens = criterion._topology.tokens or (1, 2)
-    first, last = tokens[0], tokens[-1]
-    if getattr(criterion, "frame_labels", False):
-        return [[first] * 6 + [last] * 2 + [first], [last] * 8]
+def _allowed(criterion: Any, scores: Tensor) -> list[list[int]]:
+    """Two transcripts. What a criterion decodes, its graph allows, however sparse its n-gram."""
     try:
-        criterion.decode(torch.zeros(0, classes))
-    except (TypeError, ValueError):
-        return [[first, last], [last]]
-    return None
+        return criterion.decode(scores)
+    except NoSearchGraph:
+        tokens = criterion._topology.tokens or (1, 2)
+        return [[tokens[0], tokens[-1]], [tokens[-1]]]

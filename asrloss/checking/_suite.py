@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from asrloss import ConvTransduce1d, Fsa, Lexicon, graph_score
-from asrloss.checking._contract import GUARANTEES, Contract, randn
+from asrloss.checking._contract import GUARANTEES, Contract
 from asrloss.checking._gradcheck import gradcheck
-from asrloss.checking._inputs import NUM_TOKENS, Batch, hard_batches
+from asrloss.checking._inputs import NUM_TOKENS, Batch, hard_batches, randn
 from asrloss.engine._devices import find_gpu
 from asrloss.losses.base._registry import BUILT_IN, Factory, accepted, look_up
 

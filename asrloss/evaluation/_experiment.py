@@ -3,7 +3,7 @@
 Under `torchrun` every rank goes through all of it.
 """
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from asrloss.evaluation._search import Search, word_lm
 from asrloss.evaluation._system import NOT_SEARCHABLE, System, is_searchable
 from asrloss.evaluation._transcription import Options, Transcription, describe
 from asrloss.evaluation.comparing._report import check_comparison, compare_runs
+from asrloss.losses.base._criterion import NoSearchGraph
 from asrloss.training import _run_folder as files
 from asrloss.training._config import Config
 from asrloss.training._config_file import load_config, shipped_configs
@@ -91,7 +92,9 @@ def train_and_test(config: Config, report: Report) -> None:
     search = None
     if is_searchable(recogniser):  # Before training, so that a bad lexicon or LM wastes no run.
         system = System([recogniser])
-        search = Search(system, word_lm(system, texts_of(training_splits)))
+        with suppress(NoSearchGraph):
+            system.criterion.decode(torch.zeros(0, recogniser.num_outputs, device=device))
+            search = Search(system, word_lm(system, texts_of(training_splits)))
     data = prepare_data(config, splits)
 
     with ExitStack() as stack:
@@ -125,7 +128,12 @@ def train_and_test(config: Config, report: Report) -> None:
             "build": {**asrloss.build_info(), "torch": torch.__version__},
         }
         shared(lambda: files.write_results(folder, results))
-    lines = describe(words) if words else f"Token error rate {tokens['ter']:.2f}%; {NOT_SEARCHABLE}"
+    if words:
+        lines = describe(words)
+    elif tokens["ter"] is None:
+        lines = f"Objective {tokens['objective']:.4f}; error rates need a criterion that can decode"
+    else:
+        lines = f"Token error rate {tokens['ter']:.2f}%; {NOT_SEARCHABLE}"
     report(f"Tested after {results['seconds']:.0f} s. {lines}")
 
 

@@ -10,7 +10,7 @@ from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.fsa import Fsa, ctc_graph, ctc_topo
 from asrloss.fsa._checks import check_columns, check_one_graph, highest_label
 from asrloss.lexicon._lexicon import Lexicon
-from asrloss.losses.base._criterion import Criterion, SignedGraphs
+from asrloss.losses.base._criterion import Criterion, NoSearchGraph, SignedGraphs
 from asrloss.losses.base._registry import register
 from asrloss.losses.base._targets import PreparedTargets, Targets
 from asrloss.losses.base._topology import check_tokens
@@ -94,7 +94,7 @@ class GraphLoss(Criterion):
     def search_graph(self, frames: Frames, purpose: str) -> Fsa:
         graph = self._denominator_for(frames)
         if graph is None or not hasattr(graph, "aux_labels"):
-            raise ValueError("decode needs a denominator with aux_labels, which name the tokens")
+            raise NoSearchGraph("decode needs a denominator with aux_labels, which name the tokens")
         return graph
 
     def _frames(self, scores: Scores, input_lengths: Lengths) -> Frames:

@@ -45,8 +45,7 @@ class Objective(nn.Module):
 
     def _prepare(self, texts: Sequence[str]) -> dict[int, Any]:
         """A batch's targets, by the place of each part. One without `prepare` gets the texts."""
-        criteria = (self.criterion, *self.added)
-        return {k: getattr(each, "prepare", list)(texts) for k, each in enumerate(criteria)}
+        return {k: getattr(p.criterion, "prepare", list)(texts) for k, p in enumerate(self._parts)}
 
     def metrics(self, progress: float) -> dict[str, Any]:
         """The weights when the fraction `progress` of training is done."""

@@ -10,6 +10,7 @@ from asrloss import Segments, Stats, Status, Totals
 from asrloss._distributed import of_all_ranks
 from asrloss.data._batches import Batch
 from asrloss.decoding._error_rate import Errors, token_errors
+from asrloss.losses.base._criterion import NoSearchGraph
 from asrloss.training._recogniser import Recogniser
 
 
@@ -21,15 +22,18 @@ class Tally:
         totals: the criterion's.
         dropped_ids: why each utterance with no path has none.
         errors: of the decoded tokens, where there are any.
+        decodes: False for a criterion that cannot, and so has no error rate.
     """
 
     totals: Totals = field(default_factory=Totals)
     dropped_ids: dict[str, str] = field(default_factory=dict)
     errors: Errors = field(default_factory=Errors)
+    decodes: bool = True
 
     def __add__(self, other: "Tally") -> "Tally":
         dropped_ids = self.dropped_ids | other.dropped_ids
-        return Tally(self.totals + other.totals, dropped_ids, self.errors + other.errors)
+        decodes = self.decodes and other.decodes
+        return Tally(self.totals + other.totals, dropped_ids, self.errors + other.errors, decodes)
 
     def losses(self) -> dict[str, Any]:
         """The fields that metrics and results give for training."""
@@ -39,8 +43,8 @@ class Tally:
 
     def figures(self) -> dict[str, Any]:
         """Those for dev and test, which have token errors too."""
-        errors = self.errors
-        rate = {"ter": errors.percent, "token_errors": errors.total, "tokens": errors.length}
+        errors, ter = self.errors, self.errors.percent if self.decodes else None
+        rate = {"ter": ter, "token_errors": errors.total, "tokens": errors.length}
         return rate | self.losses()
 
 
@@ -67,11 +71,16 @@ def tally_tokens(
     """With each utterance's token errors. One that the objective drops still counts in them."""
     criterion, lexicon = recogniser.objective.criterion, recogniser.lexicon
     rows, errors = batch["supervisions"], []
-    for text, heard in zip(rows["text"], criterion.decode(scores, segments), strict=True):
+    stats = criterion(scores, rows["text"], segments, return_stats=True)[1]
+    losses = tally_losses(rows["id"], stats)
+    try:
+        decoded = criterion.decode(scores, segments)
+    except NoSearchGraph:
+        return losses + Tally(decodes=False), []
+    for text, heard in zip(rows["text"], decoded, strict=True):
         pronunciations = [[ids for ids, _ in word] for word in lexicon._spell(text)[0]]
         errors.append(token_errors(pronunciations, heard, lexicon._silence_id))
-    stats = criterion(scores, rows["text"], segments, return_stats=True)[1]
-    return tally_losses(rows["id"], stats) + Tally(errors=sum(errors, Errors())), errors
+    return losses + Tally(errors=sum(errors, Errors())), errors
 
 
 @torch.no_grad()

@@ -112,7 +112,9 @@ def _progress_line(metrics: dict[str, Any], epochs: int) -> str:
     if metrics["oov"]:
         line += f"  oov {metrics['oov']}"
     if dev := metrics["dev"]:
-        line += f"  dev objective {dev['objective']:.4f}  dev ter {dev['ter']:5.2f}%"
+        line += f"  dev objective {dev['objective']:.4f}"
+        if dev["ter"] is not None:
+            line += f"  dev ter {dev['ter']:5.2f}%"
     return f"{line}  {metrics['seconds']:.1f} s"
 
 

@@ -1,5 +1,6 @@
 """A new criterion is one file: it then trains, is checked, and is held to the contract."""
 
+import csv
 import json
 import os
 import pickle
@@ -29,22 +30,24 @@ import asrloss
 from asrloss import fsa
 
 
-class Numerators(torch.nn.Module):
-    def __init__(self, topology, bonus):
-        super().__init__()
-        self.topology, self.bonus = topology, torch.nn.Parameter(torch.tensor(bonus))
+class BonusCTC(asrloss.Criterion):
+    def __init__(self, num_tokens, bonus: float = 0.0, **options):
+        super().__init__(num_tokens=num_tokens, **options)
+        self.bonus = torch.nn.Parameter(torch.tensor(bonus))
 
-    def forward(self, target):
+    def graphs(self, frames, targets):
+        topology = fsa.ctc_topo(self.num_tokens)
+        yield -1, [self.numerator(topology, target) for target in targets]
+        yield 1, topology
+
+    def search_graph(self, frames, purpose):
+        return fsa.ctc_topo(self.num_tokens)
+
+    def numerator(self, topology, target):
         tokens = target if isinstance(target, fsa.Fsa) else fsa.linear_fsa(target)
-        graph = fsa.compose(self.topology, fsa.arc_sort(tokens))
+        graph = fsa.compose(topology, fsa.arc_sort(tokens)).to(self.bonus.device)
         graph.scores = graph.scores.double() + self.bonus * (graph.labels > 0)
         return graph
-
-
-class BonusCTC(asrloss.GraphLoss):
-    def __init__(self, num_tokens, bonus: float = 0.0, **options):
-        topology = fsa.ctc_topo(num_tokens)
-        super().__init__(Numerators(topology, bonus), topology, **options)
 
 
 asrloss.register(
@@ -61,13 +64,15 @@ FLAWED = (
     .replace("bonus-ctc", "flawed")
     .replace("CTC with a bonus", "Flawed")
 )
+UNDECODED = SOURCE.replace("def search_graph", "def unused")
 NAME = "mine.bonus:BonusCTC"
 
 
 @pytest.fixture(autouse=True)
 def files(fresh_corpus):  # noqa: F811
     Path("mine").mkdir()
-    for name, source in {"__init__": "", "bonus": SOURCE, "flawed": FLAWED}.items():
+    sources = {"__init__": "", "bonus": SOURCE, "flawed": FLAWED, "undecoded": UNDECODED}
+    for name, source in sources.items():
         Path("mine", f"{name}.py").write_text(source)
     with mock.patch.dict(ADDED):
         yield
@@ -77,7 +82,7 @@ def files(fresh_corpus):  # noqa: F811
 def forget():
     """As in a new process."""
     ADDED.pop("bonus-ctc", None)
-    for name in ("mine", "mine.bonus", "mine.flawed"):
+    for name in ("mine", "mine.bonus", "mine.flawed", "mine.undecoded"):
         sys.modules.pop(name, None)
 
 
@@ -111,7 +116,7 @@ def test_it_trains_as_a_class_and_its_run_is_like_any_other():
     assert "mine" not in sys.modules
     assert NAME in Path("compared/comparison.csv").read_text()
 
-    bonus = Recogniser.load(run / "checkpoint.pt", [allow]).objective.criterion.numerator.bonus
+    bonus = Recogniser.load(run / "checkpoint.pt", [allow]).objective.criterion.bonus
     assert 0 < abs(bonus.item() - 0.5) < 0.1
     assert Recogniser.load(Path("runs/ctc/checkpoint.pt"), [allow]).config.criterion == "ctc"
     for name in ("decode", "align"):
@@ -120,6 +125,27 @@ def test_it_trains_as_a_class_and_its_run_is_like_any_other():
     summaries = (Path(folder, "summary.json").read_text() for folder in ("decode", run / "test"))
     again, first = map(json.loads, summaries)
     assert again["wer"] == first["wer"]
+
+
+def test_without_a_search_graph_it_is_checked_and_trains_but_has_no_error_rate():
+    name = "mine.undecoded:BonusCTC"
+    assert command("check", name, "--device=cpu").exit_code == 0
+    result = invoke(f"criterion={name},ctc", "out=runs", "log.tensorboard=true")
+    assert result.exit_code == 0, result.output
+    assert "error rates need a criterion that can decode" in result.output
+    assert f"cannot decode, and so not ranked: {name}." in result.output
+    results = json.loads(Path("runs", name, "results.json").read_text())
+    assert (results["wer"], results["ter"], results["dev"]["ter"]) == (None, None, None)
+    assert results["test"]["utterances"] == 3
+    with open("runs/comparison.csv") as file:
+        rows = [(row["run"], row["rank"], row["ranked_by"]) for row in csv.DictReader(file)]
+    assert rows == [("ctc", "1", "wer"), (name, "", "wer")]
+
+    run = Path("runs", name), f"criterion={name}"
+    assert command("align", *run, "--out", "aligned").exit_code == 0
+    refused = command("decode", *run, "--out", "decoded")
+    assert refused.exit_code == 1
+    assert "BonusCTC cannot decode, since it has no search_graph" in refused.output
 
 
 def test_a_mix_with_it_resumes_and_asks_before_importing(monkeypatch):

@@ -37,7 +37,7 @@ class Comparison:
     """
 
     def __init__(self, runs: Sequence[Run]) -> None:
-        finished = [run for run in runs if run.results]
+        finished = [run for run in runs if run.rate("ter") is not None]
         has_words = finished and all(run.rate("wer") is not None for run in finished)
         self.measure: Measure = "wer" if has_words else "ter"
         self.runs = sorted(runs, key=self._order)
@@ -59,10 +59,11 @@ class Comparison:
             rates |= {measure: run.rate(measure), f"{measure}_low": low, f"{measure}_high": high}
         best, place = self.runs[0], self._order(run)
         p_value = None if run is best else self.p_value(run, best)
+        rank = 1 + sum(self._order(other) < place for other in self.finished)
         return {
             "run": run.name,
             "criterion": str(run.settings["criterion"]),
-            "rank": results and 1 + sum(self._order(other) < place for other in self.finished),
+            "rank": rank if run in self.finished else None,
             "finished": results is not None,
             "epoch": last.epoch if last else 0,
             "epochs": run.settings["epochs"],
@@ -74,7 +75,7 @@ class Comparison:
             "dev_ter": dev and dev.ter,
             **rates,
             "ranked_by": self.measure,
-            "behind_best": results and self.difference(run, best),
+            "behind_best": self.difference(run, best) if run in self.finished else None,
             "p_value": p_value,
             "significant": None if p_value is None else p_value < LEVEL,
             "seconds_per_step": seconds / last.step if last and last.step else None,
@@ -127,6 +128,8 @@ class Comparison:
             )
         if names := [run.name for run in self.runs if not run.results]:
             yield f"Still running or stopped, and so not ranked: {', '.join(names)}."
+        if names := [run.name for run in self.runs if run.results and run not in self.finished]:
+            yield f"With a criterion that cannot decode, and so not ranked: {', '.join(names)}."
         if names := [run.name for run in self.finished if not run.utterances]:
             yield f"No errors by utterance, and so no interval or p-value: {', '.join(names)}."
         if not _same_test_set(self.finished):

@@ -72,7 +72,7 @@ def compare_runs(paths: Sequence[Path], out: Path | None) -> str:
 def _error_table(comparison: Comparison) -> Table:
     table = [["run", "token errors (95%)", "word errors (95%)", "against the best"]]
     for place, row in enumerate(comparison.rows):
-        is_best = row["finished"] and not place
+        is_best = row["rank"] and not place
         verdict = "best" if is_best else _verdict(row["behind_best"], row["p_value"])
         table.append([row["run"], *(_with_interval(row, name) for name in MEASURES), verdict])
     return table

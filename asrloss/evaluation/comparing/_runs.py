@@ -21,7 +21,7 @@ class Evaluation(BaseModel):
     objective: float
     utterances: int
     dropped: int
-    ter: float
+    ter: float | None
     tokens: int
 
 

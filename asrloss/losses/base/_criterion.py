@@ -35,6 +35,10 @@ _SHAPE_THE_GRAPHS = {"lexicon", "lm", "blank", "topology", "garbage", "biphones"
 _SHAPE_THE_GRAPHS |= {"num_tokens", "num_labels", "num_replabels"}
 
 
+class NoSearchGraph(TypeError, ValueError):
+    """The criterion cannot decode. It can still be trained and checked."""
+
+
 class Criterion(OwnsGraphScores):
     """The base of every loss. A subclass says which graphs to score, and inherits all else.
 
@@ -134,7 +138,7 @@ class Criterion(OwnsGraphScores):
             purpose: "best path" for `decode`; "beam" for a `BeamDecoder`; or "beam with lm" for one
                 whose language model replaces any of the criterion's.
         """
-        raise TypeError(f"{type(self).__name__} cannot decode, since it has no search_graph")
+        raise NoSearchGraph(f"{type(self).__name__} cannot decode, since it has no search_graph")
 
     @property
     def num_outputs(self) -> int | None:

@@ -104,9 +104,8 @@ def _plugin_section(found: registry.Registration, options: dict[str, Any]) -> Cr
     if not found.trainable:
         raise ValueError(f"the criterion '{found.name}' is registered with trainable=False")
     prefix = f"plugins.{found.name}"
-    keys, takes_any = registry.arguments_of(found.factory)
-    if found.keys is not None:
-        keys, takes_any = found.keys, False
+    named, takes_any = registry.arguments_of(found.factory)
+    keys, takes_any = (named, takes_any) if found.keys is None else (found.keys, False)
     for key in options:
         if key in registry.SET_BY_THE_TRAINER:
             raise ValueError(f"{prefix}.{key}: the trainer sets {key} itself")
