@@ -53,7 +53,8 @@ Job::Job(Request request, const Kernels& kernels, int threads)
   });
   if (kernels.narrower != nullptr && !gains_from_wide_lanes()) lane_kernels_ = kernels.narrower;
   plan();
-  if (schedule_.is_tight && lane_kernels_->narrower != nullptr) {
+  const bool is_tight = schedule_.is_tight || (matrix_ && matrix_->is_tight());
+  if (is_tight && lane_kernels_->narrower != nullptr) {
     lane_kernels_ = lane_kernels_->narrower;
     plan();
   }

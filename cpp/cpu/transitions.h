@@ -35,6 +35,7 @@ class Transitions {
   static int64_t counts_per_frame(int64_t size) { return 2 * round_up(size, kPanel) + 16; }
 
   int64_t scratch_bytes() const { return matrix_bytes_ + schedule_.bytes; }
+  bool is_tight() const { return schedule_.is_tight; }
 
   // In the tropical semiring there is no gradient, and `tokens` receives each best path's columns.
   template <class Real>
