@@ -13,6 +13,7 @@ import torch
 
 Integers = torch.Tensor | np.ndarray | Sequence[int] | int
 
+INTEGER_DTYPES = torch.int64, torch.int32
 LARGEST_ID = 2**24
 MOST_PAIRED = 2**14  # an arc for each pair of these fills the engine's largest graph
 
@@ -79,6 +80,10 @@ def scale(name: str, value: Any) -> float:
 
 def counts(name: str, values: Integers, row: str = "utterance") -> list[int]:
     """`values` as a list of ints that are not negative; a single one becomes a list of one."""
+    if type(values) is torch.Tensor and values.dtype in INTEGER_DTYPES and values.ndim == 1:
+        numbers = values.tolist()
+        if not numbers or min(numbers) >= 0:
+            return numbers
     items: Any = values
     if isinstance(values, torch.Tensor | np.ndarray):
         items = (values[:, 0] if values.shape[1:] == (1,) else values).tolist()

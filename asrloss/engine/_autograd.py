@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from asrloss.engine._eager import eager, refuse_transforms
+from asrloss.engine._eager import refuse_transforms
 
 # The rows of a job's report, as in cpp/fsa/reduction.h. Each term's totals follow.
 LOSS, SHARE, KEPT_FRAMES, STATUS, FELL_BACK, OFFSET, TOTALS = range(7)
@@ -25,6 +25,8 @@ def report_of(results: torch.Tensor, terms: int, utterances: int) -> torch.Tenso
 
 def empty_gradient(scores: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     """Contiguous, with the same outermost dimension as `scores`, which saves autograd a copy."""
+    if dtype is None and scores.is_contiguous():
+        return torch.empty_like(scores)
     (outer, inner, classes), strides = scores.shape, scores.stride()
     if strides[0] < strides[1]:
         return scores.new_empty((inner, outer, classes), dtype=dtype).transpose(0, 1)
@@ -45,8 +47,9 @@ class JobValue(torch.autograd.Function):
         return value
 
     @staticmethod
-    @eager
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(JobValue.backward)(ctx, upstream)
         refuse_transforms(upstream)
         results, scores, extra, *parameters = ctx.saved_tensors
         given = upstream
@@ -55,16 +58,18 @@ class JobValue(torch.autograd.Function):
             given = torch.empty(given.shape, dtype=given.dtype, device=given.device)
             given.copy_(upstream.detach())
 
-        gradients: list[Any] = [None, None, *map(torch.zeros_like, parameters)]
-        array = None
+        gradients: list[Any] = [None, None]
+        array, uses = None, []
         if ctx.needs_input_grad[1]:
             gradients[0] = empty_gradient(scores)
             array = as_array(gradients[0], ctx.batch_first)
-        uses = parameters and [
-            (term, parameters[place].data_ptr(), gradients[2 + place].data_ptr())
-            for term, place in enumerate(ctx.places)
-            if place is not None
-        ]
+        if parameters:
+            gradients += map(torch.zeros_like, parameters)
+            uses = [
+                (term, parameters[place].data_ptr(), gradients[2 + place].data_ptr())
+                for term, place in enumerate(ctx.places)
+                if place is not None
+            ]
         ctx.job.backward(results.data_ptr(), given.data_ptr(), array, uses)
         if extra is not None:
             shares = report_of(results, len(ctx.places), extra.shape[1])[SHARE]
@@ -77,7 +82,7 @@ class JobValue(torch.autograd.Function):
 
 # `JobValue.apply` without its preparations for torch.func, which we refuse. They would add a tenth
 # to a small call.
-record_job = super(torch.autograd.Function, JobValue).apply  # type: ignore[misc]
+record_job = super(torch.autograd.Function, JobValue).apply
 
 
 class FirstDerivative(torch.autograd.Function):

@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from asrloss._arguments import Integers, counts, describe
-from asrloss.engine._devices import find_gpu, upload
+from asrloss.engine._devices import CPU, find_gpu, gpus, upload
 from asrloss.engine._segments import Segments
 
 Scores = torch.Tensor | PackedSequence
@@ -47,8 +47,9 @@ class Frames:
         if not self.batched:
             scores = scores.unsqueeze(0 if batch_first else 1)
         self.dtype = torch.float64 if scores.dtype is torch.float64 else torch.float32
-        self.gpu = find_gpu(self.device)
+        self.gpu = gpus[CPU] if scores.is_cpu else find_gpu(self.device)
         self._take(scores)
+        self.is_moved = self.scores is not scores
 
         if limits is None:
             outer, inner, _ = scores.shape

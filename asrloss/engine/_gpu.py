@@ -84,7 +84,7 @@ class GpuJob:
     def __init__(
         self,
         gpu: Gpu,
-        request: native.Request,
+        request: tuple[Any, ...],
         graphs: Sequence[native.GraphBatch],
         semiring: native.Semiring,
     ) -> None:
@@ -95,9 +95,7 @@ class GpuJob:
         self._job = native.DeviceJob(request, packed, gpu.library, *limits)
         self._table = gpu.send(self._job)
         self.table_bytes = self._job.bytes()
-
-    def sizes(self) -> tuple[int, int]:
-        return self._job.result_bytes(), self._job.scratch_bytes()
+        self.result_bytes, self.scratch_bytes = self._job.result_bytes, self._job.scratch_bytes
 
     def forward(self, results: int, extra: int, codes: int, value: int) -> None:
         # The allocator gives freed scratch only to later work on the same stream.

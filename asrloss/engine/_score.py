@@ -10,9 +10,10 @@ from torch.autograd import forward_ad
 
 from asrloss.engine import _autograd as rows
 from asrloss.engine._autograd import as_array, empty_gradient, record_job, report_of
-from asrloss.engine._devices import CPU, to_float64, upload
+from asrloss.engine._devices import to_float64, upload
+from asrloss.engine._eager import refuse_transforms
 from asrloss.engine._frames import Frames
-from asrloss.engine._gpu import GpuJob
+from asrloss.engine._gpu import Gpu, GpuJob
 from asrloss.engine._runtime import kernels, native
 from asrloss.engine._workspace import tally
 
@@ -63,15 +64,15 @@ class Graphs(NamedTuple):
 
 
 Signed = Sequence[tuple[float, Graphs]]
+_NO_GRAPHS = None, None, None, None, False
 
 
-class Reduction(NamedTuple):
-    """What a call returns: a criterion's reduction, or each of the graphs' "totals"."""
-
-    name: str
-    target_lengths: Sequence[int] = ()
-    zero_infinity: bool = False
-    dtype: torch.dtype = torch.float64
+# A criterion's reduction, or "totals" for each of the graphs'; the targets' lengths, for a mean;
+# zero_infinity; and the type of the result.
+Reduction = tuple[str, Sequence[int], bool, torch.dtype]
+TOTALS: Reduction = "totals", (), False, torch.float64
+EACH: Reduction = "none", (), False, torch.float64
+_SUM: Reduction = "sum", (), False, torch.float64
 
 
 class Partial(NamedTuple):
@@ -82,20 +83,130 @@ class Partial(NamedTuple):
     totals: torch.Tensor  # a row for each of the graphs, detached
 
 
-class Scored(NamedTuple):
-    """What a call gave. Its tensors are on the device of the scores."""
+class Scored:
+    """One call, which has run when it is made, or on a GPU has been queued.
+
+    It reduces each utterance's sum of signs times log totals, plus its `extra`. An utterance with
+    no path in any of the graphs, or an `extra` of +inf, gets no gradient.
+
+    Attributes:
+        value: on the device of the scores; differentiable in them, the parameters and `extra`.
+    """
 
     value: torch.Tensor
-    results: torch.Tensor
-    shape: tuple[int, int]  # the number of signed graphs, and of utterances
-    partial: Partial | None
+    _job: Any
+    _results: torch.Tensor
+    _placed: dict[int, tuple[torch.Tensor, int | None]]  # by the id of what was given
+    _partial: Partial | None = None
+    _learned: tuple[torch.Tensor, ...] = ()  # the distinct parameters that need a gradient
+
+    def __init__(
+        self,
+        frames: Frames,
+        signed: Signed,
+        reduction: Reduction = TOTALS,
+        extra: torch.Tensor | Partial | None = None,
+        semiring: native.Semiring = LOG,
+        wants: str = "value",  # or outside autograd the "gradient" or the "tokens"
+    ) -> None:
+        is_nonnegative, other_signs = False, 0.0
+        if len(signed) == 2:
+            (first_sign, _), (sign, second) = signed
+            is_nonnegative = second.holds_numerator and sign == -first_sign == 1
+            if second.frames is not None:  # A job has one array of scores.
+                apart = Scored(second.frames, [(1.0, second._replace(frames=None))])
+                self._partial = apart.as_partial(sign * apart.value[0])
+                signed, other_signs = signed[:1], sign
+        lengths: Sequence[int] = ()  # what the reduction counts, if the graphs read other frames
+        _, _, own, levels, _ = signed[0][1] if signed else _NO_GRAPHS
+        if own is not None:
+            lengths, frames = frames.lengths, own
+        scores, batch_first = frames.scores, frames.batch_first
+        both = None if extra is None and self._partial is None else self._stack(frames, extra)
+        check_readable("scores", scores)
+        terms, places = self._terms(signed, scores)
+        learns = bool(self._learned or (terms and scores.requires_grad and torch.is_grad_enabled()))
+        name, target_lengths, zero_infinity, dtype = reduction
+        request = (
+            as_array(scores, batch_first),
+            frames.rows,
+            terms,
+            (name, target_lengths, lengths, zero_infinity, is_nonnegative, dtype is torch.float64),
+            other_signs,
+            None if levels is None else as_array(levels, batch_first),
+            semiring,
+            kernels.method,
+            learns or wants == "gradient",
+            wants == "tokens",
+            kernels.budget,
+        )
+        if frames.gpu is None:
+            self._job = native.Job(request, kernels.instruction_set, torch.get_num_threads())
+        else:
+            self._job = GpuJob(frames.gpu, request, [term[0] for term in terms], semiring)
+        self._shape = size = len(terms), len(frames.rows)
+        shape = size if name == "totals" else size[1:] if name == "none" else ()
+        self.value = scores.new_empty(shape, dtype=dtype)
+        self._run(frames.gpu, both)
+        if learns or (both is not None and both.requires_grad):
+            done = self._job, self.value, self._results, batch_first, places
+            self.value = record_job(done, scores if terms else None, both, *self._learned)
+
+    def _terms(self, signed: Signed, scores: torch.Tensor) -> tuple[list[Any], list[int | None]]:
+        """The graphs as the engine takes them, and their parameters' places among the learned."""
+        terms, places, self._placed = [], [], {}
+        for sign, graphs in signed:
+            address, count, place = 0, 0, None
+            if (given := graphs.parameters) is not None:
+                # Shared parameters have one gradient, which cancels before it is rounded.
+                if id(given) not in self._placed:
+                    self._placed[id(given)] = self._place(given, scores.device)
+                weights, place = self._placed[id(given)]
+                address, count = weights.data_ptr(), weights.numel()
+            terms.append((graphs.batch, sign, address, count, place is not None))
+            places.append(place)
+        return terms, places
+
+    def _run(self, gpu: Gpu | None, extra: torch.Tensor | None) -> None:
+        """In a dry run the value and the report are zero."""
+        job, value, partial = self._job, self.value, self._partial
+        if (kernels.budget or tally.get() is not None) and _is_only_sized(job, gpu):
+            terms, count = self._shape
+            self._job = _DryJob(count)
+            self._results = value.zero_().new_zeros(8 * (rows.TOTALS + terms) * count).byte()
+            return
+        size = job.result_bytes()
+        self._results = value.new_empty(size, dtype=torch.uint8) if gpu is None else gpu.empty(size)
+        codes = None if partial is None else partial.codes.contiguous()
+        job.forward(
+            self._results.data_ptr(),
+            0 if extra is None else extra.data_ptr(),
+            0 if codes is None else codes.data_ptr(),
+            value.data_ptr(),
+        )
+
+    def _stack(self, frames: Frames, extra: torch.Tensor | Partial | None) -> torch.Tensor:
+        """What other calls gave, and the extra term."""
+        if isinstance(extra, Partial):
+            self._partial, extra = extra, None
+        zeros = frames.scores.new_zeros(len(frames.rows), dtype=torch.float64)
+        others = zeros if self._partial is None else self._partial.losses
+        both = torch.stack([others, zeros if extra is None else extra])
+        check_readable("the extra term", both)
+        return both
+
+    def _place(self, given: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, int | None]:
+        weights = upload(to_float64(given), device).resolve_neg().contiguous()
+        check_readable("the parameters", weights)
+        if not (weights.requires_grad and torch.is_grad_enabled()):
+            return weights, None
+        self._learned += (weights,)
+        return weights, len(self._learned) - 1
 
     def report(self) -> torch.Tensor:
         """A copy of the job's report, with whole totals, and those of other calls after them."""
-        report = report_of(self.results, *self.shape)
-        report = (
-            report.clone() if self.partial is None else torch.cat([report, self.partial.totals])
-        )
+        report, partial = report_of(self._results, *self._shape), self._partial
+        report = report.clone() if partial is None else torch.cat([report, partial.totals])
         report[rows.TOTALS :] += report[rows.OFFSET]
         return report
 
@@ -105,84 +216,34 @@ class Scored(NamedTuple):
 
     def statuses(self) -> list[Status]:
         """This waits for the device."""
-        return [
-            STATUSES[int(k)] for k in report_of(self.results, *self.shape)[rows.STATUS].tolist()
-        ]
-
-
-_TOTALS = Reduction("totals")
+        codes = report_of(self._results, *self._shape)[rows.STATUS]
+        return [STATUSES[int(code)] for code in codes.tolist()]
 
 
 def totals(
     frames: Frames, graphs: Sequence[Graphs], semiring: native.Semiring = LOG
 ) -> torch.Tensor:
     """The (graphs, utterances) float64 log totals of graphs that all read `frames`."""
-    return score(frames, [(1.0, each) for each in graphs], semiring=semiring).value
-
-
-def score(
-    frames: Frames,
-    signed: Signed,
-    reduction: Reduction = _TOTALS,
-    extra: torch.Tensor | Partial | None = None,
-    semiring: native.Semiring = LOG,
-) -> Scored:
-    """Reduces each utterance's sum of signs times log totals, plus its `extra`.
-
-    The value is differentiable in the scores, the parameters and `extra`. An utterance with no
-    path in any of the graphs, or an `extra` of +inf, gets no gradient. Nothing here waits for the
-    device.
-    """
-    partial, extra = (extra, None) if isinstance(extra, Partial) else (None, extra)
-    is_nonnegative, other_signs = False, 0.0
-    if len(signed) == 2:
-        (first_sign, _), (sign, second) = signed
-        is_nonnegative = second.holds_numerator and sign == -first_sign == 1
-        if second.frames is not None:  # A job has one array of scores.
-            apart = score(second.frames, [(1.0, second._replace(frames=None))])
-            partial = apart.as_partial(sign * apart.value[0])
-            signed, other_signs = signed[:1], sign
-    lengths: Sequence[int] = ()  # what the reduction counts, if the graphs read other frames
-    if signed and signed[0][1].frames is not None:
-        lengths, frames = frames.lengths, signed[0][1].frames
-    both = codes = None
-    if partial is not None or extra is not None:
-        zeros = frames.scores.new_zeros(len(frames.rows), dtype=torch.float64)
-        parts = zeros if partial is None else partial.losses, zeros if extra is None else extra
-        both, codes = torch.stack(parts), None if partial is None else partial.codes.contiguous()
-        check_readable("the extra term", both)
-
-    name, target_lengths, zero_infinity, dtype = reduction
-    how = name, target_lengths, lengths, zero_infinity, is_nonnegative, dtype is torch.float64
-    job = _Job(frames, signed, how, semiring, other_signs)
-    size = len(signed), len(frames.rows)
-    shape = size if name == "totals" else size[1:] if name == "none" else ()
-    value = job.run(shape, dtype, both, codes)
-    if job.wants_gradient or (both is not None and both.requires_grad):
-        done = job.native, value, job.results, frames.batch_first, job.places
-        scores = frames.scores if signed else None
-        value = record_job(done, scores, both, *job.learned)
-    return Scored(value, job.results, size, partial)
+    return Scored(frames, [(1.0, each) for each in graphs], semiring=semiring).value
 
 
 @torch.no_grad()
 def posteriors(frames: Frames, graphs: Graphs) -> torch.Tensor:
     """The gradient of the sum of the totals, in `frames.dtype`, outside autograd."""
-    job = _Job(frames, [(1.0, graphs)], wants_gradient=True)
-    one = job.run((), torch.float64).fill_(1)
-    gradient = empty_gradient(frames.scores, frames.dtype)
+    frames = graphs.frames or frames
+    scored = Scored(frames, [(1.0, graphs)], _SUM, wants="gradient")
+    one, gradient = scored.value.fill_(1), empty_gradient(frames.scores, frames.dtype)
     array = as_array(gradient, frames.batch_first)
-    job.native.backward(job.results.data_ptr(), one.data_ptr(), array, [])
+    scored._job.backward(scored._results.data_ptr(), one.data_ptr(), array, [])
     return gradient
 
 
 @torch.no_grad()
 def best_tokens(frames: Frames, graphs: Graphs) -> list[list[int]]:
     """The tokens along each utterance's best path; none where there is no path."""
-    job = _Job(frames, [(1.0, graphs)], semiring=TROPICAL, wants_tokens=True)
-    value = job.run((), torch.float64)
-    refuse_nan(Scored(value, job.results, (1, len(frames.rows)), None).statuses())
-    return job.native.tokens(job.results)
+    scored = Scored(frames, [(1.0, graphs)], _SUM, semiring=TROPICAL, wants="tokens")
+    refuse_nan(scored.statuses())
+    return scored._job.tokens(scored._results)
 
 
 def refuse_nan(statuses: list[Status]) -> None:
@@ -193,107 +254,18 @@ def refuse_nan(statuses: list[Status]) -> None:
         )
 
 
-class _Job:
-    """Plans a call for the CPU or a GPU, and keeps alive what it reads.
-
-    Attributes:
-        learned: the distinct parameters that need a gradient, as the kernels read them.
-        places: for each of the graphs, the place of its parameters among those, or None.
-    """
-
-    def __init__(
-        self,
-        frames: Frames,
-        signed: Signed,
-        how: Any = ("sum", (), (), False, False, True),
-        semiring: native.Semiring = LOG,
-        other_signs: float = 0.0,
-        wants_gradient: bool = False,
-        wants_tokens: bool = False,
-    ) -> None:
-        self._frames, scores, recording = frames, frames.scores, torch.is_grad_enabled()
-        check_readable("scores", scores)
-        self.learned: list[torch.Tensor] = []
-        self.places: list[int | None] = []
-        self._placed: dict[int, tuple[torch.Tensor, int | None]] = {}
-        terms = []
-        for sign, graphs in signed:
-            address, count, place = 0, 0, None
-            if graphs.parameters is not None:
-                weights, place = self._place(graphs.parameters, recording)
-                address, count = weights.data_ptr(), weights.numel()
-            terms.append((graphs.batch, sign, address, count, place is not None))
-            self.places.append(place)
-        self.wants_gradient = wants_gradient or bool(
-            self.learned or (recording and terms and scores.requires_grad)
+def _is_only_sized(job: Any, gpu: Gpu | None) -> bool:
+    """Counts a job's memory in a dry run; otherwise warns if that is over the budget."""
+    lasting = job.result_bytes() + (0 if gpu is None else job.table_bytes)
+    if (counting := tally.get()) is not None:
+        counting.add(lasting, job.scratch_bytes())
+    elif lasting + job.scratch_bytes() > kernels.budget:
+        warnings.warn(
+            f"a call cannot fit the workspace budget of {kernels.budget} bytes, and runs in "
+            "the least that it can, which asrloss.workspace_size tells",
+            stacklevel=1,  # one place, so that it is shown once
         )
-        levels = signed[0][1].levels if signed else None
-        request = native.Request(
-            as_array(scores, frames.batch_first),
-            frames.rows,
-            terms,
-            how,
-            other_signs,
-            None if levels is None else as_array(levels, frames.batch_first),
-            semiring,
-            kernels.method,
-            self.wants_gradient,
-            wants_tokens,
-            kernels.budget,
-        )
-        self.native: Any
-        if frames.gpu is None:
-            self.native = native.Job(request, kernels.instruction_set, torch.get_num_threads())
-        else:
-            self.native = GpuJob(frames.gpu, request, [term[0] for term in terms], semiring)
-
-    def _place(self, given: torch.Tensor, recording: bool) -> tuple[torch.Tensor, int | None]:
-        """Graphs that share parameters share one gradient, which cancels before it is rounded."""
-        if id(given) not in self._placed:
-            device = self._frames.scores.device
-            weights = upload(to_float64(given), device).resolve_neg().contiguous()
-            check_readable("the parameters", weights)
-            learns = recording and weights.requires_grad
-            self._placed[id(given)] = weights, len(self.learned) if learns else None
-            self.learned += [weights] * learns
-        return self._placed[id(given)]
-
-    def run(
-        self,
-        shape: tuple[int, ...],
-        dtype: torch.dtype,
-        extra: torch.Tensor | None = None,
-        codes: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """Gives the value, and leaves `results`. In a dry run both are zero."""
-        scores, gpu, counting = self._frames.scores, self._frames.gpu, tally.get()
-        value = scores.new_empty(shape, dtype=dtype)
-        result_bytes, scratch_bytes = self.native.sizes()
-        lasting = result_bytes if gpu is None else result_bytes + self.native.table_bytes
-        if counting is not None:
-            counting.add(lasting, scratch_bytes)
-            self.native = _DryJob(len(self._frames.rows))
-            size = 8 * (rows.TOTALS + len(self.places)) * len(self._frames.rows)
-            self.results = scores.new_zeros(size, dtype=torch.uint8)
-            return value.zero_()
-        if kernels.budget and lasting + scratch_bytes > kernels.budget:
-            warnings.warn(
-                f"a call cannot fit the workspace budget of {kernels.budget} bytes, and runs in "
-                "the least that it can, which asrloss.workspace_size tells",
-                stacklevel=1,  # one place, so that it is shown once
-            )
-        self.results = results = (
-            torch.empty(result_bytes, dtype=torch.uint8, device=CPU)
-            if gpu is None
-            else gpu.empty(result_bytes)
-        )
-        self.native.forward(
-            results.data_ptr(),
-            0 if extra is None else extra.data_ptr(),
-            0 if codes is None else codes.data_ptr(),
-            value.data_ptr(),
-        )
-        return value
+    return counting is not None
 
 
 class _DryJob(NamedTuple):
@@ -310,6 +282,8 @@ class _DryJob(NamedTuple):
 
 def check_readable(name: str, tensor: torch.Tensor) -> None:
     """The engine reads memory behind torch's back, which some of torch's modes would not notice."""
+    if torch._C._are_functorch_transforms_active():
+        refuse_transforms()
     if not tensor.data_ptr() and tensor.numel():
         raise TypeError(
             f"{name} must be an ordinary tensor, but this {type(tensor).__name__} has no memory "

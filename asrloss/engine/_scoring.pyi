@@ -1,7 +1,7 @@
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from asrloss.engine._native import GraphBatch, Semiring
+from asrloss.engine._native import GraphBatch
 
 # address, element type, shape, strides, batch first
 _Array = tuple[int, int, Sequence[int], Sequence[int], bool]
@@ -11,26 +11,12 @@ _Queue = tuple[int, int]  # device, stream
 class Method:
     __members__: ClassVar[dict[str, Method]]
 
-class Request:
-    def __init__(
-        self,
-        scores: _Array,
-        segments: Sequence[tuple[int, int, int]],
-        terms: Sequence[tuple[GraphBatch, float, int, int, bool]],
-        loss: tuple[str, Sequence[int], Sequence[int], bool, bool, bool],
-        other_signs: float,
-        levels: _Array | None,
-        semiring: Semiring,
-        method: Method,
-        wants_gradient: bool,
-        wants_tokens: bool,
-        budget: int,
-        /,
-    ) -> None: ...
+_Request = tuple[Any, ...]  # as RequestTuple in cpp/python/addresses.h
 
 class Job:
-    def __init__(self, request: Request, instruction_set: str, threads: int, /) -> None: ...
-    def sizes(self) -> tuple[int, int]: ...
+    def __init__(self, request: _Request, instruction_set: str, threads: int, /) -> None: ...
+    def result_bytes(self) -> int: ...
+    def scratch_bytes(self) -> int: ...
     def forward(self, results: int, extra: int, codes: int, value: int, /) -> None: ...
     def backward(
         self, results: int, upstream: int, scores: _Array | None, parameters: _Gradients, /
@@ -49,7 +35,7 @@ class PackedGraphs:
 class DeviceJob:
     def __init__(
         self,
-        request: Request,
+        request: _Request,
         graphs: Sequence[PackedGraphs],
         library: CudaLibrary,
         shared_bytes: int,

@@ -82,7 +82,7 @@ def best_paths(frames: Frames, graph: SearchGraph) -> list[tuple[Path, Status]]:
 def best_sequences(frames: Frames, graph: SearchGraph) -> list[list[int]]:
     """The tokens of each utterance's best path; none where there is no path."""
     if graph.tokens is None:  # The kernels know them, on a GPU too.
-        found = best_tokens(graph.graphs.frames or frames, graph.graphs)
+        found = best_tokens(frames, graph.graphs)
     else:
         paths = best_paths(frames, graph)
         refuse_nan([status for _, status in paths])

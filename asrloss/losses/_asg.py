@@ -71,6 +71,11 @@ class ASGLoss(Criterion, compiles=True):
             )
         self.transitions = torch.nn.Parameter(torch.zeros(classes + 1, classes))
 
+    @property
+    def num_outputs(self) -> int:
+        """The number of classes that the model must give."""
+        return self._topology.num_outputs
+
     def graphs(self, frames: Frames, targets: PreparedTargets) -> SignedGraphs:
         transitions = self._transitions()
         yield -1.0, Graphs(self._topology.numerators(targets), transitions)

@@ -13,7 +13,6 @@ from asrloss._arguments import Integers, choice, integer, scale
 from asrloss._distributed import add_up_ranks
 from asrloss._module import derived
 from asrloss.engine._devices import to_float64
-from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.engine._log_sums import log_sums
 from asrloss.engine._score import Graphs
@@ -202,20 +201,22 @@ def ctc_loss(
         (tensor(1.1736), tensor(1.1736))
     """
     call = log_probs, targets, input_lengths, target_lengths
-    if _operator.takes(*call):
-        # Indexing makes a constant of a blank that the compiler took for a variable.
-        handle = _handle(range(blank + 1)[-1], reduction, bool(zero_infinity))
-        return _operator.call(handle, call, reduction)
-    return _eager_ctc_loss(call, blank, reduction, zero_infinity)
+    if not torch.compiler.is_compiling():
+        return _shared(blank, reduction, zero_infinity)._loss(*call)
+    if not _operator.takes(*call):
+        return torch.compiler.disable(ctc_loss)(*call, blank, reduction, zero_infinity)
+    # Indexing makes a constant of a blank that the compiler took for a variable.
+    handle = _handle(range(blank + 1)[-1], reduction, bool(zero_infinity))
+    return _operator.call(handle, call, reduction)
 
 
-_shared = functools.cache(CTCLoss)
+_cached = functools.cache(CTCLoss)
 
 
-@eager
-def _eager_ctc_loss(call: Any, blank: int, reduction: str, zero_infinity: bool) -> torch.Tensor:
-    options = integer("blank", blank), choice("reduction", reduction, REDUCTIONS)
-    return _shared(*options, bool(zero_infinity))._loss(*call)
+def _shared(blank: Any, reduction: Any, zero_infinity: Any) -> CTCLoss:
+    if type(blank) is not int or type(reduction) is not str:  # Others may not hash, or by identity.
+        blank, reduction = integer("blank", blank), choice("reduction", reduction, REDUCTIONS)
+    return _cached(blank, reduction, bool(zero_infinity))
 
 
 def _handle(blank: int, reduction: str, zero_infinity: bool) -> torch.Tensor:

@@ -12,7 +12,7 @@ from asrloss._arguments import Integers, choice, describe, integer, scale
 from asrloss._module import derived
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames, Lengths, Scores
-from asrloss.engine._score import STATUSES, Partial, Reduction, Status, score
+from asrloss.engine._score import EACH, STATUSES, Partial, Scored, Status
 from asrloss.engine._search import SearchGraph
 from asrloss.engine._segments import Segments
 from asrloss.lexicon._lexicon import Lexicon
@@ -146,8 +146,7 @@ class MinimumRiskLoss(Criterion):
                 raise ValueError("unit='word' needs targets from this criterion's own prepare")
             given: Any = targets
             if len(prepared) and not (len(given) and isinstance(given[0], str)):
-                ids = prepare(targets, target_lengths, None)
-                given = [row.tolist() for row in np.split(ids._labels, ids._splits[1:-1])]
+                given = prepare(targets, target_lengths, None)._rows
             vars(prepared)["_words"] = list(map(self._risks(self.unit).words, given))
         return prepared
 
@@ -166,7 +165,7 @@ class MinimumRiskLoss(Criterion):
         # All hypotheses share a frame's offset, and a huge one would drown their differences.
         peaks = scores[:, :, : self._outputs().searched].detach().amax(2, keepdim=True)
         level = padded.with_scores(scores - peaks.where(peaks.isfinite() & (peaks.abs() > _FAR), 0))
-        own = self.criterion._score(padded.with_scores(scores), targets, Reduction("none"))
+        own = self.criterion._score(padded.with_scores(scores), targets, EACH)
 
         kept = [n for n, status in enumerate(own.statuses()) if status is Status.OK]
         found = self._hypotheses(level, targets, kept)
@@ -224,10 +223,11 @@ class MinimumRiskLoss(Criterion):
         try:
             # Numerators only: a denominator would be the same for all, and cancel.
             targets = self.criterion._prepare(listed, None)
-            _, numerators = next(self.criterion._signed(repeated, targets))
+            first = next(iter(self.criterion.graphs(repeated, targets)))
+            _, numerators = self.criterion._compiled(repeated, first)
         except (TypeError, ValueError) as error:
             raise type(error)(f"hypotheses, all in one list: {error}") from None
-        scored = score(repeated, [(1.0, numerators)])
+        scored = Scored(repeated, [(1.0, numerators)])
         sizes = np.array([len(its) for its in candidates], np.int64)
         places = np.full((len(sizes), sizes.max(initial=1)), len(targets))
         places[np.arange(places.shape[1]) < sizes[:, None]] = np.arange(len(targets))

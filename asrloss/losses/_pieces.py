@@ -108,9 +108,7 @@ class PieceSet:
         check_tokens(targets, self._targets)
         if self._lexicon is not None:
             return targets._as_lattices()
-        ids = targets._labels.tolist()
-        spelled = [self.units(ids[a:b]) for a, b in itertools.pairwise(targets._splits)]
-        lattices = prepare(spelled, None, None)._as_lattices()
+        lattices = prepare(list(map(self.units, targets._rows)), None, None)._as_lattices()
         lattices._lengths = targets._lengths
         return lattices
 

@@ -39,10 +39,10 @@ void bind_device(py::module_& module) {
       .def("write", &PackedGraphs::write);
   py::class_<Job>(module, "DeviceJob")
       .def(py::init(
-          [](const Request& request, const std::vector<std::shared_ptr<PackedGraphs>>& graphs,
+          [](RequestTuple request, const std::vector<std::shared_ptr<PackedGraphs>>& graphs,
              const Library& library, int32_t shared_bytes, int64_t row_bytes, int64_t scaled_arcs) {
-            return Job(request, {graphs.begin(), graphs.end()}, *library.functions,
-                       {shared_bytes, row_bytes, scaled_arcs});
+            return Job(to_request(std::move(request)), {graphs.begin(), graphs.end()},
+                       *library.functions, {shared_bytes, row_bytes, scaled_arcs});
           }))
       .def("bytes", &Job::bytes)
       .def("result_bytes", &Job::result_bytes)

@@ -1,5 +1,4 @@
 // Bindings for building graphs. Arrays are checked here, since they may come from a pickle.
-#include <algorithm>
 #include <limits>
 #include <stdexcept>
 #include <string>
@@ -58,27 +57,6 @@ std::shared_ptr<GraphBatch> compile_lattices(const Topology& topology, const Arr
                            [&](int64_t n) { return topology.numerator(lattices[n], grammar); }));
 }
 
-// The first `lengths[n]` ids of each row n of (N, S) `ids`, or the next ones of concatenated `ids`,
-// as a copy; and their row splits.
-py::tuple unpad(const NarrowedArray<int64_t>& ids, const std::vector<int64_t>& lengths) {
-  const auto count = static_cast<int64_t>(lengths.size());
-  const bool is_padded = ids.ndim() == 2;
-  std::vector<int64_t> splits{0};
-  for (int64_t n = 0; n < count; ++n) {
-    const int64_t room = is_padded ? ids.shape(1) : ids.size() - splits[n];
-    if (lengths[n] < 0 || lengths[n] > room || (is_padded && n >= ids.shape(0))) {
-      throw std::invalid_argument("the lengths do not fit the targets");
-    }
-    splits.push_back(splits[n] + lengths[n]);
-  }
-  Array<int64_t> tokens(splits.back());
-  for (int64_t n = 0; n < count; ++n) {
-    std::copy_n(ids.data() + (is_padded ? n * ids.shape(1) : splits[n]), lengths[n],
-                tokens.mutable_data() + splits[n]);
-  }
-  return py::make_tuple(tokens, Array<int64_t>(count + 1, splits.data()));
-}
-
 // `topology` may be null, and then any id will do that fits an arc.
 void check_tokens(const Topology* topology, const Array<int64_t>& ids, const Array<int64_t>& splits,
                   bool has_final_arcs) {
@@ -97,19 +75,18 @@ void check_tokens(const Topology* topology, const Array<int64_t>& ids, const Arr
   });
 }
 
-std::shared_ptr<GraphBatch> compile_tokens(const Topology& topology, const Array<int64_t>& tokens,
-                                           const Array<int64_t>& splits, const Acceptor* grammar,
-                                           int threads) {
-  check_splits(splits, tokens.size());
-  const int64_t* split = splits.data();
+std::shared_ptr<GraphBatch> compile_tokens(const Topology& topology,
+                                           const std::vector<std::vector<int64_t>>& rows,
+                                           const Acceptor* grammar, int threads) {
+  const auto count = static_cast<int64_t>(rows.size());
   const bool are_chains = topology.gives_chains(grammar);  // which take less than waking a thread
-  return std::make_shared<GraphBatch>(build_each<AnyGraph>(
-      kTarget, splits.size() - 1, are_chains ? 1 : threads, [&](int64_t n) -> AnyGraph {
-        std::vector<int32_t> labels(split[n + 1] - split[n]);
-        for (size_t i = 0; i < labels.size(); ++i) {
-          const int64_t token = tokens.data()[split[n] + i];
+  return std::make_shared<GraphBatch>(
+      build_each<AnyGraph>(kTarget, count, are_chains ? 1 : threads, [&](int64_t n) -> AnyGraph {
+        std::vector<int32_t> labels;
+        labels.reserve(rows[n].size());
+        for (const int64_t token : rows[n]) {
           topology.check_token(token);
-          labels[i] = static_cast<int32_t>(token);
+          labels.push_back(static_cast<int32_t>(token));
         }
         if (are_chains) return CtcChain::of(std::move(labels), topology.blank);
         return topology.numerator(Acceptor::linear(labels), grammar);
@@ -230,7 +207,6 @@ void bind_graphs(py::module_& module) {
         }
         return std::make_shared<GraphBatch>(topology);
       });
-  module.def("unpad", unpad);
   module.def("check_tokens", check_tokens);
   module.def("spell", spell_all);
 }

@@ -13,12 +13,6 @@
 namespace asrloss::python {
 namespace {
 
-// graphs, sign, parameters, their number, and whether they need a gradient
-using TermTuple = std::tuple<std::shared_ptr<cpu::GraphBatch>, double, Address, int64_t, bool>;
-// reduction, target lengths, frames (or the segments'), zero_infinity, is_nonnegative, is_double
-using LossTuple =
-    std::tuple<std::string_view, std::vector<int64_t>, std::vector<int64_t>, bool, bool, bool>;
-
 Reduction find_reduction(std::string_view name) {
   constexpr std::array<std::string_view, 5> kNames{"totals", "none", "sum", "mean", "frame"};
   for (size_t i = 0; i < kNames.size(); ++i) {
@@ -27,12 +21,11 @@ Reduction find_reduction(std::string_view name) {
   throw std::invalid_argument("there is no reduction " + std::string(name));
 }
 
-// `other_signs` is the sum of the signs of the loss's terms that earlier calls scored, and that
-// share these terms' offsets.
-Request make_request(const ArrayTuple& scores, const std::vector<Triple>& segments,
-                     const std::vector<TermTuple>& terms, LossTuple loss, double other_signs,
-                     const std::optional<ArrayTuple>& levels, Semiring semiring, Method method,
-                     bool wants_gradient, bool wants_tokens, int64_t budget) {
+}  // namespace
+
+Request to_request(RequestTuple tuple) {
+  auto& [scores, segments, terms, loss, other_signs, levels, semiring, method, wants_gradient,
+         wants_tokens, budget] = tuple;
   Request request{};
   request.scores = to_array(scores);
   request.levels = to_array(levels);
@@ -61,22 +54,20 @@ Request make_request(const ArrayTuple& scores, const std::vector<Triple>& segmen
   return request;
 }
 
-}  // namespace
-
 void bind_scoring(py::module_& module) {
   using cpu::Job;
   py::enum_<Method>(module, "Method")
       .value("fastest", Method::kFastest)
       .value("extended", Method::kExtended)
       .value("logs", Method::kLogs);
-  py::class_<Request>(module, "Request").def(py::init(&make_request));
   py::class_<Job>(module, "Job")
-      .def(py::init([](const Request& request, const std::string& instruction_set, int threads) {
+      .def(py::init([](RequestTuple tuple, const std::string& instruction_set, int threads) {
+        Request request = to_request(std::move(tuple));
         const py::gil_scoped_release release;  // a shared graph may have to be tiled
-        return Job(request, cpu::find_kernels(instruction_set), threads);
+        return Job(std::move(request), cpu::find_kernels(instruction_set), threads);
       }))
-      .def("sizes",
-           [](const Job& job) { return std::pair(job.result_bytes(), job.scratch_bytes()); })
+      .def("result_bytes", &Job::result_bytes)
+      .def("scratch_bytes", &Job::scratch_bytes)
       .def("tokens", [](const Job& job, const py::object& /*results*/) { return job.tokens(); })
       .def(
           "forward",

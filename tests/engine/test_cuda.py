@@ -281,7 +281,7 @@ def test_a_bad_label_launches_nothing_and_the_next_call_works(backend):
     graph = asrloss.Fsa.from_str("0 0 3 0\n0 1 -1 0\n1")
     with pytest.raises(ValueError, match="label 1000000"):
         asrloss.ctc_loss(scores, torch.tensor([[10**6]], device=backend.device), [5], [1])
-    with pytest.raises(ValueError, match="reads column 3"):
+    with pytest.raises(ValueError, match="has label 3, but scores has only 3"):
         asrloss.graph_score(graph, scores)
     compare(backend, asrloss.CTCLoss(reduction="none"), scores.cpu(), [[1]])
 

@@ -60,7 +60,7 @@ def align(
         if lexicon is not None and isinstance(given[0], str):
             reading = read_transcript(lexicon, str(given[n]), tokens, merged)
         elif merged and prepared._weights is None:
-            ids = prepared._labels[slice(*prepared._splits[n : n + 2])].tolist()
+            ids = prepared._rows[n]
             reading = Reading(ids, places_in_path(ids, merged), [])
         else:
             return path, []
@@ -82,7 +82,7 @@ def occupancies(frames: Frames, graph_of: Callable[[Frames], SearchGraph]) -> to
         leaf = padded.scores.detach().clone().requires_grad_()
         graphs = graph_of(own := padded.with_scores(leaf)).graphs
         read = graphs.frames or own
-        shares = posteriors(read, graphs)
+        shares = posteriors(own, graphs)
         if read is not own:
             (shares,) = torch.autograd.grad(read.scores, leaf, shares)
     return shares.to(frames.device)

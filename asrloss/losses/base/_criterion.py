@@ -1,6 +1,6 @@
 """The base class of all criteria."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +10,7 @@ from asrloss._module import derived
 from asrloss.engine._devices import to_float64
 from asrloss.engine._eager import eager, refuse_transforms
 from asrloss.engine._frames import Frames, Lengths, Scores
-from asrloss.engine._score import Graphs, Partial, Reduction, Scored, score
+from asrloss.engine._score import Graphs, Partial, Reduction, Scored
 from asrloss.engine._search import SearchGraph, best_sequences
 from asrloss.engine._segments import Segments
 from asrloss.engine._workspace import is_dry_run
@@ -78,6 +78,7 @@ class Criterion(OwnsGraphScores):
     # While this is a dict, every call gives the same: it keeps what the first one detached on
     # purpose, and no running state moves. `gradcheck` and the compiled operator set it on copies.
     _held: dict[str, torch.Tensor] | None = None
+    _handle: torch.Tensor  # by which the compiled operator finds it
     _compiles: ClassVar[bool] = False
     _hooks_that_compile: ClassVar[tuple[Any, ...]] = ()
 
@@ -165,10 +166,12 @@ class Criterion(OwnsGraphScores):
             input_lengths: the frames of each utterance, or `Segments`; by default all.
             target_lengths: needed for a tensor of targets.
         """
+        if not torch.compiler.is_compiling():
+            return self._loss(scores, targets, input_lengths, target_lengths, return_stats)
         call = scores, targets, input_lengths, target_lengths
-        if _operator.takes(*call) and self._compiles and not return_stats:
+        if self._compiles and not return_stats and _operator.takes(*call):
             return _operator.call_criterion(self, *call)
-        return self._loss(*call, return_stats)
+        return torch.compiler.disable(self._loss)(*call, return_stats)
 
     def prepare(self, targets: Targets, target_lengths: Integers | None = None) -> PreparedTargets:
         """Does ahead of the call, in a `DataLoader` worker say, the work that needs no scores."""
@@ -252,7 +255,6 @@ class Criterion(OwnsGraphScores):
 
     # The steps of a call.
 
-    @eager
     def _loss(
         self,
         scores: Scores,
@@ -262,18 +264,21 @@ class Criterion(OwnsGraphScores):
         return_stats: bool = False,
     ) -> Any:
         frames, targets = self._batch(scores, targets, input_lengths, target_lengths)
-        name = choice("reduction", self.reduction, REDUCTIONS)
-        reduction = Reduction(name, targets._lengths, bool(self.zero_infinity), frames.dtype)
+        if (name := self.reduction) not in REDUCTIONS:
+            choice("reduction", name, REDUCTIONS)
+        reduction = name, targets._lengths, bool(self.zero_infinity), frames.dtype
         scored = self._score(frames, targets, reduction)
         if (state := self._running_state()) is not None and self._is_live() and is_new_step():
             self._advance(state, frames)
         loss = scored.value if frames.batched or name != "none" else scored.value[0]
-        loss = loss.to(frames.device)
+        if frames.is_moved:
+            loss = loss.to(frames.device)
         return (loss, Stats._of(frames, targets._oov, scored.report())) if return_stats else loss
 
     def _frames(self, scores: Scores, input_lengths: Lengths) -> Frames:
         frames = Frames(scores, input_lengths, self.batch_first)
-        self._require_classes(frames, self.num_outputs)
+        if (needed := self.num_outputs) is not None:
+            self._require_classes(frames, needed)
         return frames
 
     def _require_classes(self, frames: Frames, needed: int | None) -> None:
@@ -302,7 +307,11 @@ class Criterion(OwnsGraphScores):
 
     def _score(self, frames: Frames, targets: PreparedTargets, reduction: Reduction) -> Scored:
         """Nothing here waits for the device: no value of the scores or parameters is read."""
-        signed = list(self._signed(frames, targets))
+        signed: list[Any] = list(self.graphs(frames, targets))
+        for place, pair in enumerate(signed):
+            # The built-in criteria compile their own graphs.
+            if not (type(pair) is tuple and type(pair[0]) is float and type(pair[-1]) is Graphs):
+                signed[place] = self._compiled(frames, pair, place)
         extra = self.extra_term(frames, targets)
         if extra is not None and not isinstance(extra, Partial):
             if not isinstance(extra, torch.Tensor) or extra.shape != (len(targets),):
@@ -311,21 +320,20 @@ class Criterion(OwnsGraphScores):
                     f"utterances, not {describe(extra)}"
                 )
             extra = to_float64(extra).to(frames.scores.device)
-        return score(frames, signed, reduction, extra)
+        return Scored(frames, signed, reduction, extra)
 
-    def _signed(self, frames: Frames, targets: PreparedTargets) -> Iterator[tuple[float, Graphs]]:
-        """What `graphs` gives, as the kernels read it. The built-in criteria compile their own."""
-        for place, pair in enumerate(self.graphs(frames, targets)):
-            if not isinstance(pair, tuple) or len(pair) != 2:
-                raise TypeError(f"graphs must give (sign, graphs) pairs, not {describe(pair)}")
-            sign, given = pair
-            if not isinstance(given, Graphs):
-                given = for_scoring(f"graphs[{place}]", given, frames, self._scores_of)
-                # A parameter that this batch does not use still gets a gradient, or DDP would hang.
-                weights: Any = given.parameters
-                zeros = (p.flatten()[:0].sum().to(weights) for p in self.parameters())
-                given = given._replace(parameters=sum(zeros, weights))
-            yield sign if type(sign) is float else real("the sign of a graph", sign), given
+    def _compiled(self, frames: Frames, pair: Any, place: int = 0) -> tuple[float, Graphs]:
+        """A pair that `graphs` gave, as the kernels read it."""
+        if not isinstance(pair, tuple) or len(pair) != 2:
+            raise TypeError(f"graphs must give (sign, graphs) pairs, not {describe(pair)}")
+        sign, given = real("the sign of a graph", pair[0]), pair[1]
+        if isinstance(given, Graphs):
+            return sign, given
+        given = for_scoring(f"graphs[{place}]", given, frames, self._scores_of)
+        # A parameter that this batch does not use still gets a gradient, or DDP would hang.
+        weights: Any = given.parameters
+        zeros = (each.flatten()[:0].sum().to(weights) for each in self.parameters())
+        return sign, given._replace(parameters=sum(zeros, weights))
 
     def _search(self, frames: Frames, purpose: str) -> SearchGraph:
         graph = self.search_graph(frames, purpose)

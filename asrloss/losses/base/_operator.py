@@ -48,10 +48,9 @@ def renew_handle(criterion: Any) -> None:
 
 
 def takes(scores: Any, targets: Any, *lengths: Any) -> bool:
-    """Whether this call is being compiled, and can stay in the graph."""
+    """Whether the operator can be given these. Any other call runs outside the compiled graph."""
     return (
-        torch.compiler.is_compiling()
-        and isinstance(scores, Tensor)
+        isinstance(scores, Tensor)
         and scores.is_floating_point()
         and scores.ndim in (2, 3)
         and isinstance(targets, Tensor)

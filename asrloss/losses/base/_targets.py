@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import array
+import functools
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from asrloss._arguments import Integers, check_format, counts, describe
+from asrloss._arguments import INTEGER_DTYPES, Integers, check_format, counts, describe
 from asrloss.engine._runtime import native
 from asrloss.fsa import Fsa
 from asrloss.fsa._fsa import graphs_of
@@ -36,11 +38,9 @@ class PreparedTargets:
         torch.Size([])
     """
 
-    # Either `_labels` is every utterance's tokens and `_weights` is None, or they are the
-    # (source, destination, token) rows and the log weights of every utterance's lattice.
-    _labels: np.ndarray
+    # Either `_weights` is None, and `_rows` or `_labels` give each other: the utterances' tokens.
+    # Or `_labels` is the (source, destination, token) arcs of their lattices, with those weights.
     _weights: np.ndarray | None
-    _splits: np.ndarray
     _lengths: list[int]  # what reduction="mean" divides by
     _oov: int
     # The token of each id in the lexicon that spelled them, if one did.
@@ -64,25 +64,28 @@ class PreparedTargets:
         self._lengths, self._oov = lengths, oov
         return self
 
+    @functools.cached_property
+    def _rows(self) -> list[list[int]]:
+        return [self._labels[a:b].tolist() for a, b in itertools.pairwise(self._splits)]
+
+    @functools.cached_property
+    def _labels(self) -> np.ndarray:
+        return np.fromiter(itertools.chain.from_iterable(self._rows), np.int64)
+
+    @functools.cached_property
+    def _splits(self) -> np.ndarray:
+        return np.array([0, *itertools.accumulate(map(len, self._rows))], np.int64)
+
     def __len__(self) -> int:
         return len(self._lengths)
 
     def __iter__(self) -> Iterator[list[int] | Fsa]:
-        for n, (start, end) in enumerate(itertools.pairwise(self._splits)):
-            if self._graphs is not None:
-                yield self._graphs[n]
-            elif self._weights is None:
-                yield self._labels[start:end].tolist()
-            else:
-                arcs, weights = self._labels[start:end].copy(), self._weights[start:end].copy()
-                final = int(arcs[:, 0].max(initial=0)) + 1
-                arcs[arcs[:, 2] == -1, 1] = final
-                is_linear = len(arcs) == final and not weights.any()  # one arc leaves each state
-                yield (
-                    arcs[:-1, 2].tolist()
-                    if is_linear
-                    else Fsa._from_arrays(arcs, final + 1, weights)
-                )
+        if self._graphs is not None:
+            return map(self._graphs.__getitem__, range(len(self)))
+        if self._weights is None:
+            return map(list, self._rows)
+        spans = itertools.starmap(slice, itertools.pairwise(self._splits))
+        return (_spellings(self._labels[span], self._weights[span]) for span in spans)
 
     def _as_lattices(self) -> PreparedTargets:
         """Token sequences, whose ids have been checked, as lattices with one path each."""
@@ -111,7 +114,9 @@ class PreparedTargets:
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_names": self._names_in_use(), "version": _STATE_VERSION}
+        state = {**vars(self), "_labels": self._labels, "_splits": self._splits}
+        state.pop("_rows", None)
+        return {**state, "_names": self._names_in_use(), "version": _STATE_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format("PreparedTargets", state, _STATE_VERSION)
@@ -140,8 +145,7 @@ def prepare(
     """`respell` changes each word of a string, after its length is taken."""
     lengths = None if target_lengths is None else counts("target_lengths", target_lengths)
     if isinstance(targets, torch.Tensor):
-        ids = targets.double() if targets.is_floating_point() else targets
-        return _from_array(ids.numpy(force=True), lengths)
+        return _from_array(targets, lengths)
     if isinstance(targets, np.ndarray):
         if targets.dtype.kind not in "UO":
             return _from_array(targets, lengths)
@@ -180,9 +184,17 @@ def prepare_graphs(targets: Targets, target_lengths: Integers | None) -> Prepare
         return None
     if target_lengths is not None:
         raise ValueError("target_lengths must be None with graphs, which have no length")
-    prepared = _from_tokens(np.zeros(0, np.int64), [0] * len(graphs._num_states))
+    prepared = _from_rows([[] for _ in graphs._num_states])
     prepared._graphs = graphs
     return prepared
+
+
+def _spellings(arcs: np.ndarray, weights: np.ndarray) -> list[int] | Fsa:
+    arcs, final = arcs.copy(), int(arcs[:, 0].max(initial=0)) + 1
+    arcs[arcs[:, 2] == -1, 1] = final
+    if len(arcs) == final and not weights.any():  # one arc leaves each state
+        return arcs[:-1, 2].tolist()
+    return Fsa._from_arrays(arcs, final + 1, weights.copy())
 
 
 def _is_nested(items: Sequence[Any]) -> bool:
@@ -205,48 +217,51 @@ def _check_same_tokens(targets: PreparedTargets, lexicon: Lexicon) -> None:
             )
 
 
-def _check_lengths(lengths: list[int], limits: list[int]) -> None:
-    if len(lengths) != len(limits):
-        raise ValueError(f"target_lengths has {len(lengths)} values for {len(limits)} targets")
-    for n, (length, limit) in enumerate(zip(lengths, limits, strict=True)):
-        if length > limit:
+def _cut(rows: Sequence[Any], lengths: list[int]) -> list[Any]:
+    if len(lengths) != len(rows):
+        raise ValueError(f"target_lengths has {len(lengths)} values for {len(rows)} targets")
+    cut = []
+    for n, length in enumerate(lengths):
+        if length > len(rows[n]):
             raise ValueError(
                 f"target_lengths: utterance {n} has length {length}, "
-                f"but targets has only {limit} labels for it"
+                f"but targets has only {len(rows[n])} labels for it"
             )
+        cut.append(rows[n][:length])
+    return cut
 
 
-def _from_tokens(tokens: np.ndarray, lengths: list[int]) -> PreparedTargets:
-    splits = np.array([0, *itertools.accumulate(lengths)], np.int64)
-    return PreparedTargets._of(tokens, None, splits, lengths, 0)
+def _from_rows(rows: list[list[int]], lengths: list[int] | None = None) -> PreparedTargets:
+    prepared = PreparedTargets.__new__(PreparedTargets)
+    prepared._rows, prepared._lengths = rows, lengths or list(map(len, rows))
+    prepared._weights, prepared._oov = None, 0
+    return prepared
 
 
-def _from_array(targets: np.ndarray, lengths: list[int] | None) -> PreparedTargets:
-    if targets.dtype.kind not in "iuf":
+def _from_array(targets: torch.Tensor | np.ndarray, lengths: list[int] | None) -> PreparedTargets:
+    is_plain, shape = targets.dtype in INTEGER_DTYPES, targets.shape
+    if not (is_plain or re.fullmatch(r"(torch\.)?(u?int|b?float)\d+", str(targets.dtype))):
         raise TypeError(f"targets must hold integers, not {targets.dtype}")
-    if targets.ndim not in (1, 2):
+    if len(shape) not in (1, 2):
         raise ValueError(
-            f"targets must be padded, (N, S), or concatenated, not of shape {tuple(targets.shape)}"
+            f"targets must be padded, (N, S), or concatenated, not of shape {tuple(shape)}"
         )
     if lengths is None:
         raise ValueError("target_lengths is needed when targets is a tensor")
-    if targets.ndim == 2:
-        _check_lengths(lengths, [targets.shape[1]] * len(targets))
-    elif sum(lengths) != len(targets):
+    ids = targets.tolist()
+    if len(shape) == 2:
+        rows = _cut(ids, lengths)
+    elif sum(lengths) == len(ids):
+        rows = [ids[a:b] for a, b in itertools.pairwise([0, *itertools.accumulate(lengths)])]
+    else:
         raise ValueError(
             f"target_lengths add up to {sum(lengths)}, "
-            f"but the concatenated targets have {len(targets)} labels"
+            f"but the concatenated targets have {len(ids)} labels"
         )
-    if targets.dtype.kind != "f":
-        ids, splits = native.unpad(targets, lengths)
-        return PreparedTargets._of(ids, None, splits, lengths, 0)
+    if is_plain:
+        return _from_rows(rows, lengths)
     # torch takes whole numbers of any type. The padding may be NaN.
-    values = native.unpad(targets.astype(np.float64).view(np.int64), lengths)[0].view(np.float64)
-    whole = (np.abs(values) < 2**62) & (values == np.round(values))
-    if not whole.all():
-        n = np.searchsorted(np.cumsum(lengths), whole.argmin(), side="right")
-        raise TypeError(f"targets: utterance {n} has {values[whole.argmin()]}, not an integer")
-    return _from_tokens(values.astype(np.int64), lengths)
+    return _from_lists([[int(x) if x % 1 == 0 else x for x in row] for row in rows], None)
 
 
 def _from_lists(targets: Sequence[Any], lengths: list[int] | None) -> PreparedTargets:
@@ -254,18 +269,17 @@ def _from_lists(targets: Sequence[Any], lengths: list[int] | None) -> PreparedTa
     for n, row in enumerate(rows):
         if not isinstance(row, Sequence) or isinstance(row, str | bytes):
             raise TypeError(f"targets: utterance {n} must be a list of ids, not {describe(row)}")
-    if lengths is not None:
-        _check_lengths(lengths, [len(row) for row in rows])
-        rows = [row[:length] for row, length in zip(rows, lengths, strict=True)]
-    tokens = array.array("q")  # unlike numpy, it refuses to round a float
-    for n, row in enumerate(rows):
+    checked = []
+    for n, row in enumerate(rows if lengths is None else _cut(rows, lengths)):
+        tokens = array.array("q")  # unlike numpy, it refuses to round a float
         try:
             tokens.extend(row)
         except (TypeError, OverflowError):
-            value = row[len(tokens) - sum(map(len, rows[:n]))]
+            value = row[len(tokens)]
             error = ValueError if isinstance(value, int) else TypeError
             raise error(f"targets: utterance {n} has {describe(value)}, not a token id") from None
-    return _from_tokens(np.array(tokens, np.int64), [len(row) for row in rows])
+        checked.append(tokens.tolist())
+    return _from_rows(checked)
 
 
 def _from_texts(texts: Sequence[Any], lexicon: Lexicon, respell: Respell | None) -> PreparedTargets:

@@ -82,10 +82,10 @@ class Topology(NamedTuple):
     ) -> native.GraphBatch:
         """Each target's alignments. Their parameters are the arc scores of `lm`, if given."""
         grammar = None if lm is None else self._compose(lm)[0]
-        rest = targets._splits, grammar, torch.get_num_threads()
         if targets._weights is None:
-            return _native(self).compile_tokens(targets._labels, *rest)
-        return _native(self).compile_lattices(targets._labels, targets._weights, *rest)
+            return _native(self).compile_tokens(targets._rows, grammar, torch.get_num_threads())
+        lattices = targets._labels, targets._weights, targets._splits
+        return _native(self).compile_lattices(*lattices, grammar, torch.get_num_threads())
 
     def denominator(self, lm: TokenGraph | None = None) -> native.GraphBatch:
         """The alignments of all that `lm` accepts, or of every sequence."""

@@ -9,7 +9,7 @@ from torch import nn
 from asrloss import CTCLoss, Status
 from asrloss._arguments import Integers, describe
 from asrloss.engine._frames import Frames
-from asrloss.engine._score import Partial, Reduction, Scored, score
+from asrloss.engine._score import Partial, Reduction, Scored
 from asrloss.losses.base._targets import PreparedTargets, Targets, prepare
 
 _CODES = {status: code for code, status in enumerate(Status)}
@@ -61,4 +61,4 @@ class ForeignCTCLoss(LinearCTCLoss):
         statuses = np.where(needed <= lengths, _CODES[Status.OK], _CODES[Status.TOO_SHORT])
         codes = frames.upload(np.stack([statuses, np.zeros_like(statuses)]), torch.float64)
         codes[0].masked_fill_(losses.isnan(), _CODES[Status.NAN])
-        return score(frames, [], reduction, Partial(losses, codes, codes[:0]))
+        return Scored(frames, [], reduction, Partial(losses, codes, codes[:0]))
