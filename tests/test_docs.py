@@ -38,7 +38,7 @@ OUTCOMES = {
         (best.text, second.text) == ("the red door", "the read door")
         and alignment.word_spans[0][:3] == ("the", 1, 4)
     ),
-    "docs/new-criterion.md": lambda graphs, **_: graphs.logit.grad != 0,
+    "docs/new-criterion.md": lambda criterion, **_: criterion.cost.grad != 0,
     "docs/training.md": lambda Net, **_: Net(4, 5)(torch.zeros(2, 9, 4), None).shape == (2, 3, 5),
     "docs/losses.md": lambda scores, segments, lengths, **_: (
         scores.grad.any((0, 1)).tolist() == [True] * 6
