@@ -1,7 +1,5 @@
 """Checks of arguments that several layers share. Each error names the argument and the value."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Collection, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The base of every public `nn.Module`."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """Beam search from a criterion's scores to words."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -9,7 +7,7 @@ from typing import Any
 
 import torch
 
-from asrloss._arguments import check_format, choice, describe, integer, limit, real, scale
+from asrloss._arguments import check_format, choice, instance, integer, limit, real, scale
 from asrloss.decoding._word_tree import Words, lexicon_tree, piece_tree, pieces_spell, token_tree
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Lengths, Scores
@@ -104,12 +102,9 @@ class BeamDecoder:
         max_active: int | None = 2000,
         unit: str | None = None,
     ) -> None:
-        if not isinstance(criterion, Criterion):
-            raise TypeError(f"criterion must be a criterion of asrloss, not {describe(criterion)}")
-        if not isinstance(lexicon, Lexicon | None):
-            raise TypeError(f"lexicon must be an asrloss.Lexicon, not {describe(lexicon)}")
-        if not isinstance(lm, NGram | None):
-            raise TypeError(f"lm must be an asrloss.NGram, not {describe(lm)}")
+        instance("criterion", criterion, Criterion, "a criterion of asrloss")
+        instance("lexicon", lexicon, Lexicon | None, "an asrloss.Lexicon")
+        instance("lm", lm, NGram | None, "an asrloss.NGram")
         self.lm_weight, self.word_penalty = lm_weight, word_penalty
         self.beam, self.max_active = beam, max_active
         self._options(1)  # a bad setting fails here, not later

@@ -1,7 +1,5 @@
 """Which kernels serve a device, and how data gets there."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import warnings

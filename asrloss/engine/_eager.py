@@ -1,7 +1,5 @@
 """Keeps `torch.compile` and `torch.func` out of code that hands raw addresses to the engine."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar

@@ -1,7 +1,5 @@
 """The normaliser of a `log_softmax`, without the tensor of log-probabilities."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Loads the native module and chooses its kernels."""
 
-from __future__ import annotations
-
 import ctypes
 import dataclasses
 import os

@@ -1,7 +1,5 @@
 """The budget for a call's working memory, and dry runs that tell how much a call would take."""
 
-from __future__ import annotations
-
 import contextvars
 import dataclasses
 from collections.abc import Iterator

@@ -37,7 +37,7 @@ def locate_highest_label(graphs: Fsa) -> tuple[int, int]:
     return graphs._structure.locate(int(graphs._arcs.numpy()[:, 2].argmax()))
 
 
-def check_columns(name: str, graphs: Fsa, classes: int, scores_name: str) -> None:
+def check_classes(name: str, graphs: Fsa, classes: int, scores_name: str) -> None:
     if (highest := highest_label(graphs)) >= classes:
         graph, arc = locate_highest_label(graphs)
         raise ValueError(

@@ -8,7 +8,7 @@ import torch
 from asrloss._arguments import Integers, describe, integer, scale
 from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.fsa import Fsa, ctc_graph, ctc_topo
-from asrloss.fsa._checks import check_columns, check_one_graph, highest_label
+from asrloss.fsa._checks import check_classes, check_one_graph, highest_label
 from asrloss.lexicon._lexicon import Lexicon
 from asrloss.losses.base._criterion import Criterion, NoSearchGraph, SignedGraphs
 from asrloss.losses.base._registry import register
@@ -122,7 +122,7 @@ class GraphLoss(Criterion):
         graph = self._denominator()
         self._require_classes(frames, self._width(graph))
         if graph is not None:
-            check_columns("denominator", graph, frames.num_classes, "scores")
+            check_classes("denominator", graph, frames.num_classes, "scores")
         return graph
 
     def _numerator(self, frames: Frames, target: list[int] | Fsa, n: int) -> Fsa:
@@ -133,7 +133,7 @@ class GraphLoss(Criterion):
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"{where}, {describe(target)}: {error}") from error
         check_one_graph(f"{where}: the result", graph)
-        check_columns(where, graph, frames.num_classes, "scores")
+        check_classes(where, graph, frames.num_classes, "scores")
         return graph
 
     def extra_repr(self) -> str:

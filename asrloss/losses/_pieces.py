@@ -1,7 +1,5 @@
 """Word pieces, and targets as the units that pieces are made of."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The language models that LF-MMI takes, as graphs over a topology's tokens."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

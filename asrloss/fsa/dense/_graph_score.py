@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from asrloss._arguments import choice, describe, integer
+from asrloss._arguments import choice, instance, integer
 from asrloss.engine._devices import to_float64, upload
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.engine._runtime import native
 from asrloss.engine._score import Graphs, totals
-from asrloss.fsa._checks import check_columns, check_one_graph
+from asrloss.fsa._checks import check_classes, check_one_graph
 from asrloss.fsa._fsa import Fsa
 
 
@@ -59,14 +59,13 @@ def graph_score(
 
 def graphs_for(name: str, given: Any, frames: Frames, label_offset: int = 0) -> list[Fsa]:
     """A caller's graphs, checked against a batch: single graphs, or else one vector."""
-    if not isinstance(given, Fsa | list | tuple):
-        raise TypeError(f"{name} must be an Fsa or a list of them, not {describe(given)}")
+    instance(f"{name}", given, Fsa | list | tuple, "an Fsa or a list of them")
     graphs = [given] if isinstance(given, Fsa) else list(given)
     for n, graph in enumerate(graphs):
         where = name if graph is given else f"{name}, utterance {n}"
         if graph is not given:
             check_one_graph(where, graph)
-        check_columns(where, graph, frames.num_classes + label_offset, "scores")
+        check_classes(where, graph, frames.num_classes + label_offset, "scores")
     if (count := sum(len(graph._num_states) for graph in graphs)) not in (1, len(frames.rows)):
         raise ValueError(f"{name} has {count} graphs for {len(frames.rows)} utterances")
     return graphs

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from asrloss._arguments import counts, describe, flag, instance, real
-from asrloss.fsa._checks import check_columns, checked, graph_map
+from asrloss.fsa._checks import check_classes, checked, graph_map
 from asrloss.fsa._fsa import Fsa
 from asrloss.fsa.dense._lazy_lattice import LazyLattice
 from asrloss.fsa.dense._search import NO_LIMIT, Beams, Search, build_lattice
@@ -110,7 +110,7 @@ def _counters(
     """`Search.counters` for the attributes that are asked for, once the arguments are checked."""
     checked("a_fsas", a_fsas)
     frames = instance("b_fsas", b_fsas, DenseFsaVec, "a DenseFsaVec")._frames
-    check_columns("a_fsas", a_fsas, frames.num_classes, "log_probs")
+    check_classes("a_fsas", a_fsas, frames.num_classes, "log_probs")
     counters = []
     for argument, name, runs_on in (
         ("frame_idx_name", frame_idx_name, False),

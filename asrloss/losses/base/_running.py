@@ -5,8 +5,6 @@ first call saw, and must not move it again. All that links the two is torch's ge
 checkpoint rewinds: so each use of the state draws a number, and its repeat draws the same.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections import deque
 

@@ -1,7 +1,5 @@
 """A path through an utterance as its tokens and words, with their times."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Sequence

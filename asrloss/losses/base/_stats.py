@@ -1,4 +1,4 @@
-"""What a criterion reports beside its loss."""
+"""What a criterion reports with its loss."""
 
 import dataclasses
 from typing import Any

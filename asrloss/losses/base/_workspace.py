@@ -1,7 +1,5 @@
 """Tells a call's working memory without making the call."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
