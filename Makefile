@@ -11,10 +11,7 @@ EXTRAS := $(addprefix $(VENV)/.extra-,recipes examples test)
 
 # One thread for each worker; the tests that are about threads ask for more.
 WORKERS := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTEST_ADDOPTS='-n auto --maxprocesses 8 --dist loadfile'
-SANITIZED := contract_values contract_inputs contract_modules contract_errors range graph_score \
-	kernels cuda emulator algorithms algorithm_properties lattice_scores intersect_dense \
-	search_exact alignment corruption fuzz_finds lexicon_files large_vocabularies workspace reductions \
-	large_asg word_boundaries
+SANITIZED := $(abspath $(shell grep -rl --include='test_*.py' mark.sanitized tests))
 
 .PHONY: test demo bench lint sanitize wheel-check gpu-check setup clean
 
@@ -40,8 +37,7 @@ lint: $(VENV)/.extra-recipes $(VENV)/.extra-lint
 		$$($(BIN)/python -m pybind11 --includes | sed 's/-I/-isystem /g')
 
 sanitize: $(VENV)/.extra-test
-	$(WORKERS) PYTHON=$(abspath $(BIN))/python bash .ci/sanitize $(foreach name,$(SANITIZED),$(abspath $(shell find tests -name test_$(name).py))) \
-		--thin $(THIN) $(ARGS)
+	$(WORKERS) PYTHON=$(abspath $(BIN))/python bash .ci/sanitize $(SANITIZED) --thin $(THIN) $(ARGS)
 
 wheel-check:
 	PYTHON=$(PYTHON) bash .ci/wheel-check $(ARGS)

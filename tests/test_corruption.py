@@ -20,6 +20,8 @@ import asrloss.fsa as k2
 from asrloss import Lexicon, NGram, Segments
 from asrloss.fsa import Fsa
 
+pytestmark = pytest.mark.sanitized
+
 TEXT = "0 1 1 1 0.5\n0 2 0 2 -1\n1 2 2 0 -2\n1 3 3 3 0\n2 3 1 1 -0.5\n2 4 -1 -1 0\n3 4 -1 -1 0\n4"
 WHOLE = [-(2**31), -100, -2, -1, 0, 1, 2, 3, 4, 5, 6, 64, 2**24 + 1, 2**31 - 2, 2**31 - 1]
 HUGE = [-(2**63), 2**31, 2**32 + 1, 2**62, 2**63 - 1]

@@ -5,6 +5,8 @@ import random
 import fuzz
 import pytest
 
+pytestmark = pytest.mark.sanitized
+
 FINDS = [
     ("table", ("9" * 5000 + "\n") * 2, False),  # the message held the whole symbol
     ("table", "\r 0", True),  # a blank first line made it a table without ids

@@ -16,6 +16,8 @@ from hypothesis import strategies as st
 import asrloss
 import asrloss.fsa as k2
 
+pytestmark = pytest.mark.sanitized
+
 WIDE = {"beam": math.inf, "max_active": None}
 SEARCHED = {
     "ctc": Ctc(),

@@ -12,7 +12,7 @@ from harness import TOLERANCES, assert_identical, assert_within, both_dtypes, ra
 import asrloss
 from asrloss.engine import _devices
 
-pytestmark = pytest.mark.backends("emulated", "cuda")
+pytestmark = [pytest.mark.sanitized, pytest.mark.backends("emulated", "cuda")]
 
 
 @contextmanager

@@ -13,6 +13,8 @@ from harness import assert_identical, run
 
 import asrloss
 
+pytestmark = pytest.mark.sanitized
+
 
 def lf_mmi():
     """Wide and narrow nodes, several warps, and a non-emitting stage."""

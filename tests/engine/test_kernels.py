@@ -10,7 +10,7 @@ from harness import assert_identical, assert_within, randn, run, using_threads
 import asrloss
 from asrloss.engine._runtime import use_instruction_set, use_method
 
-pytestmark = pytest.mark.backends("cpu")
+pytestmark = [pytest.mark.sanitized, pytest.mark.backends("cpu")]
 
 
 def transcripts(sizes, first, last):

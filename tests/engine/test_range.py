@@ -30,6 +30,8 @@ from harness import (
 
 import asrloss
 
+pytestmark = pytest.mark.sanitized
+
 
 @cache
 def _prepared(case, make):

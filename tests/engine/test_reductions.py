@@ -9,6 +9,8 @@ from harness import cases, randn
 
 import asrloss
 
+pytestmark = pytest.mark.sanitized
+
 REDUCTIONS = ["none", "sum", "mean", "frame"]
 ROWS = [[1, 2, 2], [], [3]]
 PADDED = torch.tensor([[1, 2, 2, -100], [0, 0, 0, 0], [3, 99, 0, 0]])

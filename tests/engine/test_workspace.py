@@ -15,6 +15,8 @@ from harness import assert_identical, cases, run, using_threads
 import asrloss
 from asrloss.engine import _devices
 
+pytestmark = pytest.mark.sanitized
+
 over_budget = pytest.mark.filterwarnings("ignore:.*workspace budget")
 
 

@@ -9,6 +9,8 @@ import torch
 
 import asrloss.fsa as k2
 
+pytestmark = pytest.mark.sanitized
+
 both_semirings = pytest.mark.parametrize("log", [True, False], ids=["log", "tropical"])
 METHODS = ["get_tot_scores", "get_forward_scores", "get_backward_scores", "get_arc_post"]
 

@@ -13,6 +13,8 @@ from shared_data import FORMATS, SHARED, needs_samples
 
 from asrloss import Lexicon
 
+pytestmark = pytest.mark.sanitized
+
 LINES = ["a AH", "at AE T", "cat K AE T", "tack T AE K", "act AE K T", "cut K AH T", "<UNK> spn"]
 CLEAN = "\n".join(LINES) + "\n"
 TABBED = [line.replace(" ", "\t", 1) for line in LINES]

@@ -10,6 +10,8 @@ from pieces import train_pieces
 
 from asrloss import ASGLoss, BeamDecoder, CTCLoss, Lexicon, MinimumRiskLoss, NGram, WordPieceLoss
 
+pytestmark = pytest.mark.sanitized
+
 TEXT = ["the cat sat on the mat", "a rat ate the hat", "the cat ate"]
 SUFFIX, BARE = {"treat_whitespace_as_suffix": True}, {"add_dummy_prefix": False}
 SPANNING = {"split_by_whitespace": False, "vocab_size": 34}

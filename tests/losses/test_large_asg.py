@@ -12,6 +12,8 @@ from harness import TOLERANCES, assert_within, both_dtypes, randn, run
 
 import asrloss
 
+pytestmark = pytest.mark.sanitized
+
 LENGTHS = [9, 1, 40, 0, *range(20, 35)]
 
 

@@ -13,6 +13,8 @@ import asrloss.fsa as k2
 from asrloss.engine._runtime import use_method
 from asrloss.lm._back_off import BackOffBigram
 
+pytestmark = pytest.mark.sanitized
+
 
 def estimate(tokens, order, **options):
     rng = random.Random(0)

@@ -10,6 +10,8 @@ from enumeration import assert_equivalent, best_paths, paths, random_graph, tabl
 
 import asrloss.fsa as k2
 
+pytestmark = pytest.mark.sanitized
+
 SEEDS = range(60)
 OUTPUTS = [None, "plain", "ragged"]
 Pushing = k2.DeterminizeWeightPushingType

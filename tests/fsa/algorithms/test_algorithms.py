@@ -12,6 +12,8 @@ import asrloss
 import asrloss.fsa as k2
 from asrloss.fsa.ragged import RaggedTensor
 
+pytestmark = pytest.mark.sanitized
+
 CASES = [c for c in json.loads((SAMPLES / "fsa.json").read_text()) if "dense" not in c["op"]]
 
 

@@ -15,6 +15,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from asrloss import Fsa, Segments, graph_score
 
+pytestmark = pytest.mark.sanitized
+
 semirings = pytest.mark.parametrize("semiring", ["log", "tropical"])
 sharing = pytest.mark.parametrize("shared", [True, False], ids=["shared", "own"])
 

@@ -14,6 +14,8 @@ import asrloss
 import asrloss.fsa as k2
 from asrloss.engine._runtime import native
 
+pytestmark = pytest.mark.sanitized
+
 REFERENCE = json.loads((SAMPLES / "fsa.json").read_text())
 both_semirings = pytest.mark.parametrize("log", [True, False], ids=["log", "tropical"])
 ROWS = [(1, 1, 3), (0, 0, 5), (1, 0, 4), (0, 2, 0)]

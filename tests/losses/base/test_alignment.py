@@ -23,6 +23,8 @@ from asrloss.engine._score import TROPICAL, Graphs, totals
 from asrloss.engine._search import SearchGraph, best_paths
 from asrloss.fsa.dense._graph_score import lay_out
 
+pytestmark = pytest.mark.sanitized
+
 LINES = [("a", (0,), 1.0), ("a", (1, 1), 0.4), ("b", (1, 0), 1.0), ("c", (0, 0), 0.7)]
 ALIGNED = [name for name in CASES if name.split("-")[0] in ("ctc", "mmi", "asg", "graphs")]
 

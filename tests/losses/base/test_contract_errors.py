@@ -8,7 +8,7 @@ from harness import cases
 
 from asrloss import BeamDecoder, Segments
 
-pytestmark = cases()
+pytestmark = [pytest.mark.sanitized, cases()]
 
 
 def refused(call, *named):

@@ -21,7 +21,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from asrloss import Segments, Status, Totals
 
-pytestmark = cases()
+pytestmark = [pytest.mark.sanitized, cases()]
 
 LINES = [("a", [0, 1], 1.0), ("a", [0], 0.5), ("b", [1, 1], 1.0), ("unknown", [1, 0], 1.0)]
 TEXTS = ["a b", "b a a", "a", "b"]

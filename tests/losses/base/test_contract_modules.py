@@ -21,7 +21,7 @@ from harness import (
     using_threads,
 )
 
-pytestmark = cases()
+pytestmark = [pytest.mark.sanitized, cases()]
 
 
 def _busy_batch(subject, dtype=torch.float32, seed=0):

@@ -19,7 +19,7 @@ from harness import (
 import asrloss
 from asrloss import Status
 
-pytestmark = cases()
+pytestmark = [pytest.mark.sanitized, cases()]
 
 
 def test_num_outputs(subject):
