@@ -203,11 +203,10 @@ def ctc_loss(
     call = log_probs, targets, input_lengths, target_lengths
     if not torch.compiler.is_compiling():
         return _shared(blank, reduction, zero_infinity)._loss(*call)
-    if not _operator.takes(*call):
+    if not (_operator.takes(*call) and reduction in REDUCTIONS):
         return torch.compiler.disable(ctc_loss)(*call, blank, reduction, zero_infinity)
-    # Indexing makes a constant of a blank that the compiler took for a variable.
-    handle = _handle(range(blank + 1)[-1], reduction, bool(zero_infinity))
-    return _operator.call(handle, call, reduction)
+    options = [blank, REDUCTIONS.index(reduction), int(bool(zero_infinity))]
+    return _operator.call(torch.tensor(options, device="cpu"), call, reduction)
 
 
 _cached = functools.cache(CTCLoss)
@@ -219,12 +218,7 @@ def _shared(blank: Any, reduction: Any, zero_infinity: Any) -> CTCLoss:
     return _cached(blank, reduction, bool(zero_infinity))
 
 
-def _handle(blank: int, reduction: str, zero_infinity: bool) -> torch.Tensor:
-    return _shared(blank, reduction, zero_infinity)._handle
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-_handle._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_operator.by_options = lambda blank, k, zeroes: _shared(blank, REDUCTIONS[int(k)], zeroes)
 
 
 def _example_with_priors(num_tokens: int, **options: Any) -> CTCLoss:

@@ -31,6 +31,8 @@ _TAGS = "pt2_compliant_tag", "cudagraph_unsafe"  # older torches lack the second
 
 _criteria: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+# `ctc_loss` has no criterion, so its handle is a vector of options, and it sets this.
+by_options: Any = None
 
 
 @eager
@@ -118,7 +120,8 @@ def _copy_with(module: Any, tensors: Iterator[Tensor]) -> Any:
 
 def _kernel(handle: Tensor, inputs: list[Tensor], wanted: list[bool], *rest: Any) -> list[Tensor]:
     targets, input_lengths, target_lengths, _, upstream, running, number, grad_enabled = rest
-    if (criterion := _criteria.get(int(handle))) is None:
+    criterion = by_options(*handle.tolist()) if handle.ndim else _criteria.get(int(handle))
+    if criterion is None:
         raise RuntimeError(
             "a criterion was changed or deleted between a compiled call and its backward pass"
         )
