@@ -79,9 +79,9 @@ class Frames:
 
     def once(self, make: Callable[..., _T], *arguments: Any) -> _T:
         """`make(self, *arguments)`, for parts of one call that need the same result."""
-        if make not in self._made:
-            self._made[make] = make(self, *arguments)
-        return self._made[make]
+        if (key := (make, *arguments)) not in self._made:
+            self._made[key] = make(self, *arguments)
+        return self._made[key]
 
     @property
     def num_classes(self) -> int:

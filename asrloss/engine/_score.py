@@ -51,7 +51,8 @@ class Graphs(NamedTuple):
         parameters: the flat tensor of log weights that their arcs point into.
         frames: the scores that they read, if those are derived from the model's.
         levels: constants, shaped as those scores but with one class, that the engine takes off
-            each frame exactly. The later graphs of a loss must read scores that already lack them.
+            each frame exactly. If the next graphs have `frames` and no `levels`, their scores must
+            already lack these.
         holds_numerator: whether these graphs have all the weight of the first in their loss, so
             that the difference of the two totals cannot be negative.
     """
@@ -82,6 +83,10 @@ class Partial(NamedTuple):
     codes: torch.Tensor  # two rows: the place in STATUSES, and 1 after a fallback
     totals: torch.Tensor  # a row for each of the graphs, detached
 
+    def join(self, other: "Partial") -> "Partial":
+        totals = torch.cat([self.totals, other.totals])
+        return Partial(self.losses + other.losses, self.codes.maximum(other.codes), totals)
+
 
 class Scored:
     """One call, which has run when it is made, or on a GPU has been queued.
@@ -98,6 +103,7 @@ class Scored:
     _results: torch.Tensor
     _placed: dict[int, tuple[torch.Tensor, int | None]]  # by the id of what was given
     _partial: Partial | None = None
+    _leveled = 0  # how many of its totals lack this job's levels
     _learned: tuple[torch.Tensor, ...] = ()  # the distinct parameters that need a gradient
 
     def __init__(
@@ -110,13 +116,11 @@ class Scored:
         wants: str = "value",  # or outside autograd the "gradient" or the "tokens"
     ) -> None:
         is_nonnegative, other_signs = False, 0.0
-        if len(signed) == 2:
-            (first_sign, _), (sign, second) = signed
-            is_nonnegative = second.holds_numerator and sign == -first_sign == 1
-            if second.frames is not None:  # A job has one array of scores.
-                apart = Scored(second.frames, [(1.0, second._replace(frames=None))])
-                self._partial = apart.as_partial(sign * apart.value[0])
-                signed, other_signs = signed[:1], sign
+        if len(signed) > 1:
+            (first_sign, _), (sign, second), *more = signed
+            is_nonnegative = second.holds_numerator and sign == -first_sign == 1 and not more
+            if any(graphs.frames is not None for _, graphs in signed):
+                signed, other_signs = signed[:1], self._score_the_rest(frames, signed)
         lengths: Sequence[int] = ()  # what the reduction counts, if the graphs read other frames
         _, _, own, levels, _ = signed[0][1] if signed else _NO_GRAPHS
         if own is not None:
@@ -151,6 +155,23 @@ class Scored:
         if learns or (both is not None and both.requires_grad):
             done = self._job, self.value, self._results, batch_first, places
             self.value = record_job(done, scores if terms else None, both, *self._learned)
+
+    def _score_the_rest(self, frames: Frames, signed: Signed) -> float:
+        """All graphs but the first, in other calls, since a job has one array of scores.
+
+        Returns the sign of the second if it shares the levels of the first, and otherwise 0.
+        """
+        (_, first), (sign, second), *_ = signed
+        if first.levels is not None and second.frames is not None and second.levels is None:
+            apart = Scored(second.frames, [(1.0, second._replace(frames=None))])
+            self._partial, self._leveled = apart.as_partial(sign * apart.value[0]), 1
+        if rest := signed[1 + self._leveled :]:
+            apart = Scored(frames, rest, EACH)
+            self._add(apart.as_partial(apart.value))
+        return sign if self._leveled else 0.0
+
+    def _add(self, partial: Partial) -> None:
+        self._partial = partial if self._partial is None else self._partial.join(partial)
 
     def _terms(self, signed: Signed, scores: torch.Tensor) -> tuple[list[Any], list[int | None]]:
         """The graphs as the engine takes them, and their parameters' places among the learned."""
@@ -188,7 +209,8 @@ class Scored:
     def _stack(self, frames: Frames, extra: torch.Tensor | Partial | None) -> torch.Tensor:
         """What other calls gave, and the extra term."""
         if isinstance(extra, Partial):
-            self._partial, extra = extra, None
+            self._add(extra)
+            extra = None
         zeros = frames.scores.new_zeros(len(frames.rows), dtype=torch.float64)
         others = zeros if self._partial is None else self._partial.losses
         both = torch.stack([others, zeros if extra is None else extra])
@@ -207,7 +229,7 @@ class Scored:
         """A copy of the job's report, with whole totals, and those of other calls after them."""
         report, partial = report_of(self._results, *self._shape), self._partial
         report = report.clone() if partial is None else torch.cat([report, partial.totals])
-        report[rows.TOTALS :] += report[rows.OFFSET]
+        report[rows.TOTALS :][: self._shape[0] + self._leveled] += report[rows.OFFSET]
         return report
 
     def as_partial(self, losses: torch.Tensor) -> Partial:

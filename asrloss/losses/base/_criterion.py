@@ -106,7 +106,10 @@ class Criterion(OwnsGraphScores):
             self._num_outputs = integer("num_outputs", num_outputs, least=1)
 
     def __init_subclass__(cls, compiles: bool = False, **options: Any) -> None:
-        """`compiles` vouches that `graphs` and `extra_term` learn nothing but `parameters()`."""
+        """`compiles` vouches that `graphs` and `extra_term` learn nothing but `parameters()`.
+
+        They must also draw no random numbers, since the backward pass may call them again.
+        """
         super().__init_subclass__(**options)
         if compiles:
             cls._hooks_that_compile = cls.graphs, cls.extra_term
@@ -176,8 +179,7 @@ class Criterion(OwnsGraphScores):
     def prepare(self, targets: Targets, target_lengths: Integers | None = None) -> PreparedTargets:
         """Does ahead of the call, in a `DataLoader` worker say, the work that needs no scores."""
         prepared = self._prepare(targets, target_lengths)
-        if prepared._weights is None and prepared._graphs is None and self._topology.tokens:
-            check_tokens(prepared, self._topology)  # to report a bad id where it arises
+        self._check_ids(prepared)  # to report a bad id where it arises
         return prepared
 
     @eager
@@ -309,8 +311,10 @@ class Criterion(OwnsGraphScores):
         """Nothing here waits for the device: no value of the scores or parameters is read."""
         signed: list[Any] = list(self.graphs(frames, targets))
         for place, pair in enumerate(signed):
-            # The built-in criteria compile their own graphs.
+            # The built-in criteria compile their own graphs, and check the ids as they do.
             if not (type(pair) is tuple and type(pair[0]) is float and type(pair[-1]) is Graphs):
+                if place == 0:
+                    self._check_ids(targets)
                 signed[place] = self._compiled(frames, pair, place)
         extra = self.extra_term(frames, targets)
         if extra is not None and not isinstance(extra, Partial):
@@ -321,6 +325,10 @@ class Criterion(OwnsGraphScores):
                 )
             extra = to_float64(extra).to(frames.scores.device)
         return Scored(frames, signed, reduction, extra)
+
+    def _check_ids(self, targets: PreparedTargets) -> None:
+        if targets._weights is None and targets._graphs is None and self._topology.tokens:
+            check_tokens(targets, self._topology)
 
     def _compiled(self, frames: Frames, pair: Any, place: int = 0) -> tuple[float, Graphs]:
         """A pair that `graphs` gave, as the kernels read it."""
@@ -374,6 +382,7 @@ class Criterion(OwnsGraphScores):
         _, given = next(iter(self.graphs(frames, targets)), (0, None))
         if isinstance(given, Graphs):
             return SearchGraph(given)
+        self._check_ids(targets)
         return marked_graphs("graphs[0]", given, frames, self._scores_of)
 
     def _running_state(self) -> torch.Tensor | None:

@@ -83,6 +83,54 @@ def test_an_override_in_a_subclass_of_ctc_counts_in_a_plain_call(backend, method
     torch.testing.assert_close(doubled(*call), 2 * each.sum())
 
 
+READ_OTHER_SCORES = {
+    "logits": (asrloss.CTCLoss, {"from_logits": True}),
+    "stc": (asrloss.STCLoss, {"insertion_prob": 0.3}),
+    "otc": (asrloss.OTCLoss, {}),
+    "boost": (asrloss.LFMMILoss, {"num_tokens": 3, "boost": 0.5, "den_scale": 0.9}),
+}
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["after", "before"])
+@pytest.mark.parametrize("name", READ_OTHER_SCORES)
+def test_a_graph_added_to_a_built_in_loss_reads_the_models_scores(backend, name, order):
+    base, options = READ_OTHER_SCORES[name]
+
+    class Extended(base):
+        def graphs(self, frames, targets):
+            first, second = [list(super().graphs(frames, targets)), [(0.5, topology)]][::order]
+            return first + second
+
+    topology, options = k2.ctc_topo(3), {**options, "reduction": "none", "zero_infinity": True}
+    scores, lengths = SCORES.double().to(backend.device).requires_grad_(), [6, 0, 4]
+    found, stats = Extended(**options)(scores, TARGETS, lengths, return_stats=True)
+    own, own_stats = base(**options)(scores, TARGETS, lengths, return_stats=True)
+    added = asrloss.graph_score(topology, scores, lengths)
+    wanted = own + 0.5 * added * added.new_tensor([1, 0, 1])  # The second has no path.
+    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), scores) for x in (found, wanted)))
+    assert stats.status == own_stats.status
+    if order < 0 or own_stats.numerator is None:
+        torch.testing.assert_close(stats.numerator if order < 0 else stats.denominator, added)
+
+
+def test_a_subclass_may_ask_its_base_for_the_graphs_of_other_targets():
+    class TwoTranscripts(asrloss.LFMMILoss):
+        def graphs(self, frames, targets):
+            yield from super().graphs(frames, targets)
+            yield from super().graphs(frames, self.prepare(others))
+
+    others, options = [[3], [1], [1, 1]], {"num_tokens": 3, "reduction": "none"}
+    wanted = sum(asrloss.LFMMILoss(**options)(SCORES, each) for each in (TARGETS, others))
+    torch.testing.assert_close(TwoTranscripts(**options)(SCORES, TARGETS), wanted)
+
+
+@pytest.mark.parametrize("method", ["forward", "align", "posteriors"])
+def test_an_id_past_num_tokens_is_refused_though_the_scores_have_its_class(method):
+    with pytest.raises(ValueError, match="utterance 1"):
+        getattr(Made(ctc, num_tokens=2, num_outputs=4), method)(SCORES, TARGETS)
+
+
 def test_it_aligns_by_its_first_graphs_and_decodes_only_with_a_graph_to_search():
     criterion, ours = Made(ctc), asrloss.CTCLoss()
     call = SCORES, TARGETS, LENGTHS
