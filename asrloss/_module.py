@@ -30,9 +30,18 @@ def derived(method: Callable[..., _T]) -> Callable[..., _T]:
 class StoredModule(torch.nn.Module):
     """A module whose pickles carry a format version and leave out `_derived`, its cache."""
 
+    # Attributes that have been plain tensors. Pruning and FSDP put such in place of a parameter.
+    _tensor_names: tuple[str, ...] = ()
+
     def __init__(self) -> None:
         super().__init__()
         self._derived: dict[Any, Any] = {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        is_plain = isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
+        if is_plain and name not in (*self._buffers, *self._tensor_names):
+            self._tensor_names += (name,)
 
     def _set_options(self, **options: Any) -> None:
         """Defaults stay on the class, and so out of pickles and reprs."""

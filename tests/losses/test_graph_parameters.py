@@ -7,6 +7,7 @@ import pytest
 import torch
 from harness import randn
 from locations import SAMPLES
+from torch.nn.utils import parametrize, prune
 
 import asrloss
 import asrloss.fsa as k2
@@ -48,6 +49,21 @@ def trained(name):
     torch.optim.SGD(criterion.parameters(), lr=1).step()
     assert criterion(SCORES, TARGETS) < before
     return criterion
+
+
+@pytest.mark.parametrize("tool", ["prune", "parametrize", "replicate"])
+def test_torch_may_put_a_computed_tensor_in_their_place(name, tool):
+    criterion, twin = OWNERS[name](), OWNERS[name]()
+    ((key, parameter),), (wanted,) = criterion.named_parameters(), twin.parameters()
+    if tool == "prune":
+        prune.identity(criterion, key)
+    elif tool == "parametrize":
+        parametrize.register_parametrization(criterion, key, torch.nn.Identity())
+    else:  # as DataParallel does
+        criterion = criterion._replicate_for_data_parallel()
+        setattr(criterion, key, parameter.clone())
+    criterion(SCORES, TARGETS).backward(), twin(SCORES, TARGETS).backward()
+    torch.testing.assert_close(parameter.grad, wanted.grad)
 
 
 def test_they_are_a_parameter_and_in_the_state_dict(name, trained):

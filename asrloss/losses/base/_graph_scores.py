@@ -63,7 +63,7 @@ class OwnsGraphScores(StoredModule):
         """torch may have put another tensor in the place of a graph's parameter."""
         for name, (parameter, _) in self._adopted.items():
             if parameter is graph.scores:
-                return self._parameters[f"{name}_scores"]
+                return getattr(self, f"{name}_scores")
         return graph.scores
 
     def _first_scores(self, name: str) -> torch.Tensor | None:
@@ -74,7 +74,11 @@ class OwnsGraphScores(StoredModule):
         """In a shallow copy, which must leave the graphs that it shares as they are."""
         known, self._adopted = self._adopted, {}
         for name in self._graph_names:
-            scores = getattr(self, name).scores
+            graph, scores = getattr(self, name), next(tensors)
             parameter, first = known.get(name, (None, None))
-            self._adopted[name] = scores, first if parameter is scores else None
-            self._parameters[f"{name}_scores"] = next(tensors)
+            self._adopted[name] = scores, first if parameter is graph.scores else None
+            self._parameters[f"{name}_scores"] = scores
+            # Not copy.copy, which would keep from the graph what this call adds to its cache.
+            vars(self)[name] = twin = object.__new__(type(graph))
+            vars(twin).update(vars(graph), _scores=scores, _derived=graph._cache)
+            twin._derived_version = graph._derived_version

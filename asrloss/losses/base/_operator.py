@@ -7,6 +7,7 @@ fuse. Only a loss for each utterance with learned parameters is computed again i
 """
 
 import itertools
+import secrets
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -30,7 +31,8 @@ _SCHEMA = (
 _TAGS = "pt2_compliant_tag", "cudagraph_unsafe"  # older torches lack the second
 
 _criteria: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
+# An exported program keeps its handle, which must not name a criterion of another process.
+_numbers = itertools.count(secrets.randbits(62))
 # `ctc_loss` has no criterion, so its handle is a vector of options, and it sets this.
 by_options: Any = None
 
@@ -99,8 +101,14 @@ def _as_tensor(lengths: Tensor | Sequence[Any] | None) -> Tensor | None:
     return torch.tensor(lengths, device="cpu")
 
 
+def _plain_tensors(module: torch.nn.Module) -> dict[str, Tensor]:
+    found = {name: getattr(module, name, None) for name in getattr(module, "_tensor_names", ())}
+    return {name: each for name, each in found.items() if isinstance(each, Tensor)}
+
+
 def _tensors_of(module: torch.nn.Module) -> list[Tensor]:
     own = [*module._parameters.values(), *module._buffers.values()]
+    own += _plain_tensors(module).values()
     inner = [x for each in module._modules.values() if each is not None for x in _tensors_of(each)]
     return [each for each in own if each is not None] + inner
 
@@ -113,6 +121,7 @@ def _copy_with(module: Any, tensors: Iterator[Tensor]) -> Any:
         vars(copy)[kind] = {
             k: v if v is None else next(tensors) for k, v in vars(module)[kind].items()
         }
+    vars(copy).update({name: next(tensors) for name in _plain_tensors(module)})
     modules = module._modules.items()
     vars(copy)["_modules"] = {k: v if v is None else _copy_with(v, tensors) for k, v in modules}
     return copy
@@ -123,7 +132,8 @@ def _kernel(handle: Tensor, inputs: list[Tensor], wanted: list[bool], *rest: Any
     criterion = by_options(*handle.tolist()) if handle.ndim else _criteria.get(int(handle))
     if criterion is None:
         raise RuntimeError(
-            "a criterion was changed or deleted between a compiled call and its backward pass"
+            "a criterion was changed or deleted between a compiled call and its backward pass, "
+            "or since the call was exported"
         )
     seen = None if running is None else use(running, id(criterion), number)
     # Leaving inference mode turns autograd on again, which torch turns off inside a kernel.
@@ -143,7 +153,9 @@ def _kernel(handle: Tensor, inputs: list[Tensor], wanted: list[bool], *rest: Any
         copy._held = {} if seen is None else {"running state": seen.state}
         loss = copy._loss(scores, targets, input_lengths, target_lengths)
         learned = list(itertools.compress(leaves, wanted))
-        if loss.requires_grad:
+        if grad_enabled and len(leaves) > 1:
+            _refuse_other_leaves(loss, learned, criterion)
+        if loss.requires_grad and learned:
             upstream = torch.ones_like(loss) if upstream is None else upstream
             gradients = [*torch.autograd.grad(loss, learned, upstream, materialize_grads=True)]
         else:
@@ -158,6 +170,22 @@ def _kernel(handle: Tensor, inputs: list[Tensor], wanted: list[bool], *rest: Any
             seen.has_moved = True
             criterion._advance(results[-1], criterion._frames(scores.detach(), input_lengths))
     return results
+
+
+def _refuse_other_leaves(loss: Tensor, learned: list[Tensor], criterion: Any) -> None:
+    """A parameter that is reached through a list or a closure, say, would get no gradient."""
+    known = set(map(id, learned))
+    nodes: set[Any] = {loss.grad_fn}
+    seen: set[Any] = set()
+    while nodes := nodes - seen - {None}:
+        seen |= nodes
+        if any(hasattr(node, "variable") and id(node.variable) not in known for node in nodes):
+            raise RuntimeError(
+                f"{type(criterion).__name__} compiles as one operator, but it learns a tensor that "
+                "it does not read as an attribute of itself or of a submodule; read it so, or "
+                "leave out compiles=True"
+            )
+        nodes = {parent for node in nodes for parent, _ in node.next_functions}
 
 
 def _precision(tensor: Tensor) -> torch.dtype:

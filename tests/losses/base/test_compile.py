@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import asrloss
@@ -103,6 +104,57 @@ def test_graph_scores_that_are_no_parameter_get_their_gradient():
     criterion = asrloss.LFMMILoss(lm, zero_infinity=True)
     assert_same_step(criterion, whole(criterion), *batch(11, 3, 4), parameters=[lm.scores])
     assert not criterion.state_dict()
+
+
+@pytest.mark.parametrize("name", ["asg", "lfmmi", "lfmmi-options"])
+def test_a_tensor_in_the_place_of_a_parameter_gets_its_gradient(name):
+    criterion = LEARNERS[name](zero_infinity=True)
+    ((path, parameter),) = criterion.named_parameters()
+    owner, _, attribute = path.rpartition(".")
+    module, view = criterion.get_submodule(owner), parameter.detach().clone().requires_grad_()
+    delattr(module, attribute)  # as FSDP does
+    setattr(module, attribute, view)
+    assert_same_step(criterion, whole(criterion), *batch(11, 3, 4), parameters=[view])
+
+
+def test_a_pruned_parameter_gets_its_gradient():
+    criterion = prune.identity(asrloss.ASGLoss(5, zero_infinity=True), "transitions")
+    call, compiled = batch(11, 3, 4), torch.compile(criterion, backend="aot_eager")
+    assert_same_step(criterion, compiled, *call, parameters=criterion.parameters())
+
+
+class Composes(asrloss.Criterion, compiles=True):
+    def __init__(self, **options):
+        super().__init__(zero_infinity=True, **options)
+        self.topology = k2.ctc_topo(5)
+        self.topology.scores = torch.nn.Parameter(self.topology.scores)
+
+    def graphs(self, frames, targets):
+        yield -1, [k2.compose(self.topology, k2.linear_fsa(each)) for each in targets]
+        yield 1, self.topology
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+def test_graph_scores_get_their_gradient_through_the_graphs_made_from_them(reduction):
+    criterion = Composes(reduction=reduction)
+    compiled = whole(criterion)
+    assert_same_step(criterion, compiled, *batch(11, 3, 4), parameters=criterion.parameters())
+
+
+def test_a_parameter_that_the_operator_cannot_reach_is_an_error():
+    class Hides(Composes, compiles=True):
+        def extra_term(self, frames, targets):
+            return hidden.sum().expand(len(targets))
+
+    (hidden,) = (criterion := Hides()).parameters()
+    with pytest.raises(RuntimeError, match="does not read as an attribute"):
+        whole(criterion)(*batch(11, 3, 4))
+
+
+def test_the_handle_of_another_process_names_no_criterion():
+    code = "import asrloss; print(int(asrloss.CTCLoss()._handle))"
+    first = int(subprocess.check_output([sys.executable, "-c", code]))
+    assert abs(first - int(asrloss.CTCLoss()._handle)) > 10**9
 
 
 def test_one_graph_serves_many_instances_and_their_changing_options():
