@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 pytest.register_assert_rewrite("criteria", "harness")
+gc.set_threshold(100_000)  # Imports and oracles make millions of objects, and few cycles.
 
 # The routes that only large inputs take, forced on small ones: the scaled tier for every shared
 # graph, rows in global memory, and as many waves as there can be.

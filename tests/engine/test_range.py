@@ -125,17 +125,24 @@ def test_the_better_of_two_branches_is_lost_from_neither_end(
     assert_within(graph.grad, [1, 0, frames - 1, 1, 0, 0], for_gradient)
 
 
-@both_dtypes
-def test_ten_thousand_frames(backend, dtype):
+@pytest.fixture(scope="module")
+def long_utterance():
+    """Its scores and other arguments, and the loss and gradient that torch finds in float64."""
     generator = torch.Generator().manual_seed(0)
-    logits = torch.randn(10_000, 1, 8, generator=generator).to(backend.device, dtype)
+    logits = torch.randn(10_000, 1, 8, generator=generator)
     arguments = (torch.randint(1, 8, (1, 200), generator=generator), [10_000], [200])
-    ours = run(asrloss.CTCLoss(reduction="none"), logits, *arguments)
-    scores = logits.cpu().double().requires_grad_()
+    scores = logits.double().requires_grad_()
     theirs = torch.nn.functional.ctc_loss(scores, *arguments, reduction="none")
     # torch adds the derivative of a log_softmax that it assumes; its logs round to about 1e-8.
     true_gradient = torch.autograd.grad(theirs, scores)[0] - scores.detach().exp()
-    assert_within(ours.loss, theirs.detach(), TOLERANCES[dtype][0])
+    return logits, arguments, theirs.detach(), true_gradient
+
+
+@both_dtypes
+def test_ten_thousand_frames(backend, dtype, long_utterance):
+    logits, arguments, theirs, true_gradient = long_utterance
+    ours = run(asrloss.CTCLoss(reduction="none"), logits.to(backend.device, dtype), *arguments)
+    assert_within(ours.loss, theirs, TOLERANCES[dtype][0])
     assert_within(ours.grad, true_gradient, 1e-4 if dtype == torch.float32 else 1e-7)
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from functools import cache
 
 import pytest
 import torch
@@ -23,6 +24,11 @@ def _inputs(frames, columns, sizes, blank=0):
     targets = torch.randint(columns - 1, (len(sizes), max(sizes)), generator=generator)
     lengths = [frames - n for n in range(len(sizes))]
     return logits, targets + (targets >= blank), lengths, list(sizes)
+
+
+@cache
+def _from_torch(*shape, **options):
+    return _loss_and_grad(torch.nn.functional.ctc_loss, *_inputs(*shape), **options)
 
 
 @pytest.mark.parametrize("blank", [0, 2, 5])
@@ -51,7 +57,7 @@ def test_module_and_function_equal_torch(backend, blank, reduction):
 def test_every_target_length_equals_torch(backend, dtype, frames, columns, sizes):
     logits, *arguments = _inputs(frames, columns, sizes)
     options = {"reduction": "none", "zero_infinity": True}
-    wanted = _loss_and_grad(torch.nn.functional.ctc_loss, logits, *arguments, **options)
+    wanted = _from_torch(frames, columns, tuple(sizes), **options)
     found = _loss_and_grad(
         asrloss.ctc_loss, logits.to(backend.device, dtype), *arguments, **options
     )

@@ -4,7 +4,6 @@ import math
 import random
 from collections import defaultdict
 
-import pytest
 import torch
 
 from asrloss.fsa import Fsa
@@ -54,20 +53,16 @@ def paths(fsa, longest=math.inf, zero_is_label=False):
     labels, scores = fsa.labels.tolist(), fsa.scores.tolist()
     outputs = fsa.aux_labels.tolist() if hasattr(fsa, "aux_labels") else labels
     for i, (source, destination, _) in enumerate(table(fsa)):
-        leaving[source].append((i, destination))
+        assert labels[i] != -1 or destination == fsa.shape[0] - 1
+        row = outputs[i] if isinstance(outputs[i], list) else [outputs[i]]
+        reads = (labels[i],) * (labels[i] >= (0 if zero_is_label else 1))
+        leaving[source].append((i, destination, reads, tuple(x for x in row if x > 0)))
     found, stack = [], [(0, (), (), 0.0, ())]
     while stack:
         state, read, written, score, arcs = stack.pop()
-        for i, destination in leaving[state]:
-            row = outputs[i] if isinstance(outputs[i], list) else [outputs[i]]
-            path = (
-                read + (labels[i],) * (labels[i] >= (0 if zero_is_label else 1)),
-                written + tuple(x for x in row if x > 0),
-                score + scores[i],
-                (*arcs, i),
-            )
+        for i, destination, reads, writes in leaving[state]:
+            path = read + reads, written + writes, score + scores[i], (*arcs, i)
             if labels[i] == -1:
-                assert destination == fsa.shape[0] - 1
                 found.append(path)
             elif len(path[0]) <= longest:
                 stack.append((destination, *path))
@@ -92,7 +87,10 @@ def weights(listed, log):
 def assert_equivalent(actual, expected):
     """Two lists of paths mean the same in both semirings."""
     for log in (False, True):
-        assert weights(actual, log) == pytest.approx(weights(expected, log), abs=1e-9)
+        found, wanted = weights(actual, log), weights(expected, log)
+        assert found.keys() == wanted.keys()
+        for key, weight in wanted.items():  # pytest.approx would take most of the time.
+            assert math.isclose(found[key], weight, rel_tol=0, abs_tol=1e-9), key
 
 
 def best_paths(listed):

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from locations import ROOT
 
+from asrloss import build_info
 from asrloss.engine import _devices
 from asrloss.engine._gpu import Gpu
 from asrloss.engine._runtime import native
@@ -29,6 +30,8 @@ FLAGS = ["-std=c++17", "-O2", "-g1", "-fPIC", "-fvisibility=hidden", "-fno-stric
 FLAGS += ["-ffp-contract=off", "-fno-math-errno", "-Wall", "-Wextra", "-Wno-unknown-pragmas"]
 # Fibers leave their stacks without unwinding them, and change them behind a shadow stack's back.
 FLAGS += ["-U_FORTIFY_SOURCE", "-fcf-protection=none"] if os.uname().machine == "x86_64" else []
+# Without these, each fma and rint is a call. The bits are the same.
+FLAGS += ["-mavx2", "-mfma"] if "avx2" in build_info()["instruction_sets"] else []
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
 # The sanitizers are for the kernels. The emulator's own memory still comes from their allocator.
