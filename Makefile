@@ -13,7 +13,7 @@ EXTRAS := $(addprefix $(VENV)/.extra-,recipes examples test)
 WORKERS := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTEST_ADDOPTS='-n auto --maxprocesses 8 --dist loadfile'
 SANITIZED := $(abspath $(shell grep -rl --include='test_*.py' mark.sanitized tests))
 
-.PHONY: test demo bench lint sanitize wheel-check gpu-check setup clean
+.PHONY: test demo bench lint lint-python lint-cpp sanitize wheel wheel-check gpu-check setup clean
 
 test: $(EXTRAS)
 	$(WORKERS) $(BIN)/python -m pytest $(ARGS)
@@ -24,11 +24,15 @@ demo: $(VENV)/.extra-recipes
 bench: $(VENV)/.built
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# clang-tidy reads the CUDA sources as the emulator does. Its deep analysis takes ten times as long.
-lint: $(VENV)/.extra-recipes $(VENV)/.extra-lint
+lint: lint-python lint-cpp
+
+lint-python: $(VENV)/.extra-recipes $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# clang-tidy reads the CUDA sources as the emulator does. Its deep analysis takes ten times as long.
+lint-cpp: $(VENV)/.extra-lint
 	$(BIN)/clang-format --dry-run --Werror $(CPP) $(EMULATOR)
 	printf '%s\n' $(filter %.cpp %.cu,$(CPP) $(EMULATOR)) | \
 		xargs -P 2 -I '{}' $(BIN)/clang-tidy --quiet '{}' -- -x c++ -std=c++17 -Wall -Wextra \
@@ -39,8 +43,11 @@ lint: $(VENV)/.extra-recipes $(VENV)/.extra-lint
 sanitize: $(VENV)/.extra-test
 	$(WORKERS) PYTHON=$(abspath $(BIN))/python bash .ci/sanitize $(SANITIZED) --thin $(THIN) $(ARGS)
 
-wheel-check:
-	PYTHON=$(PYTHON) bash .ci/wheel-check $(ARGS)
+wheel:
+	PYTHON=$(PYTHON) bash .ci/wheel
+
+wheel-check: wheel $(VENV)/.created
+	PYTHON=$(PYTHON) DEVELOPMENT=$(abspath $(VENV)) bash .ci/wheel-check $(ARGS)
 
 # This one uses $(PYTHON) as it is, and installs nothing.
 gpu-check:

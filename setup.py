@@ -5,6 +5,7 @@ import os
 import runpy
 import tempfile
 import warnings
+import zipfile
 from pathlib import Path
 
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension, build_ext
@@ -22,6 +23,7 @@ FLAGS = [
 
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 SANITIZES = bool(os.environ.get("ASRLOSS_SANITIZE"))  # for `make sanitize`
+WHEEL = os.environ.get("ASRLOSS_ENGINE_FROM")  # for CI: one that was built from these sources
 CUDA = runpy.run_path("cpp/cuda/build.py")
 ENGINE, KERNELS = "asrloss.engine._native", "asrloss.engine._kernels"
 MOST_JOBS = 8
@@ -41,28 +43,34 @@ class BuildEngine(build_ext):
                 return False
         return True
 
-    def with_bindings_joined(self, engine: Extension) -> Extension:
+    def with_sources_joined(self, engine: Extension) -> Extension:
         """Compiles cpp/python as few units, since pybind11 costs each unit more than its own code.
 
-        So the names in that folder's unnamed namespaces must differ from file to file.
+        Under the sanitizers so does the standard library, and every folder but the kernels' is
+        joined. So the names in a folder's unnamed namespaces must differ from file to file.
         """
-        bindings = [path for path in engine.sources if Path(path).parent.name == "python"]
         jobs = int(os.environ.get("MAX_JOBS") or 0) or min(os.cpu_count() or 1, MOST_JOBS)
-        count = min(max(jobs // 2, 1), len(bindings))
+        folders: dict[str, list[str]] = {}
+        for path in engine.sources:
+            folders.setdefault(Path(path).parent.name, []).append(path)
         joined = copy.copy(engine)
-        joined.sources = [path for path in engine.sources if path not in bindings]
-        joined.depends = [*engine.depends, *bindings]
-        for index in range(count):
-            unit = Path(self.build_temp, f"bindings{index}.cpp")
-            unit.parent.mkdir(parents=True, exist_ok=True)
-            names = [Path(path).name for path in bindings[index::count]]
-            text = "".join(f'#include "python/{name}"\n' for name in names)
-            if SANITIZES:  # Optimising them would take longer than they then run.
-                text = f'#pragma GCC optimize("O0")\n{text}'
-            if not unit.exists() or unit.read_text() != text:  # Or it would always be out of date.
-                unit.write_text(text)
-            joined.sources.append(str(unit))
+        joined.sources, joined.depends = [], [*engine.depends, *engine.sources]
+        for folder, paths in folders.items():
+            if folder == "python" or (SANITIZES and folder != "simd"):
+                count = min(max(jobs // 2, 1), len(paths))
+                paths = [self.write_unit(folder, i, paths[i::count]) for i in range(count)]
+            joined.sources += paths
         return joined
+
+    def write_unit(self, folder: str, index: int, paths: list[str]) -> str:
+        unit = Path(self.build_temp, f"{folder}{index}.cpp")
+        unit.parent.mkdir(parents=True, exist_ok=True)
+        text = "".join(f'#include "{folder}/{Path(path).name}"\n' for path in paths)
+        if SANITIZES and folder == "python":  # Optimising it would take longer than it then runs.
+            text = f'#pragma GCC optimize("O0")\n{text}'
+        if not unit.exists() or unit.read_text() != text:  # Or it would always be out of date.
+            unit.write_text(text)
+        return str(unit)
 
     def run(self) -> None:
         if self.inplace:  # Kernels from an earlier build would not fit this engine.
@@ -81,8 +89,12 @@ class BuildEngine(build_ext):
         super().build_extensions()
 
     def build_extension(self, extension: Extension) -> None:
+        if WHEEL:
+            with zipfile.ZipFile(WHEEL) as wheel:
+                wheel.extract(self.get_ext_filename(extension.name), self.build_lib)
+            return
         if extension.name == ENGINE:
-            super().build_extension(self.with_bindings_joined(extension))
+            super().build_extension(self.with_sources_joined(extension))
             return
         output = Path(self.get_ext_fullpath(KERNELS))
         output.unlink(missing_ok=True)

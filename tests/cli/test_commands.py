@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -46,6 +47,8 @@ def records(path):
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
+    if finished := os.environ.get("ASRLOSS_TEST_DEMO"):  # CI has run the wheel's already.
+        return Path(finished)
     folder = tmp_path_factory.mktemp("demo")
     result = invoke("demo", "--out", folder)
     assert result.exit_code == 0, result.output
