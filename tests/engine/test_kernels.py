@@ -18,14 +18,34 @@ def transcripts(sizes, first, last):
     return [torch.randint(first, last + 1, (n,), generator=generator).tolist() for n in sizes]
 
 
-def assert_kernels_agree(criterion, scores, targets, lengths):
+@pytest.fixture(scope="module")
+def references():
+    return {}
+
+
+@pytest.fixture
+def in_logs(request, references):
+    """`run` on the kernel in logs. All instruction sets share it, and so share a test's results."""
+    settings = {**request.node.callspec.params, "backend": None}
+    calls = itertools.count()
+
+    def run_once(*arguments):
+        key = request.function, *settings.values(), next(calls)
+        if key not in references:
+            with use_method("logs"):
+                references[key] = run(*arguments)
+        return references[key]
+
+    return run_once
+
+
+def assert_kernels_agree(in_logs, *arguments):
     """No fallback is allowed, or a broken kernel could hide behind the next one."""
-    outcomes = []
-    for method in ("fastest", "extended", "logs"):
+    logs, vectorised = in_logs(*arguments), []
+    for method in ("fastest", "extended"):
         with use_method(method):
-            outcomes.append(run(criterion, scores, targets, lengths))
-        assert outcomes[-1].stats.fallbacks == 0
-    *vectorised, logs = outcomes
+            vectorised.append(run(*arguments))
+    assert [outcome.stats.fallbacks for outcome in (*vectorised, logs)] == [0, 0, 0]
     assert logs.loss.isfinite().all()
     terms = [logs.loss, logs.stats.numerator, logs.stats.denominator]
     size = torch.stack([term for term in terms if term is not None]).abs().amax(0)
@@ -41,20 +61,20 @@ def assert_kernels_agree(criterion, scores, targets, lengths):
 # The columns cross each way of looking up an emission; the sizes cross each vector width.
 @pytest.mark.parametrize("columns", [2, 9, 33, 49, 100, 400])
 @pytest.mark.parametrize("spread", [1, 30])
-def test_the_ctc_stencil(backend, columns, spread):
+def test_the_ctc_stencil(backend, in_logs, columns, spread):
     sizes = [0, 1, 3, 4, 7, 8, 15, 16, 17, 31, 32, 33, 64, 250]
     targets = transcripts(sizes, 1, columns - 1)
     fewest = [len(t) + sum(a == b for a, b in itertools.pairwise(t)) for t in targets]
     scores = spread * randn(800, len(sizes), columns)
     for spare in (0, 1, 300):
         lengths = [frames + spare for frames in fewest]
-        assert_kernels_agree(asrloss.CTCLoss(reduction="none"), scores, targets, lengths)
+        assert_kernels_agree(in_logs, asrloss.CTCLoss(reduction="none"), scores, targets, lengths)
 
 
 @pytest.mark.parametrize("tokens", [2, 7, 8, 30])
 @pytest.mark.parametrize("batch", [1, 9, 35])
 @pytest.mark.parametrize("name", ["asg", "standard", "modified", "chain"])
-def test_dense_transition_blocks(backend, name, tokens, batch):
+def test_dense_transition_blocks(backend, in_logs, name, tokens, batch):
     if name == "asg":
         criterion = asrloss.ASGLoss(tokens + 1, num_replabels=0, reduction="none")
     else:
@@ -63,15 +83,17 @@ def test_dense_transition_blocks(backend, name, tokens, batch):
     parameter.data = randn(*parameter.shape, seed=2)
     lengths = [70 - n for n in range(batch)]
     targets = transcripts([1 + n % 15 for n in range(batch)], 1, tokens)
-    assert_kernels_agree(criterion, 2 * randn(70, batch, criterion.num_outputs), targets, lengths)
+    assert_kernels_agree(
+        in_logs, criterion, 2 * randn(70, batch, criterion.num_outputs), targets, lengths
+    )
 
 
 @pytest.mark.parametrize("backoff", ["exact", "epsilon"])
-def test_sparse_and_dense_columns_in_one_graph(backend, backoff):
+def test_sparse_and_dense_columns_in_one_graph(backend, in_logs, backoff):
     targets = transcripts([12] * 20, 1, 11)
     lm = asrloss.NGram.estimate(targets, 3).to_fsa(backoff)
     criterion = asrloss.LFMMILoss(lm, reduction="none")
-    assert_kernels_agree(criterion, 2 * randn(50, 20, 12), targets, list(range(31, 51)))
+    assert_kernels_agree(in_logs, criterion, 2 * randn(50, 20, 12), targets, list(range(31, 51)))
 
 
 @pytest.mark.parametrize("block", [3, 13, 40])
@@ -179,13 +201,12 @@ def confident(frames, columns, labels, peak):
     ],
     ids=["stencil", "diagonals", "scaled"],
 )
-def test_a_loss_near_zero_does_not_drift(backend, criterion, peak):
+def test_a_loss_near_zero_does_not_drift(backend, in_logs, criterion, peak):
     target = [1 + i % 5 for i in range(1000)]
     labels = [label for token in target for label in (token, token)]
     scores = confident(2000, criterion.num_outputs, labels, peak)
     outcome = run(criterion, scores, [target])
-    with use_method("logs"):
-        exact = run(criterion, scores, [target])
+    exact = in_logs(criterion, scores, [target])
     assert outcome.stats.fallbacks == 0
     assert_within(outcome.loss, exact.loss, 1e-6, what="loss")
     with torch.no_grad():
