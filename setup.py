@@ -22,6 +22,8 @@ FLAGS = [
 ]
 
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# The warning is meant for headers, which joined sources look like.
+SANITIZED_FLAGS = ["-O1", "-g1", "-Wno-subobject-linkage", *SANITIZERS]
 SANITIZES = bool(os.environ.get("ASRLOSS_SANITIZE"))  # for `make sanitize`
 WHEEL = os.environ.get("ASRLOSS_ENGINE_FROM")  # for CI: one that was built from these sources
 CUDA = runpy.run_path("cpp/cuda/build.py")
@@ -132,7 +134,7 @@ setup(
             depends=sources("*.h"),
             include_dirs=["cpp"],
             cxx_std=17,
-            extra_compile_args=[*FLAGS, *(["-O1", "-g1", *SANITIZERS] if SANITIZES else ["-O3"])],
+            extra_compile_args=[*FLAGS, *(SANITIZED_FLAGS if SANITIZES else ["-O3"])],
             extra_link_args=list(SANITIZERS) if SANITIZES else [],
         ),
         Extension(KERNELS, [], optional=True),

@@ -14,6 +14,7 @@
 #include "cpu/parallel.h"
 #include "fsa/floats.h"
 #include "fsa/interrupt.h"
+#include "lattices/dag.h"
 
 namespace asrloss::lattices {
 namespace {
@@ -22,7 +23,6 @@ using algorithms::Output;
 using Graphs = std::vector<algorithms::Graph>;
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
-constexpr double kNoPath = -kNever;
 
 struct Token {
   int32_t state;
