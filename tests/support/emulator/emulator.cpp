@@ -56,9 +56,10 @@ struct Fiber {
 
 struct Warp {
   int first_thread = 0;
-  std::vector<int> lanes;  // in the order of their turns
+  std::array<int, kWarp> lanes{};  // in the order of their turns
   int turn = 0;
-  Stop stop;  // of the thread that had the first turn
+  Stop stop;            // of the thread that had the first turn
+  bool is_new = false;  // whether the threads after the running one have yet to begin
 };
 
 std::mutex mutex;  // all below belongs to the launch that holds it
@@ -127,11 +128,7 @@ SWITCHES void start_fiber(Jump& from, ucontext_t& context) {
 
 void run_threads();
 
-// Leaves `from` for the warp's thread whose turn it is.
-void resume(Jump& from) {
-  threadIdx.x = warp.first_thread + warp.lanes[warp.turn];
-  running = fibers[threadIdx.x].get();
-  if (running->started) return switch_fiber(from, running->jump);
+[[gnu::noinline]] void start_running(Jump& from) {
   running->started = true;
   getcontext(&running->context);
   running->context.uc_stack.ss_sp = running->stack.data();
@@ -141,14 +138,22 @@ void resume(Jump& from) {
   start_fiber(from, running->context);
 }
 
-std::vector<int> in_order(size_t count) {
-  std::vector<int> order(count);
+// Leaves `from` for the warp's thread whose turn it is.
+inline void resume(Jump& from) {
+  threadIdx.x = warp.first_thread + warp.lanes[warp.turn];
+  running = fibers[threadIdx.x].get();
+  if (running->started) return switch_fiber(from, running->jump);
+  start_running(from);
+}
+
+// Fills `order` with its own indices.
+template <class Indices>
+void put_in_order(Indices& order) {
   std::iota(order.begin(), order.end(), 0);
   if (settings.order == Order::kReversed) std::reverse(order.begin(), order.end());
   if (settings.order == Order::kShuffled) {
     std::shuffle(order.begin(), order.end(), std::minstd_rand(++settings.shuffles * 0x9E3779B9U));
   }
-  return order;
 }
 
 std::string place(const Stop& stop) {
@@ -162,15 +167,22 @@ void expect_same(const Stop& one, const Stop& other) {
       ": threads wait at " + place(one) + " and at " + place(other);
 }
 
-// The threads of a warp hand over to each other, since switches are most of the emulator's time.
-void wait_at(Stop stop) {
+[[noreturn, gnu::noinline]] void diverge(Stop stop) {
+  expect_same(warp.stop, stop);
+  jump_to(scheduler);
+}
+
+inline void arrive_at(Stop stop) {
   if (warp.turn == 0) warp.stop = stop;
-  if (!(stop == warp.stop)) {
-    expect_same(warp.stop, stop);
-    jump_to(scheduler);
-  }
+  if (!(stop == warp.stop)) diverge(stop);
+}
+
+// The threads of a warp hand over to each other, since switches are most of the emulator's time.
+[[gnu::always_inline]] inline void wait_at(Stop stop) {
+  arrive_at(stop);
   if (++warp.turn == kWarp) {
     warp.turn = 0;
+    warp.is_new = false;
     ++rounds;
     if (!stop.shuffles) return switch_fiber(running->jump, scheduler);
   }
@@ -180,25 +192,33 @@ void wait_at(Stop stop) {
 void run_threads() {
   for (;;) {
     (*thread_body)();
-    wait_at({});
+    // If a thread ends without ever waiting, so must the rest of its warp: one fiber does for all.
+    if (warp.is_new && warp.turn + 1 < kWarp) {
+      arrive_at({});
+      threadIdx.x = warp.first_thread + warp.lanes[++warp.turn];
+    } else {
+      wait_at({});
+    }
   }
 }
 
 // Returns where the warp's threads have stopped together.
-Stop run_warp(int index) {
-  warp = {index * kWarp, in_order(kWarp), 0, {}};
+Stop run_warp(int index, bool is_new) {
+  warp = {index * kWarp, {}, 0, {}, is_new};
+  put_in_order(warp.lanes);
   resume(scheduler);
   return failure.empty() ? warp.stop : Stop{};
 }
 
-void run_block() {
+// `warps` has a place for each.
+void run_block(std::vector<int>& warps) {
   std::fill(shared_memory.begin(), shared_memory.end(),
             '\xFF');  // NaN as a float, -1 as an integer
-  for (bool waits = true; waits && failure.empty();) {
-    const std::vector<int> warps = in_order(blockDim.x / kWarp);
-    const Stop first = run_warp(warps[0]);
+  for (bool waits = true, is_new = true; waits && failure.empty(); is_new = false) {
+    put_in_order(warps);
+    const Stop first = run_warp(warps[0], is_new);
     for (size_t i = 1; i < warps.size() && failure.empty(); ++i) {
-      expect_same(first, run_warp(warps[i]));
+      expect_same(first, run_warp(warps[i], is_new));
     }
     waits = first.line != 0;
   }
@@ -244,9 +264,12 @@ cudaError_t launch(const void* kernel, dim3 grid, dim3 block, size_t shared_byte
   thread_body = &thread;
   blockDim = block;
   in_kernel = true;
-  for (const int index : in_order(size_t{grid.x} * grid.y * grid.z)) {
+  std::vector<int> blocks(size_t{grid.x} * grid.y * grid.z);
+  std::vector<int> warps(block.x / kWarp);
+  put_in_order(blocks);
+  for (const int index : blocks) {
     blockIdx = dim3(index % grid.x, index / grid.x % grid.y, index / grid.x / grid.y);
-    run_block();
+    run_block(warps);
   }
   in_kernel = false;
   if (failure.empty()) return cudaSuccess;
