@@ -48,7 +48,7 @@ class JobValue(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(JobValue.backward)(ctx, upstream)
         refuse_transforms(upstream)
         results, scores, extra, *parameters = ctx.saved_tensors
@@ -80,8 +80,9 @@ class JobValue(torch.autograd.Function):
         return None, *gradients
 
 
-# `JobValue.apply` without its preparations for torch.func, which we refuse. They would add a tenth
-# to a small call.
+# `JobValue` without torch's preparations for torch.func, which we refuse, and for `vjp`. They would
+# add a tenth to a small call.
+JobValue._backward_cls.apply = JobValue.backward  # type: ignore[attr-defined]
 record_job = super(torch.autograd.Function, JobValue).apply
 
 

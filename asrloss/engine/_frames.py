@@ -43,11 +43,11 @@ class Frames:
         _check_scores(scores)
         self.batched = scores.ndim == 3
         self.batch_first = batch_first
-        self.device = scores.device
         if not self.batched:
             scores = scores.unsqueeze(0 if batch_first else 1)
         self.dtype = torch.float64 if scores.dtype is torch.float64 else torch.float32
-        self.gpu = gpus[CPU] if scores.is_cpu else find_gpu(self.device)
+        self.device = CPU if scores.is_cpu else scores.device
+        self.gpu = gpus[CPU] if self.device is CPU else find_gpu(self.device)
         self._take(scores)
         self.is_moved = self.scores is not scores
 

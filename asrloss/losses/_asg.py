@@ -104,8 +104,7 @@ class ASGLoss(Criterion, compiles=True):
     def _token_graph(self) -> tuple[native.GraphBatch, np.ndarray, np.ndarray]:
         return token_graph(self._topology)
 
-    @property
-    @derived
+    @functools.cached_property
     def _topology(self) -> Topology:
         if self.lexicon is not None:
             tokens = lexicon_tokens(self.lexicon, self.num_tokens)

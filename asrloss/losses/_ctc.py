@@ -11,7 +11,6 @@ import torch
 
 from asrloss._arguments import Integers, choice, integer, scale
 from asrloss._distributed import add_up_ranks
-from asrloss._module import derived
 from asrloss.engine._devices import to_float64
 from asrloss.engine._frames import Frames, Lengths, Scores
 from asrloss.engine._log_sums import log_sums
@@ -141,8 +140,7 @@ class CTCLoss(Criterion, compiles=True):
             scores = scores + self._weights().to(scores)
         return frames.with_scores(scores)
 
-    @property
-    @derived
+    @functools.cached_property
     def _topology(self) -> Topology:
         return ctc_topology(self.topology, self.blank, self.num_tokens, self.lexicon)
 

@@ -1,5 +1,6 @@
 """A conditional random field over segments, with learned durations."""
 
+import functools
 import itertools
 from functools import partial
 from typing import Any
@@ -111,8 +112,7 @@ class DurationCRFLoss(Criterion, compiles=True):
         found = list(map(self._segments, best_tokens(frames, self._any_sequence(True))))
         return found if frames.batched else found[0]
 
-    @property
-    @derived
+    @functools.cached_property
     def _topology(self) -> Topology:
         lexicon = self.lexicon
         return Topology(

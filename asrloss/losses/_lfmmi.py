@@ -1,5 +1,6 @@
 """Lattice-free maximum mutual information."""
 
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -195,8 +196,7 @@ class LFMMILoss(Criterion, compiles=True):
         graphs = prepare_graphs(targets, target_lengths)
         return super()._prepare(targets, target_lengths) if graphs is None else graphs
 
-    @property
-    @derived
+    @functools.cached_property
     def _topology(self) -> Topology:
         topology = ctc_topology(self.topology, self.blank, self.num_tokens, self.lexicon)
         if not topology.tokens:

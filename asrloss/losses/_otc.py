@@ -1,5 +1,6 @@
 """Omni-temporal classification, for transcripts with missing, extra or wrong words."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,7 +8,6 @@ import numpy as np
 import torch
 
 from asrloss._arguments import Integers, integer, real
-from asrloss._module import derived
 from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
 from asrloss.engine._score import Graphs
@@ -73,8 +73,7 @@ class OTCLoss(Criterion, compiles=True):
     def _alignment_graphs(self, frames: Frames, targets: PreparedTargets) -> SearchGraph:
         return SearchGraph(self._numerators(frames, targets, two_steps=False))
 
-    @property
-    @derived
+    @functools.cached_property
     def _topology(self) -> Topology:
         return ctc_topology("standard", self.blank, self.num_tokens, self.lexicon)
 

@@ -1,10 +1,11 @@
 """Star temporal classification, for transcripts with words missing."""
 
+import functools
+
 import numpy as np
 import torch
 
 from asrloss._arguments import integer, scale
-from asrloss._module import derived
 from asrloss.engine._devices import to_float64
 from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
@@ -72,8 +73,7 @@ class STCLoss(Criterion, compiles=True):
     def _alignment_graphs(self, frames: Frames, targets: PreparedTargets) -> SearchGraph:
         return SearchGraph(self._numerators(frames, targets, two_steps=False))
 
-    @property
-    @derived
+    @functools.cached_property
     def _topology(self) -> Topology:
         return ctc_topology("minimal", self.blank, self.num_tokens, self.lexicon)
 

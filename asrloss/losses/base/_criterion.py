@@ -1,12 +1,12 @@
 """The base class of all criteria."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
 
 from asrloss._arguments import Integers, choice, describe, integer, real
-from asrloss._module import derived
 from asrloss.engine._devices import to_float64
 from asrloss.engine._eager import eager, refuse_transforms
 from asrloss.engine._frames import Frames, Lengths, Scores
@@ -245,11 +245,13 @@ class Criterion(OwnsGraphScores):
         super().__setattr__(name, value)
         if name in _SHAPE_THE_GRAPHS:
             self._derived.clear()
+            vars(self).pop("_topology", None)
         if name != "training" and not name.startswith("_"):
             _operator.renew_handle(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in super().__getstate__().items() if k not in _operator.HANDLE}
+        left_out = "_topology", *_operator.HANDLE
+        return {k: v for k, v in super().__getstate__().items() if k not in left_out}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -365,8 +367,7 @@ class Criterion(OwnsGraphScores):
     def _prepare(self, targets: Targets, target_lengths: Integers | None) -> PreparedTargets:
         return prepare(targets, target_lengths, self.lexicon)
 
-    @property
-    @derived
+    @functools.cached_property
     def _topology(self) -> Topology:
         """The tokens, if they are known, and their classes. By default class 0 is a blank."""
         if self.lexicon is None:
