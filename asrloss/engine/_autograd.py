@@ -82,7 +82,7 @@ class JobValue(torch.autograd.Function):
 
 # `JobValue` without torch's preparations for torch.func, which we refuse, and for `vjp`. They would
 # add a tenth to a small call.
-JobValue._backward_cls.apply = JobValue.backward  # type: ignore[attr-defined]
+JobValue._backward_cls.apply = JobValue.backward
 record_job = super(torch.autograd.Function, JobValue).apply
 
 

@@ -1,5 +1,5 @@
 // The recursion of graph.h in float64 logs, in either semiring. It has no limit of range, so it
-// serves float64 scores, best paths, and whatever the float32 kernels hand on.
+// serves float64 scores, best paths, and whatever falls back from the float32 kernels.
 #pragma once
 
 #include <cstdint>
