@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from asrloss._arguments import Integers, choice, describe, integer, scale
+from asrloss._arguments import Integers, choice, instance, integer, scale
 from asrloss._module import derived
 from asrloss.engine._devices import to_float64
 from asrloss.engine._frames import Frames
@@ -105,8 +105,7 @@ class LFMMILoss(Criterion, compiles=True):
         lexicon: Lexicon | None = None,
     ) -> None:
         super().__init__(reduction, zero_infinity, batch_first, lexicon, num_tokens=num_tokens)
-        if not isinstance(lm, TokenModel | None):
-            raise TypeError(f"lm must be an NGram, a LearnedBigram or an Fsa, not {describe(lm)}")
+        instance("lm", lm, TokenModel | None, "an NGram, a LearnedBigram or an Fsa")
         if isinstance(lm, Fsa):
             check_one_graph("lm", lm)
         if denominator is not None:

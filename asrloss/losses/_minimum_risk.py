@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from asrloss._arguments import Integers, choice, describe, integer, scale
+from asrloss._arguments import Integers, choice, describe, instance, integer, scale
 from asrloss._module import derived
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames, Lengths, Scores
@@ -75,8 +75,7 @@ class MinimumRiskLoss(Criterion):
         batch_first: bool | None = None,
         lexicon: Lexicon | None = None,
     ) -> None:
-        if not isinstance(criterion, Criterion):
-            raise TypeError(f"criterion must be a criterion of asrloss, not {describe(criterion)}")
+        instance("criterion", criterion, Criterion, "a criterion of asrloss")
         if isinstance(criterion, STCLoss | OTCLoss | MinimumRiskLoss) or getattr(
             criterion, "frame_labels", False
         ):

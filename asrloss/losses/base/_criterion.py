@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from asrloss._arguments import Integers, choice, describe, integer, real
+from asrloss._arguments import Integers, choice, describe, instance, integer, real
 from asrloss.engine._devices import to_float64
 from asrloss.engine._eager import eager, refuse_transforms
 from asrloss.engine._frames import Frames, Lengths, Scores
@@ -94,8 +94,7 @@ class Criterion(OwnsGraphScores):
     ) -> None:
         super().__init__()
         refuse_transforms()
-        if not isinstance(lexicon, Lexicon | None):
-            raise TypeError(f"lexicon must be an asrloss.Lexicon, not {describe(lexicon)}")
+        instance("lexicon", lexicon, Lexicon | None, "an asrloss.Lexicon")
         self.reduction = choice("reduction", reduction, REDUCTIONS)
         self.zero_infinity = zero_infinity
         self.batch_first = batch_first
@@ -281,8 +280,7 @@ class Criterion(OwnsGraphScores):
 
     def _frames(self, scores: Scores, input_lengths: Lengths) -> Frames:
         frames = Frames(scores, input_lengths, self.batch_first)
-        if (needed := self.num_outputs) is not None:
-            self._require_classes(frames, needed)
+        self._require_classes(frames, self.num_outputs)
         return frames
 
     def _require_classes(self, frames: Frames, needed: int | None) -> None:
