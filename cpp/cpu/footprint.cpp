@@ -51,7 +51,7 @@ Footprint fastest(int64_t fixed_bytes, int64_t row_bytes, int32_t frames, int64_
 // Emissions, the posteriors that measuring a drift needs, and a tile of occupancies.
 int64_t one_utterance_bytes(int64_t slots, int64_t positions, int32_t frames, int width) {
   const int64_t padded = round_up(slots + 1, width);
-  return (frames + int64_t{1}) * (8 * padded + 4 * slots) + (16 + 8 * width) * padded +
+  return (frames + int64_t{1}) * (8 * padded + 4 * slots + 4) + (16 + 8 * width) * padded +
          4 * positions * width;
 }
 

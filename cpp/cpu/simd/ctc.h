@@ -82,47 +82,19 @@ class CtcRecursion {
   void narrow(int32_t t) { lag_ = std::min(lag_, t - low_ * kWidth); }
 
   void retreat(const Cell* before, const Cell* /*row*/, int32_t t) {
-    ++before;
     Floats* reported = posteriors_.of(t - 1);
-    Occupancy* occupancy = occupancy_;
-    const Ints* skips = skips_;
-    const float correction = correction_;
-    const bool measures_drift = measures_drift_;
-    Floats blanks{};
-    Floats moved_above{};
-    for (int64_t c = high_ - 1, low = low_; c >= low; --c) {
-      const Floats in_blank = occupancy[c].blank * correction;
-      const Floats in_token = occupancy[c].token * correction;
-      blanks += in_blank;
-      reported[c * kWidth] = in_token;
-
-      const Ints skips_blank = skips[c];
-      const Cell cell = before[c];
-      const Extended previous = shifted(before[c - 1].token, cell.token);
-      const Extended both = cell.blank + previous;
-      const Extended entering = select(skips_blank, both, cell.blank);
-      const Extended all = cell.token + entering;
-      const Floats from_token = scaled_to(cell.token, all.exponent);
-      const Floats from_entering = scaled_to(entering, all.exponent);
-      const Floats from_blank = scaled_to(cell.blank, both.exponent);
-      const Floats from_previous = scaled_to(previous, both.exponent);
-      const Floats token_unit = in_token / all.mantissa;
-      const Floats entered = token_unit * from_entering;
-      const Floats both_unit = (skips_blank ? in_blank + entered : in_blank) / both.mantissa;
-      const Floats moved = both_unit * from_previous;
-      occupancy[c].blank = mul_add(both_unit, from_blank, skips_blank ? Floats{} : entered);
-      occupancy[c].token = mul_add(token_unit, from_token, window<1>(moved, moved_above));
-      if (measures_drift) {
-        drift_ += token_unit * lost(from_token, from_entering, all.mantissa) +
-                  both_unit * lost(from_blank, from_previous, both.mantissa);
-      }
-      moved_above = moved;
-    }
-    reported[int64_t{cells_} * kWidth] = blanks;
-    correction_ = posteriors_.end_frame(t - 1, low_, high_, cells_);
-    if (low_ > 0) occupancy_[--low_] = {Floats{}, window<1>(Floats{}, moved_above)};
+    const Floats moved = measures_drift_ ? retreat<true>(before + 1, reported)
+                                         : retreat<false>(before + 1, reported);
+    const float correction = posteriors_.end_frame(t - 1, low_, high_, cells_);
+    if (low_ > 0 && moved[0] > kNegligible)
+      occupancy_[--low_] = {Floats{}, window<1>(Floats{}, moved)};
+    if (!posteriors_.is_written_at(t - 1)) return;
     while (high_ - low_ > 1 && is_empty(low_)) ++low_;
     while (high_ - low_ > 1 && is_empty(high_ - 1)) --high_;
+    // This keeps rounding from adding up in the sum of the occupancies.
+    for (int32_t c = low_; c < high_; ++c) {
+      occupancy_[c] = {occupancy_[c].blank * correction, occupancy_[c].token * correction};
+    }
   }
 
   void conclude(const Cell* /*row*/) {}
@@ -143,14 +115,55 @@ class CtcRecursion {
     return !any_above(occupancy_[c].blank + occupancy_[c].token, kNegligible);
   }
 
+  // Returns the flows into the lowest occupied cell from the tokens before its positions.
+  template <bool kMeasuresDrift>
+  [[gnu::always_inline]] Floats retreat(const Cell* before, Floats* reported) {
+    Occupancy* occupancy = occupancy_;
+    const Ints* skips = skips_;
+    Floats blanks{};
+    Floats moved_above{};
+    for (int64_t c = high_ - 1, low = low_; c >= low; --c) {
+      const auto [in_blank, in_token] = occupancy[c];
+      blanks += in_blank;
+      reported[c * kWidth] = in_token;
+
+      const Ints skips_blank = skips[c];
+      const Cell cell = before[c];
+      const Extended previous = shifted(before[c - 1].token, cell.token);
+      const Ints exponent = max(cell.blank.exponent, previous.exponent);
+      const Floats from_blank = scaled_to(cell.blank, exponent);
+      const Floats from_previous = scaled_to(previous, exponent);
+      const Floats both = from_blank + from_previous;
+      const Extended entering = select(skips_blank, {both, exponent}, cell.blank);
+      const Ints highest = max(cell.token.exponent, entering.exponent);
+      const Floats from_token = scaled_to(cell.token, highest);
+      const Floats from_entering = scaled_to(entering, highest);
+      const Floats all = from_token + from_entering;
+
+      const Floats token_unit = in_token / all;
+      const Floats entered = token_unit * from_entering;
+      const Floats both_unit = (in_blank + from_bits(bits_of(entered) & skips_blank)) / both;
+      const Floats moved = both_unit * from_previous;
+      occupancy[c] = {mul_add(both_unit, from_blank, from_bits(bits_of(entered) & ~skips_blank)),
+                      mul_add(token_unit, from_token, window<1>(moved, moved_above))};
+      if constexpr (kMeasuresDrift) {
+        drift_ += token_unit * lost(from_token, from_entering, all) +
+                  both_unit * lost(from_blank, from_previous, both);
+      }
+      moved_above = moved;
+    }
+    reported[int64_t{cells_} * kWidth] = blanks;
+    return moved_above;
+  }
+
   // A path advances at most one position a frame, so only a band of cells can be reached from the
   // start and still reach the end, or on the way back the cells that are occupied.
   template <bool kNormalise>
   void advance(const Cell* before, Cell* row, int32_t t) const {
     const int32_t low = std::max(t - lag_, 0) / kWidth;
     const int32_t high = std::min(high_, t / kWidth + 1);
-    const Emissions::Frame frame = emissions_.frame(t - 1);
-    const Extended blank = emissions_.everywhere(t - 1, blank_slot_);
+    const FrameEmissions frame = emissions_.frame(t - 1);
+    const Extended blank = frame.everywhere(blank_slot_);
     const int32_t* slots = slots_;
     const Ints* skips = skips_;
     Extended below = before[low - 1].token;
@@ -158,7 +171,9 @@ class CtcRecursion {
       const Cell cell = before[c];
       const Extended both = cell.blank + shifted(below, cell.token);
       const Extended all = cell.token + select(skips[c], both, cell.blank);
-      Cell next{both * blank, all * frame.at(slots + c * kWidth)};
+      const Extended token = frame.at(slots + c * kWidth);
+      // `all` is no lower than the blank, which keeps a zero's exponent from sinking for ever.
+      Cell next{both * blank, {all.mantissa * token.mantissa, all.exponent + token.exponent}};
       if constexpr (kNormalise) next = {normalised(next.blank), normalised(next.token)};
       row[c] = next;
       below = cell.token;
@@ -177,7 +192,6 @@ class CtcRecursion {
   int32_t high_;
   int32_t lag_;  // at time t, no position below t - lag_ matters
   bool measures_drift_ = false;
-  float correction_ = 1;  // keeps rounding from adding up in the sum of the occupancies
   int32_t* slots_;
   Ints* skips_;
   Occupancy* occupancy_;

@@ -3,6 +3,23 @@
 
 namespace asrloss::cpu::ASRLOSS_ISA {
 
+// Read from [d] on, these take a vector d lanes down, and tell which lanes then stay in its block.
+struct alignas(64) Turns {
+  // NOLINTBEGIN(modernize-avoid-c-arrays)
+  int32_t lanes[2 * kWidth]{};
+  float here[2 * kWidth]{};
+  float below[2 * kWidth]{};
+  // NOLINTEND(modernize-avoid-c-arrays)
+
+  constexpr Turns() {
+    for (int i = 0; i < 2 * kWidth; ++i) {
+      lanes[i] = i;
+      (i < kWidth ? here : below)[i] = 1;
+    }
+  }
+};
+constexpr Turns kTurns;
+
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the members initialise one another
 class DiagonalRecursion {
  public:
@@ -52,7 +69,7 @@ class DiagonalRecursion {
 
   void advance(const float* before, float* row, int32_t t) {
     const View arcs = view();
-    const Emissions::Frame frame = emissions_.frame(t - 1);
+    const FrameEmissions frame = emissions_.frame(t - 1);
     const int32_t* slots = plan_.slots.data();
     for (int64_t block = 0, end = plan_.emitting_blocks; block < end; ++block) {
       Extended value = extended_zero();
@@ -96,21 +113,11 @@ class DiagonalRecursion {
 
   void retreat(const float* before, const float* row, int32_t t) {
     open(row);
-    const View arcs = view();
-    Floats* reported = posteriors_.of(t - 1);
-    const float correction = correction_;
-    Span next{plan_.emitting_blocks, 0};
-    for (int64_t block = occupied_.low, end = occupied_.high; block < end; ++block) {
-      arcs.prefetch(before, block, -2);
-      const Floats mass = take_occupancy(block) * correction;
-      if (!any_above(mass, kNegligible)) continue;
-      reported[block * kWidth] = mass;
-      divide(arcs, block, mass, before, earlier_);
-      next.cover(arcs.blocks[block]);
+    if (keeps_rests_ || measures_drift()) {
+      retreat<true>(before, t);
+    } else {
+      retreat<false>(before, t);
     }
-    correction_ = posteriors_.end_frame(t - 1, occupied_.low, occupied_.high);
-    std::swap(occupancy_, earlier_);
-    occupied_ = next;
     if (counts_ != nullptr && t % kFramesInFloat32 == 0) add_recent_counts();
   }
 
@@ -170,11 +177,35 @@ class DiagonalRecursion {
     }
   }
 
-  Floats take_occupancy(int64_t block) {
-    float* place = occupancy_ + block * kWidth;
+  // Unless kIsCareful, no rests are kept and no drift is measured.
+  template <bool kIsCareful>
+  void retreat(const float* before, int32_t t) {
+    const View arcs = view();
+    Floats* reported = posteriors_.of(t - 1);
+    Floats* counts = recent_counts_;
+    float* occupancy = std::exchange(occupancy_, earlier_);
+    float* earlier = std::exchange(earlier_, occupancy);
+    const float correction = correction_;
+    Span next{plan_.emitting_blocks, 0};
+    for (int64_t block = occupied_.low, end = occupied_.high; block < end; ++block) {
+      arcs.prefetch(before, block, -2);
+      const Floats mass = take<kIsCareful>(occupancy + block * kWidth) * correction;
+      if (!any_above(mass, kNegligible)) continue;
+      reported[block * kWidth] = mass;
+      next.cover(arcs.blocks[block]);
+      arcs.with_count(block, [&](auto count) __attribute__((always_inline)) {
+        divide<count, kIsCareful>(arcs, block, mass, before, earlier, counts);
+      });
+    }
+    correction_ = posteriors_.end_frame(t - 1, occupied_.low, occupied_.high);
+    occupied_ = next;
+  }
+
+  template <bool kIsCareful>
+  Floats take(float* place) const {
     auto mass = load<Floats>(place);
     store(place, Floats{});
-    if (keeps_rests_) {
+    if (kIsCareful && keeps_rests_) {
       mass += load<Floats>(place + half_);
       store(place + half_, Floats{});
     }
@@ -210,52 +241,38 @@ class DiagonalRecursion {
   }
 
   // Shares `mass` among the arcs into a block, adding each flow to its source in `out`.
-  template <int kCount>
+  template <int kCount, bool kIsCareful>
   [[gnu::always_inline]] void divide(const View& arcs, int64_t block, Floats mass, const float* row,
-                                     float* out) {
-    Extended few[std::max(kCount, 1)];  // NOLINT(modernize-avoid-c-arrays)
+                                     float* out, Floats* counts) {
+    Extended few[kCount + 1];  // NOLINT(modernize-avoid-c-arrays)
     Extended* terms = kCount > 0 ? few : arcs.terms;
-    const Extended sum = arcs.gather<kCount>(block, row, terms);
-    const Floats unit = mass / sum.mantissa;
-    const int32_t first = arcs.blocks[block].first;
-    const int32_t count = arcs.count<kCount>(block);
-    Floats* counts = recent_counts_;
+    const Floats unit = mass / arcs.gather<kCount>(block, row, terms).mantissa;
+    const int64_t first = arcs.blocks[block].first;
+    const int64_t count = arcs.count<kCount>(block);
     // Overlapping loads and stores would stall, so flows from nearby are turned in registers.
     Floats here{};
     Floats below{};
-#pragma GCC unroll 4
-    for (int32_t i = 0; i < count; ++i) {
-      const Floats flow = unit * scaled_to(terms[i], sum.exponent);
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < count; ++i) {
+      const Floats flow = unit * terms[i].mantissa;
       if (counts != nullptr) counts[first + i] += flow;
-      const int64_t distance = block * kWidth - arcs.origins[first + i];
-      if (distance >= 0 && distance < kWidth) {
-        const Ints lanes = lane_numbers() + static_cast<int32_t>(distance);
-        const Floats turned = permuted(flow, lanes);
-        here = lanes < kWidth ? here + turned : here;
-        below = lanes < kWidth ? below : below + turned;
+      const uint64_t distance = block * kWidth - arcs.origins[first + i];
+      if (__builtin_expect(distance < kWidth, 1)) {
+        const Floats turned = permuted(flow, load<Ints>(kTurns.lanes + distance));
+        here = mul_add(turned, load<Floats>(kTurns.here + distance), here);
+        below = mul_add(turned, load<Floats>(kTurns.below + distance), below);
       } else {
-        add(out + arcs.origins[first + i], flow);
+        add<kIsCareful>(out + arcs.origins[first + i], flow);
       }
     }
-    add(out + (block - 1) * kWidth, below);
-    add(out + block * kWidth, here);
-    if (measures_drift()) measure_drift(block, row, unit);
+    add<kIsCareful>(out + (block - 1) * kWidth, below);
+    add<kIsCareful>(out + block * kWidth, here);
+    if (kIsCareful && measures_drift()) measure_drift(block, row, unit);
   }
 
-  [[gnu::always_inline]] void divide(const View& arcs, int64_t block, Floats mass, const float* row,
-                                     float* out) {
-    switch (arcs.count<0>(block)) {
-      case 2:
-        return divide<2>(arcs, block, mass, row, out);
-      case 3:
-        return divide<3>(arcs, block, mass, row, out);
-      default:
-        return divide<0>(arcs, block, mass, row, out);
-    }
-  }
-
+  template <bool kIsCareful>
   [[gnu::always_inline]] void add(float* to, Floats values) const {
-    if (!keeps_rests_) return store(to, load<Floats>(to) + values);
+    if (!(kIsCareful && keeps_rests_)) return store(to, load<Floats>(to) + values);
     auto sum = load<Floats>(to);
     auto rest = load<Floats>(to + half_);
     add_keeping(sum, rest, values);
@@ -265,9 +282,9 @@ class DiagonalRecursion {
 
   void open(const float* row) {
     for (int32_t block = blocks_ - 1; block >= plan_.emitting_blocks; --block) {
-      const Floats mass = take_occupancy(block);
+      const Floats mass = take<true>(occupancy_ + block * kWidth);
       if (!any_above(mass, kNegligible)) continue;
-      divide(view(), block, mass, row, occupancy_);
+      divide<0, true>(view(), block, mass, row, occupancy_, recent_counts_);
       occupied_.cover(plan_.blocks[block]);
     }
   }

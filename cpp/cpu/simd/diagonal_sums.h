@@ -35,50 +35,70 @@ struct DiagonalSums {
     return blocks[block].earliest <= t && blocks[block].remaining <= frames - t;
   }
 
-  // A block's diagonals. A kCount other than 0 promises their number, and keeps terms in registers.
+  // Calls `use` with a block's number of diagonals as a constant, so that its terms can stay in
+  // registers; or with 0 if they are too many.
+  template <class Use>
+  [[gnu::always_inline]] auto with_count(int64_t block, const Use& use) const {
+    switch (count<0>(block)) {
+      case 2:
+        return use(std::integral_constant<int, 2>{});
+      case 3:
+        return use(std::integral_constant<int, 3>{});
+      case 4:
+        return use(std::integral_constant<int, 4>{});
+      case 5:
+        return use(std::integral_constant<int, 5>{});
+      case 6:
+        return use(std::integral_constant<int, 6>{});
+      case 7:
+        return use(std::integral_constant<int, 7>{});
+      case 8:
+        return use(std::integral_constant<int, 8>{});
+      default:
+        return use(std::integral_constant<int, 0>{});
+    }
+  }
+
   template <int kCount>
   int32_t count(int64_t block) const {
     return kCount > 0 ? kCount : blocks[block].last - blocks[block].first;
   }
 
-  // Leaves each diagonal's term in `each`.
+  // Leaves each diagonal's term in `each`, with its mantissa scaled to the sum's exponent.
   template <int kCount>
   [[gnu::always_inline]] Extended gather(int64_t block, const float* row, Extended* each) const {
-    const int32_t first = blocks[block].first;
-    const int32_t size = count<kCount>(block);
+    const int32_t* origin = origins + blocks[block].first;
+    const Extended* weight = weights + blocks[block].first;
+    const int64_t size = count<kCount>(block);
+    const float* mantissas = row + kWidth;
+    const float* exponents = mantissas + half;
     Ints exponent = splat(kZero);
-#pragma GCC unroll 4
-    for (int32_t i = 0; i < size; ++i) {
-      const Extended source = read(row, origins[first + i]);
-      const Extended term{source.mantissa * weights[first + i].mantissa,
-                          source.exponent + weights[first + i].exponent};
-      exponent = max(exponent, term.exponent);
-      each[i] = term;
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < size; ++i) {
+      each[i].exponent = load<Ints>(exponents + origin[i]) + weight[i].exponent;
+      exponent = max(exponent, each[i].exponent);
     }
     Floats sum = splat(0x1p-60F);  // lost in any real sum, it keeps the mantissa of zero positive
-    if (size > kRun) {
-      Floats rest{};
-      for (int32_t i = 0; i < size; ++i) add_keeping(sum, rest, scaled_to(each[i], exponent));
-      return {sum + rest, exponent};
+    Floats rest{};
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < size; ++i) {
+      const Floats mantissa = load<Floats>(mantissas + origin[i]) * weight[i].mantissa;
+      const Floats ratio = ratio_of(each[i].exponent, exponent);
+      each[i].mantissa = mantissa * ratio;
+      if (size > kRun) {
+        add_keeping(sum, rest, each[i].mantissa);
+      } else {
+        sum = mul_add(mantissa, ratio, sum);
+      }
     }
-#pragma GCC unroll 4
-    for (int32_t i = 0; i < size; ++i) {
-      sum =
-          mul_add(each[i].mantissa, from_biased_exponent(each[i].exponent - (exponent - 127)), sum);
-    }
-    return {sum, exponent};
+    return {size > kRun ? sum + rest : sum, exponent};
   }
 
   [[gnu::always_inline]] Extended sum(int64_t block, const float* row) const {
-    Extended few[3];  // NOLINT(modernize-avoid-c-arrays)
-    switch (count<0>(block)) {
-      case 2:
-        return gather<2>(block, row, few);
-      case 3:
-        return gather<3>(block, row, few);
-      default:
-        return gather<0>(block, row, terms);
-    }
+    return with_count(block, [&](auto count) __attribute__((always_inline)) {
+      Extended few[count + 1];  // NOLINT(modernize-avoid-c-arrays)
+      return gather<count>(block, row, count > 0 ? few : terms);
+    });
   }
 };
 

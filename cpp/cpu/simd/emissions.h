@@ -3,94 +3,105 @@
 
 namespace asrloss::cpu::ASRLOSS_ISA {
 
+// The emissions of one frame. With 16 lanes they are kept as vectors, and a few permutes look up
+// any slots. With fewer, each mantissa lies beside its exponent, so that one load fetches both.
+struct FrameEmissions {
+  const Extended* kept;
+  int32_t vectors;
+
+#if ASRLOSS_WIDTH == 16
+  static Extended as_kept(Extended value) { return value; }
+
+  // Those at kWidth slots.
+  [[gnu::always_inline]] Extended at(const int32_t* slots) const {
+    if (vectors > 8) return gather(slots, std::make_integer_sequence<int, kWidth>{});
+    const auto indices = load<__m512i>(slots);
+    Extended found = permute(0, indices);
+    for (int32_t i = 2; i < vectors; i += 2) {
+      found = select(load<Ints>(slots) >= i * kWidth, permute(i, indices), found);
+    }
+    return found;
+  }
+
+  Extended everywhere(int32_t slot) const {
+    const Extended& vector = kept[slot / kWidth];
+    return {splat(vector.mantissa[slot % kWidth]), splat(vector.exponent[slot % kWidth])};
+  }
+
+  Extended permute(int32_t i, __m512i indices) const {
+    const Extended& low = kept[i];
+    const Extended& high = kept[i + 1];
+    return {_mm512_permutex2var_ps(low.mantissa, indices, high.mantissa),
+            bits_of(_mm512_permutex2var_ps(from_bits(low.exponent), indices,
+                                           from_bits(high.exponent)))};
+  }
+
+  template <int... kLanes>
+  Extended gather(const int32_t* slots, std::integer_sequence<int, kLanes...> /*lanes*/) const {
+    const std::array<int32_t, kWidth> places{(slots[kLanes] + (slots[kLanes] & -kWidth))...};
+    const auto* mantissas = reinterpret_cast<const float*>(kept);
+    const auto* exponents = reinterpret_cast<const int32_t*>(kept) + kWidth;
+    return {Floats{mantissas[places[kLanes]]...}, Ints{exponents[places[kLanes]]...}};
+  }
+#else
+  static Extended as_kept(Extended value) {
+    const Floats exponent = from_bits(value.exponent);
+#if ASRLOSS_WIDTH == 8
+    const Floats a = _mm256_unpacklo_ps(value.mantissa, exponent);
+    const Floats b = _mm256_unpackhi_ps(value.mantissa, exponent);
+    return {pick<0, 1, 2, 3, 8, 9, 10, 11>(a, b), bits_of(pick<4, 5, 6, 7, 12, 13, 14, 15>(a, b))};
+#else
+    return {pick<0, 4, 1, 5>(value.mantissa, exponent),
+            bits_of(pick<2, 6, 3, 7>(value.mantissa, exponent))};
+#endif
+  }
+
+  [[gnu::always_inline]] Extended at(const int32_t* slots) const {
+    const auto a = reinterpret_cast<Floats>(pairs_at(slots));
+    const auto b = reinterpret_cast<Floats>(pairs_at(slots + 2));
+#if ASRLOSS_WIDTH == 8
+    return {pick<0, 2, 8, 10, 4, 6, 12, 14>(a, b), bits_of(pick<1, 3, 9, 11, 5, 7, 13, 15>(a, b))};
+#else
+    return {pick<0, 2, 4, 6>(a, b), bits_of(pick<1, 3, 5, 7>(a, b))};
+#endif
+  }
+
+  Extended everywhere(int32_t slot) const {
+    const int32_t* pair = reinterpret_cast<const int32_t*>(kept) + int64_t{2} * slot;
+    return {from_bits(splat(pair[0])), splat(pair[1])};
+  }
+
+  // Two of every four, so that the shuffles that follow stay within the halves of a vector.
+  [[gnu::always_inline]] Doubles pairs_at(const int32_t* slots) const {
+    const auto* pairs = reinterpret_cast<const double*>(kept);
+#if ASRLOSS_WIDTH == 8
+    return Doubles{pairs[slots[0]], pairs[slots[1]], pairs[slots[4]], pairs[slots[5]]};
+#else
+    return Doubles{pairs[slots[0]], pairs[slots[1]]};
+#endif
+  }
+#endif
+};
+
 // Each frame is divided by its best emission. That keeps the likeliest one exact, and takes out
 // offsets that all paths share, however large.
 class Emissions {
  public:
-  class Frame {
-   public:
-    Frame(const Extended* vectors, int32_t count) : vectors_(vectors), count_(count) {}
-
-    // The emissions at kWidth slots.
-    Extended at(const int32_t* slots) const {
-#if ASRLOSS_WIDTH == 16
-      if (count_ <= 8) {  // a few permutes beat a gather
-        const auto indices = load<__m512i>(slots);
-        Extended found = permute(0, indices);
-        for (int32_t i = 2; i < count_; i += 2) {
-          found = select(load<Ints>(slots) >= i * kWidth, permute(i, indices), found);
-        }
-        return found;
-      }
-#elif ASRLOSS_WIDTH == 8
-      if (count_ <= 6) {
-        const auto indices = load<__m256i>(slots);
-        Extended found = permute(0, indices);
-        for (int32_t i = 1; i < count_; ++i) {
-          found = select(load<Ints>(slots) >= i * kWidth, permute(i, indices), found);
-        }
-        return found;
-      }
-#endif
-      return gather(slots, std::make_integer_sequence<int, kWidth>{});
-    }
-
-   private:
-#if ASRLOSS_WIDTH == 16
-    Extended permute(int32_t i, __m512i indices) const {
-      const Extended& low = vectors_[i];
-      const Extended& high = vectors_[i + 1];
-      return {_mm512_permutex2var_ps(low.mantissa, indices, high.mantissa),
-              bits_of(_mm512_permutex2var_ps(from_bits(low.exponent), indices,
-                                             from_bits(high.exponent)))};
-    }
-#elif ASRLOSS_WIDTH == 8
-    Extended permute(int32_t i, __m256i indices) const {
-      return {_mm256_permutevar8x32_ps(vectors_[i].mantissa, indices),
-              bits_of(_mm256_permutevar8x32_ps(from_bits(vectors_[i].exponent), indices))};
-    }
-#endif
-
-    template <int... kLanes>
-    Extended gather(const int32_t* slots, std::integer_sequence<int, kLanes...> /*lanes*/) const {
-      const std::array<int32_t, kWidth> places{(slots[kLanes] + (slots[kLanes] & -kWidth))...};
-      const auto* mantissas = reinterpret_cast<const float*>(vectors_);
-      const auto* exponents = reinterpret_cast<const int32_t*>(vectors_) + kWidth;
-      return {Floats{mantissas[places[kLanes]]...}, Ints{exponents[places[kLanes]]...}};
-    }
-
-    const Extended* vectors_;
-    [[maybe_unused]] int32_t count_;
-  };
-
   Emissions(const std::vector<int32_t>& columns, const Utterance<float>& utterance,
             Scratch& scratch)
       : reader_(columns, utterance.column_stride, scratch),
         num_slots_(static_cast<int32_t>(columns.size())),
         count_(reader_.vectors()),
+        frame_references_(scratch.take<float>(round_up(utterance.frames, kWidth))),
         // One more, since a permute reads vectors in pairs.
         table_(scratch.take<Extended>(int64_t{utterance.frames} * count_ + 1)) {
     table_[int64_t{utterance.frames} * count_] = extended_zero();
-    // Each step of a frame waits for the one before, so the steps work on frames that lie apart.
-    constexpr int32_t kFetchAhead = 10;
-    constexpr int32_t kExpBehind = 2;
-    const int32_t frames = utterance.frames;
-    for (int32_t t = -kFetchAhead; t < frames + kExpBehind; ++t) {
-      if (t + kFetchAhead < frames) reader_.prefetch(utterance.frame(t + kFetchAhead));
-      if (t >= 0 && t < frames) read(utterance.frame(t), table_ + int64_t{t} * count_);
-      if (t < kExpBehind) continue;
-      Extended* each = table_ + int64_t{t - kExpBehind} * count_;
-      for (const Extended* end = each + count_; each < end; ++each) {
-        *each = exp_of_difference(each->mantissa, from_bits(each->exponent));
-      }
+    for (int32_t t = 0; t < utterance.frames; t += kWidth) {
+      add_frames(utterance, t, std::min(kWidth, utterance.frames - t));
     }
   }
 
-  Frame frame(int32_t index) const { return {table_ + int64_t{index} * count_, count_}; }
-  Extended everywhere(int32_t index, int32_t slot) const {
-    const Extended& vector = table_[int64_t{index} * count_ + slot / kWidth];
-    return {splat(vector.mantissa[slot % kWidth]), splat(vector.exponent[slot % kWidth])};
-  }
+  FrameEmissions frame(int32_t index) const { return {table_ + int64_t{index} * count_, count_}; }
 
   int64_t num_slots() const { return num_slots_; }
 
@@ -98,21 +109,21 @@ class Emissions {
   // is exact, and the posteriors that are left out add up to too little to matter.
   double drift(const Utterance<float>& utterance) const {
     const float least = 4 / (static_cast<float>(utterance.frames) * static_cast<float>(num_slots_));
+    const ColumnReader reader = reader_;
     double sum = 0;
     for (int32_t t = 0; t < utterance.frames; ++t) {
-      float reference = -kFloatInfinity;
+      const Floats reference = splat(frame_references_[t]);
       for (int32_t i = 0; i < count_; ++i) {
         const float* first = utterance.posteriors + t * num_slots() + int64_t{i} * kWidth;
         const int32_t left = num_slots_ - i * kWidth;
-        const Floats shares = left >= kWidth ? load<Floats>(first) : load_first(first, left, 0);
-        const Floats emissions = scaled_to(table_[int64_t{t} * count_ + i], Ints{});
-        if (!any_above(emissions == 1.0F ? Floats{} : shares, least)) continue;
-        if (reference == -kFloatInfinity) reference = best_in(utterance.frame(t));
-        const Floats scores = reader_.read(utterance.frame(t), i);
+        Floats shares = left >= kWidth ? load<Floats>(first) : load_first(first, left, 0);
+        if (!any_above(shares, least)) continue;
+        const Floats scores = reader.read(utterance.frame(t), i);
+        shares = scores == reference ? Floats{} : shares;
+        if (!any_above(shares, least)) continue;
         // Lane by lane, so that the width of a vector changes no bit.
-        const Floats lost =
-            shares > least ? shares * error_of_exp(scores, splat(reference)) : Floats{};
-        for (int lane = 0; lane < kWidth; ++lane) sum += emissions[lane] == 1.0F ? 0 : lost[lane];
+        const Floats lost = shares > least ? shares * error_of_exp(scores, reference) : Floats{};
+        for (int lane = 0; lane < kWidth; ++lane) sum += lost[lane];
       }
     }
     return sum;
@@ -129,40 +140,54 @@ class Emissions {
   double most_bits_lost_per_frame() const { return lane_max(-lowest_) / kLn2 + 1; }
 
  private:
-  // Leaves the scores in the mantissas, and the frame's reference in the exponents.
-  void read(const float* frame, Extended* out) {
+  // Up to kWidth frames at once, whose best scores are then the lanes of one vector.
+  void add_frames(const Utterance<float>& utterance, int32_t first, int32_t frames) {
     const ColumnReader reader = reader_;
-    const int32_t count = count_;
-    Floats best = splat(-kFloatInfinity);
-    Floats least = splat(kFloatInfinity);
-    Ints faults{};
-    for (int32_t i = 0; i < count; ++i) {
-      const Floats score = out[i].mantissa = reader.read(frame, i);
-      best = max(best, score);
-      least = score > -kFloatInfinity ? min(least, score) : least;
-      faults |= ~(score < kFloatInfinity);
+    const int64_t count = count_;
+    Extended* table = table_ + first * count;
+    Square bests{};
+    for (int32_t t = 0; t < frames; ++t) {
+      const float* frame = utterance.frame(first + t);
+      Floats best = splat(-kFloatInfinity);
+      for (int64_t i = 0; i < count; ++i) {
+        best = max(best, table[t * count + i].mantissa = reader.read(frame, i));
+      }
+      bests.rows[t] = best;
     }
-    faults_ = faults ? splat(1.0F) : faults_;
-    float reference = lane_max(best);
-    if (!(std::abs(reference) < kFloatInfinity)) reference = 0;
-    references_.add_reference(reference);
-    if (any_above(reference - least, kRange)) {
-      note_masks(out, reference);
+    transpose(bests);
+    Floats best = bests.rows[0];
+    for (int lane = 1; lane < kWidth; ++lane) best = max(best, bests.rows[lane]);
+    float* references = frame_references_ + first;
+    store(references, best - best == 0 ? best : Floats{});
+
+    Floats lowest = splat(kFloatInfinity);
+    Ints is_ordinary = best < kFloatInfinity;
+    for (int32_t t = 0; t < frames; ++t) {
+      const int32_t ahead = first + t + kWidth;
+      if (ahead < utterance.frames) reader.prefetch(utterance.frame(ahead));
+      references_.add_reference(references[t]);
+      const Floats reference = splat(references[t]);
+      for (Extended *each = table + t * count, *end = each + count; each < end; ++each) {
+        const Floats difference = each->mantissa - reference;
+        lowest = min(lowest, difference);
+        is_ordinary &= difference >= -kRange;
+        *each = reduced_difference(each->mantissa, reference);
+      }
+    }
+    // In two loops, each vector's chain of steps is short enough for several to overlap.
+    for (int64_t i = 0; i < frames * count; ++i)
+      table[i] = FrameEmissions::as_kept(exp_of(table[i]));
+    if (any_above(is_ordinary ? Floats{} : splat(1.0F), 0)) {
+      for (int32_t t = 0; t < frames; ++t) note_extremes(utterance.frame(first + t), references[t]);
     } else {
-      lowest_ = min(least - reference, lowest_);
+      lowest_ = min(lowest_, lowest);
     }
-    for (int32_t i = 0; i < count; ++i) out[i].exponent = bits_of(splat(reference));
   }
 
-  float best_in(const float* frame) const {
-    Floats best = splat(-kFloatInfinity);
-    for (int32_t i = 0; i < count_; ++i) best = max(best, reader_.read(frame, i));
-    return lane_max(best);
-  }
-
-  void note_masks(const Extended* scores, float reference) {
+  void note_extremes(const float* frame, float reference) {
     for (int32_t i = 0; i < count_; ++i) {
-      const Floats score = scores[i].mantissa;
+      const Floats score = reader_.read(frame, i);
+      faults_ = score < kFloatInfinity ? faults_ : splat(1.0F);
       const Floats difference = score - reference;
       // A difference that overflows still belongs to a mask, and not to a true -inf.
       const Floats finite = score > -kFloatInfinity
@@ -180,6 +205,7 @@ class Emissions {
   ColumnReader reader_;
   int32_t num_slots_;
   int32_t count_;  // vectors per frame
+  float* frame_references_;
   Extended* table_;
 };
 

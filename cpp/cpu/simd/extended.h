@@ -28,10 +28,13 @@ inline double log_of(float mantissa, int32_t exponent) {
   return exponent < -kExponentBudget ? -kInfinity : std::log(double{mantissa}) + exponent * kLn2;
 }
 
-// exp(x + error) / 2^n, where n is the integer nearest to x / ln 2.
-inline Floats exp_of_rest(Floats x, Floats n, Floats error) {
-  // ln 2 in two parts, the first so short that its product with n is exact.
-  const Floats r = mul_add(n, splat(2.12194440e-4F), mul_add(n, splat(-0.693359375F), x)) + error;
+// x - n ln 2, with ln 2 in two parts, the first so short that its product with n is exact.
+inline Floats rest_of(Floats x, Floats n) {
+  return mul_add(n, splat(2.12194440e-4F), mul_add(n, splat(-0.693359375F), x));
+}
+
+// For |r| up to ln 2 / 2.
+inline Floats exp_near_zero(Floats r) {
   Floats series = splat(1.0F / 5040);
   for (const float factor : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
     series = mul_add(series, r, splat(factor));
@@ -44,27 +47,30 @@ inline Floats exp_plain(Floats x) {
   x = max(splat(-88.0F), x);
   const Floats rounder = splat(0x1.8p23F + 127);  // leaves a biased exponent in the low bits
   const Floats rounded = mul_add(x, splat(1.44269504F), rounder);
-  return exp_of_rest(x, rounded - rounder, splat(-0.0F)) *
-         from_bits((bits_of(rounded) & 0xFF) << 23);
+  return exp_near_zero(rest_of(x, rounded - rounder)) * from_bits((bits_of(rounded) & 0xFF) << 23);
 }
 
-// exp(x + error), with a mantissa between 2^-0.5 and 2^0.5; zero where x is below -kRange or NaN.
-inline Extended exp_extended(Floats x, Floats error) {
+// x + error as r + n ln 2, with r near zero in the place of a mantissa, and n as its exponent.
+inline Extended reduced(Floats x, Floats error) {
   const Ints in_range = x >= -kRange;
   const Floats rounder = splat(0x1.8p23F);  // adding it leaves an integer in the low bits
   const Floats rounded = mul_add(x, splat(1.44269504F), rounder);
-  const Floats n = rounded - rounder;
-  const Floats series = exp_of_rest(x, n, error);
-  return {in_range ? series : splat(1.0F),
+  return {from_bits(bits_of(rest_of(x, rounded - rounder) + error) & in_range),
           in_range ? bits_of(rounded) - bits_of(rounder) : splat(kZero)};
 }
 
-// exp(a - b), with the rounding error of the difference put back (Knuth's two-sum).
-inline Extended exp_of_difference(Floats a, Floats b) {
+// a - b, with its rounding error put back (Knuth's two-sum).
+inline Extended reduced_difference(Floats a, Floats b) {
   const Floats difference = a - b;
   const Floats b_part = a - difference;
-  return exp_extended(difference, (a - (difference + b_part)) + (b_part - b));
+  return reduced(difference, (a - (difference + b_part)) + (b_part - b));
 }
+
+// The mantissa is between 2^-0.5 and 2^0.5. It is zero if what was reduced is below -kRange or NaN.
+inline Extended exp_of(Extended parts) { return {exp_near_zero(parts.mantissa), parts.exponent}; }
+
+inline Extended exp_of_difference(Floats a, Floats b) { return exp_of(reduced_difference(a, b)); }
+inline Extended exp_extended(Floats x, Floats error) { return exp_of(reduced(x, error)); }
 
 // What rounding takes from `exp_of_difference(a, b)`, relative to it; 0 where that is zero. Where
 // frames are alike it does not even out, and so is part of a total's drift.
@@ -80,16 +86,21 @@ inline Floats error_of_exp(Floats a, Floats b) {
   return rounded.exponent == kZero ? Floats{} : join(lacking(0), lacking(kHalf)) / rounded.mantissa;
 }
 
+// 2^(own - exponent), which is zero from 2^-127 down. Written as a clamped difference, it would
+// make compilers add the bias to each term of a sum in place of once.
+inline Floats ratio_of(Ints own, Ints exponent) {
+  const Ints floor = exponent - 127;
+  return from_bits((max(own, floor) - floor) << 23);
+}
+
 // The value as a multiple of 2^exponent, which must not lie far below it.
 inline Floats scaled_to(Extended value, Ints exponent) {
-  return value.mantissa * from_biased_exponent(value.exponent - (exponent - 127));
+  return value.mantissa * ratio_of(value.exponent, exponent);
 }
 
 inline Extended operator+(Extended a, Extended b) {
   const Ints exponent = max(a.exponent, b.exponent);
-  return {mul_add(a.mantissa, from_biased_exponent(a.exponent - (exponent - 127)),
-                  scaled_to(b, exponent)),
-          exponent};
+  return {mul_add(a.mantissa, ratio_of(a.exponent, exponent), scaled_to(b, exponent)), exponent};
 }
 
 inline Extended operator*(Extended a, Extended b) {
@@ -97,7 +108,8 @@ inline Extended operator*(Extended a, Extended b) {
 }
 
 inline Extended select(Ints mask, Extended a, Extended b) {
-  return {mask ? a.mantissa : b.mantissa, mask ? a.exponent : b.exponent};
+  return {select(mask, a.mantissa, b.mantissa),
+          bits_of(select(mask, from_bits(a.exponent), from_bits(b.exponent)))};
 }
 
 // The same value with its mantissa in [1, 2).

@@ -21,14 +21,24 @@ class Posteriors {
   // Where a frame's occupancies go, for block b at [b * kWidth]. They are zero unless written.
   Floats* of(int32_t frame) const { return recent_->rows + frame % kWidth; }
 
+  static bool is_written_at(int32_t frame) { return frame % kWidth == 0; }
+
   // Frames come last first, each with the blocks [low, high) that it may have written, and
   // perhaps one `extra`. Returns what undoes the drift that rounding gives the occupancies' sum.
-  float end_frame(int32_t frame, int32_t low, int32_t high, int32_t extra = kNone) {
+  [[gnu::always_inline]] float end_frame(int32_t frame, int32_t low, int32_t high,
+                                         int32_t extra = kNone) {
     low_ = std::min(low_, low);
     high_ = std::max(high_, high);
     const float* row = out_ + frame * num_slots_;  // which is written when the square is full
     for (int64_t slot = 0; slot < num_slots_; slot += 16) __builtin_prefetch(row + slot, 1, 2);
-    if (frame % kWidth != 0) return 1;
+    return is_written_at(frame) ? write(frame, extra) : 1;
+  }
+
+ private:
+  // Each frame is normalised, so these errors do not add up over time.
+  static constexpr int32_t kMostPlain = 4 * kRun;
+
+  float write(int32_t frame, int32_t extra) {
     Floats sum = extra == kNone ? Floats{} : collect<false>(extra);
     if ((high_ - low_) * int64_t{kWidth} <= kMostPlain) {
       for (int32_t block = low_; block < high_; ++block) sum += collect<false>(block);
@@ -52,10 +62,6 @@ class Posteriors {
     write_posteriors(by_slot_, num_slots_, correction, rows.data());
     return correction[0];
   }
-
- private:
-  // Each frame is normalised, so these errors do not add up over time.
-  static constexpr int32_t kMostPlain = 4 * kRun;
 
   Floats* rests() const { return by_slot_ + num_slots_ + 1; }  // what the slots' sums have lost
 

@@ -46,16 +46,15 @@ class ColumnReader {
 
   int32_t vectors() const { return std::max(count_ - 1, 0) / kWidth + 1; }
 
-  // -inf in the lanes past the last slot.
+  // The lanes past the last slot repeat one of the others, or if there is none are -inf.
   [[gnu::always_inline]] Floats read(const float* frame, int64_t vector) const {
     const auto left = static_cast<int32_t>(count_ - vector * kWidth);
     if (offsets_ == nullptr) {
       const float* from = frame + first_ + vector * kWidth;
-      return left >= kWidth ? load<Floats>(from) : load_first(from, left, -kFloatInfinity);
+      if (left >= kWidth) return load<Floats>(from);
+      return load_first(from, left, left > 0 ? *from : -kFloatInfinity);
     }
-    const Floats found =
-        gather(frame, offsets_ + vector * kWidth, std::make_integer_sequence<int, kWidth>{});
-    return lane_numbers() < left ? found : splat(-kFloatInfinity);
+    return gather(frame, offsets_ + vector * kWidth, std::make_integer_sequence<int, kWidth>{});
   }
 
   // Frames lie too far apart for the processor to see the next ones coming. They go to the second
