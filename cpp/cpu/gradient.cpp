@@ -12,6 +12,9 @@ namespace {
 
 // A piece of the gradient this large is still in the cache after it has been cleared.
 constexpr int64_t kPieceBytes = int64_t{256} << 10;
+// Long rows are cleared a few at a time, so that the sums overlap the wait for the next ones.
+constexpr int64_t kLongRowBytes = 1024;
+constexpr int64_t kRunBytes = 8192;
 constexpr int64_t kArcsPerTask = 512;
 
 }  // namespace
@@ -68,7 +71,13 @@ void Job::write_score_gradient(const void* results, const double* upstream,
 
   // A piece is a run of frames of all sequences or of one, whichever is contiguous.
   const int64_t sequences = gradient.frame_stride > gradient.columns ? gradient.sequences : 1;
-  const int64_t frames = std::max<int64_t>(kPieceBytes / (sequences * row_bytes), 1);
+  const bool are_rows_long = row_bytes >= kLongRowBytes;
+  const int64_t run_bytes = are_rows_long ? kRunBytes : kPieceBytes / sequences;
+  const int64_t frames = std::max<int64_t>(run_bytes / row_bytes, 1);
+  const auto clear = [&](int64_t sequence, int64_t frame, int64_t rows) {
+    const int64_t offset = sequence * gradient.sequence_stride + frame * gradient.frame_stride;
+    std::memset(static_cast<char*>(gradient.data) + offset * element, 0, rows * row_bytes);
+  };
   const int64_t runs = (gradient.frames + frames - 1) / frames;
   const int64_t pieces = gradient.sequences / sequences * runs;
   // Threads take long stretches, so that no two fault in the same page. The two ends go first,
@@ -80,10 +89,9 @@ void Job::write_score_gradient(const void* results, const double* upstream,
       const int64_t sequence = piece / runs;
       const int64_t first = piece % runs * frames;
       const int64_t last = std::min(first + frames, gradient.frames);
-      const int64_t offset = sequence * gradient.sequence_stride + first * gradient.frame_stride;
-      std::memset(static_cast<char*>(gradient.data) + offset * element, 0,
-                  (last - first) * sequences * row_bytes);
+      if (!are_rows_long) clear(sequence, first, (last - first) * sequences);
       for (int64_t i = sequence; i < sequence + sequences; ++i) {
+        for (int64_t t = first; are_rows_long && t < last; ++t) clear(i, t, 1);
         for (const int64_t n : segments_in[i]) {
           if (gradient.is_double()) {
             add_segment_gradient(static_cast<const double*>(results), upstream, n, first, last,
