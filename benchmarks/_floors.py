@@ -22,6 +22,10 @@ _TABLE = Table(
         "Bytes, ms": 0,
         "Measured, ms": 14,
         "Gap": 12,
+        "Kernels, ms": 0,
+        "Gradient, ms": 0,
+        "Rest, ms": 0,
+        "Target, ms": 0,
     }
 )
 
@@ -63,6 +67,9 @@ def report(results: Sequence[Result]) -> Iterator[str]:
     for name, group in groupby(results, lambda result: result.workload.name):
         first, *_ = kinds = list(group)
         least, seconds = floor(first), [each.seconds["asrloss"] for each in kinds]
+        target = first.workload.target
+        allowed = target.ratio * first.seconds[target.peer]
+        parts = *first.passes, seconds[0] - sum(first.passes), allowed
         yield _TABLE.row(
             f"`{name}`",
             f"{first.work.operations / 1e6:.1f}",
@@ -71,5 +78,6 @@ def report(results: Sequence[Result]) -> Iterator[str]:
             f"{1e3 * least.memory:.2f}",
             figures((1e3 * each for each in seconds), ".2f"),
             ", ".join(f"{each / max(least):.1f}x" for each in seconds),
+            *(f"{1e3 * each:.2f}" for each in parts),
         )
     yield f"\n`torch.mm` did {_operations_per_second() / 1e9:.0f} billion multiply-adds a second."

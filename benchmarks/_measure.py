@@ -2,12 +2,16 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
 from typing import TypeVar
+from unittest import mock
 
 from torch import Tensor
 
+from asrloss.engine._runtime import native
 from benchmarks._problems import Problem
 from benchmarks._process import added_megabytes, in_fresh_process
 
@@ -37,6 +41,25 @@ def median_seconds(
             times[name].append(clock() - start)
             del result  # Freed off the clock, as the gradients are.
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+@contextmanager
+def engine_seconds() -> Iterator[dict[str, list[float]]]:
+    """Collects the time of each "forward" and "backward" call into the CPU's kernels."""
+    seconds: dict[str, list[float]] = {"forward": [], "backward": []}
+
+    def clocked(method: Callable[..., None], times: list[float]) -> Callable[..., None]:
+        def call(*arguments: object) -> None:
+            start = time.perf_counter()
+            method(*arguments)
+            times.append(time.perf_counter() - start)
+
+        return call
+
+    with ExitStack() as stack:
+        for job, (name, times) in product([native.Job], seconds.items()):
+            stack.enter_context(mock.patch.object(job, name, clocked(getattr(job, name), times)))
+        yield seconds
 
 
 def timed(call: Callable[[], T]) -> tuple[T, float, float]:

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import asrloss
@@ -18,7 +20,22 @@ from benchmarks._table import Table, figures, verdict
 
 SHAPE = Shape(1, 50, 30, (10, 10), ragged=False)
 CALLS_IN_A_REPEAT = 200
-_TABLE = Table({"Call": 10, "Reduction": 0, "µs": 8, "torch, µs": 0, "Speed": 12, "Target": 16})
+TARGET = 2
+_TIMES = {"µs": 8, "torch, µs": 0, "Empty, µs": 0}
+_TABLE = Table({"Call": 10, "Reduction": 0, **_TIMES, "Speed": 12, "Target": 16})
+
+
+class _Empty(torch.autograd.Function):
+    """What a loss pays that joins autograd from Python and computes nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor) -> Tensor:
+        ctx.save_for_backward(scores)
+        return scores.new_empty(size=())
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        return torch.empty_like(ctx.saved_tensors[0])
 
 
 def _seconds(problem: Problem, call: str, reduction: str, repeats: int) -> dict[str, float]:
@@ -31,6 +48,7 @@ def _seconds(problem: Problem, call: str, reduction: str, repeats: int) -> dict[
     calls = {
         "asrloss": bind(asrloss.CTCLoss, asrloss.ctc_loss),
         "torch": bind(nn.CTCLoss, nn.functional.ctc_loss),
+        "empty": partial(step, _Empty.apply, scores),
     }
     ours = calls["asrloss"]().item()
     check_peer("torch", calls["torch"]().item(), ours, max(1.0, ours))
@@ -51,5 +69,5 @@ def report(options: Options) -> Iterator[str]:
             reduction,
             *(figures((1e6 * each[name] for each in times), ".0f") for name in times[0]),
             ", ".join(f"{speed:.2f}x" for speed in speeds),
-            f"{verdict(min(speeds) >= 1)}: 1x torch",
+            f"{verdict(min(speeds) >= TARGET)}: {TARGET}x torch",
         )

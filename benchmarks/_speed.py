@@ -1,5 +1,6 @@
 """The table of the workloads that have a bar for speed."""
 
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmarks._accuracy import check_peer, evaluate, gradient_error
-from benchmarks._measure import first_call_megabytes, median_seconds, step
+from benchmarks._measure import engine_seconds, first_call_megabytes, median_seconds, step
 from benchmarks._options import Options, WrongResult
 from benchmarks._problems import Problem
 from benchmarks._table import Table, figure, verdict
@@ -35,11 +36,15 @@ _TABLE = Table(
 
 @dataclass(frozen=True)
 class Result:
-    """`seconds` holds median times by contender. None marks what was not measured."""
+    """`seconds` holds median times by contender, and `passes` those of our kernels' two passes.
+
+    None marks what was not measured.
+    """
 
     workload: Workload
     kind: str
     seconds: dict[str, float]
+    passes: list[float]
     megabytes: float | None
     gradient_error: float | None
     fallbacks: int | None
@@ -68,12 +73,14 @@ def measure(workload: Workload, kind: str, yardstick: Problem, options: Options)
             check_peer(name, warm_up.item(), found.loss, found.size)
     del warm_up
 
-    seconds = median_seconds(calls, [problem, yardstick], options.repeats)
+    with engine_seconds() as passes:
+        seconds = median_seconds(calls, [problem, yardstick], options.repeats)
     megabytes = first_call_megabytes(partial(workload.build, kind)) if options.memory else None
     return Result(
         workload,
         kind,
         seconds,
+        [statistics.median(each) for each in passes.values()],
         megabytes,
         error,
         found.fallbacks,

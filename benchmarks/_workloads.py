@@ -54,14 +54,14 @@ def workloads(wsj_graph: Path = WSJ_GRAPH, word_pieces: Path = WORD_PIECES) -> d
             _problems.ctc,
             Shape(32, 500, 32, (100, 200)),
             Bar("torch", 1 / 12),
-            Bar("torch", 1 / 25),
+            Bar("torch", 1 / 60),
         ),
         Workload(
             "ctc-bpe",
             _problems.ctc,
             Shape(32, 400, 500, (40, 100)),
             Bar("torch", 1 / 8),
-            Bar("torch", 1 / 16),
+            Bar("torch", 1 / 25),
         ),
         Workload(
             "ctc-large",
@@ -75,14 +75,14 @@ def workloads(wsj_graph: Path = WSJ_GRAPH, word_pieces: Path = WORD_PIECES) -> d
             _problems.ctc,
             Shape(2, 10_000, 32, (2000, 3000)),
             Bar("torch", 1 / 12),
-            Bar("torch", 1 / 30, 100),
+            Bar("torch", 1 / 200, 100),
         ),
         Workload(
             "asg",
             _problems.asg,
             Shape(16, 500, 30, (100, 200)),
             Bar("Y", 0.15),
-            Bar("Y", 0.05),
+            Bar("Y", 0.025),
             "flashlight/sequence 703b183: 1.2 Y on one thread; GTN 0ee32d8: 5 Y",
         ),
         Workload(
@@ -90,7 +90,7 @@ def workloads(wsj_graph: Path = WSJ_GRAPH, word_pieces: Path = WORD_PIECES) -> d
             _problems.mmi_bigram,
             Shape(16, 300, 73, (25, 25)),
             Bar("Y", 0.5, 60),
-            Bar("Y", 0.2, 60),
+            Bar("Y", 0.045, 60),
             "k2 1.24.4 at beam 8: 20 Y and 459 MB (peaky: 2.4 Y); unpruned: 132 Y and 3.3 GB",
         ),
         Workload(
@@ -98,7 +98,7 @@ def workloads(wsj_graph: Path = WSJ_GRAPH, word_pieces: Path = WORD_PIECES) -> d
             _problems.denominator,
             Shape(16, 300, 85, graph=wsj_graph),
             Bar("Y", 1.2, 150),
-            Bar("Y", 0.5, 150),
+            Bar("Y", 0.22, 150),
             "k2 1.24.4 at beam 8: 69 Y and 1.05 GB",
         ),
         Workload(
@@ -106,7 +106,7 @@ def workloads(wsj_graph: Path = WSJ_GRAPH, word_pieces: Path = WORD_PIECES) -> d
             _problems.mmi_learned,
             Shape(16, 300, 501, (40, 70)),
             Bar("Y", 6, 300),
-            Bar("Y", 1.5, 300),
+            Bar("Y", 1, 300),
             "k2 1.24.4 runs out of 16 GiB on the 500-token topology alone",
         ),
         Workload(
@@ -114,14 +114,14 @@ def workloads(wsj_graph: Path = WSJ_GRAPH, word_pieces: Path = WORD_PIECES) -> d
             _problems.word_pieces,
             Shape(16, 300, 1000, (150, 150), word_pieces),
             Bar("Y", 1),
-            Bar("Y", 1),
+            Bar("Y", 0.05),
         ),
         Workload(
             "conv",
             _problems.conv_transduce,
             Shape(8, 400, 80, (1, 4)),
             Bar("Y", 2),
-            Bar("Y", 2),
+            Bar("Y", 0.15),
         ),
     ]
     return {workload.name: workload for workload in table}
