@@ -45,7 +45,7 @@ def _seconds(problem: Problem, call: str, reduction: str, repeats: int) -> dict[
         return partial(step, lambda x: function(x, *problem.arguments, reduction=reduction), scores)
 
     scores = problem.scores
-    calls = {
+    calls: dict[str, Callable[[], Tensor]] = {
         "asrloss": bind(asrloss.CTCLoss, asrloss.ctc_loss),
         "torch": bind(nn.CTCLoss, nn.functional.ctc_loss),
         "empty": partial(step, _Empty.apply, scores),
