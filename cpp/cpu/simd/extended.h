@@ -33,21 +33,41 @@ inline Floats rest_of(Floats x, Floats n) {
   return mul_add(n, splat(2.12194440e-4F), mul_add(n, splat(-0.693359375F), x));
 }
 
+// The factors of exp's series, from the seventh power down.
+constexpr std::array<float, 8> kExpFactors{1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24,
+                                           1.0F / 6,    0.5F,       1.0F,       1.0F};
+
 // For |r| up to ln 2 / 2.
 inline Floats exp_near_zero(Floats r) {
-  Floats series = splat(1.0F / 5040);
-  for (const float factor : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
-    series = mul_add(series, r, splat(factor));
+  Floats series = splat(kExpFactors[0]);
+  for (size_t k = 1; k < kExpFactors.size(); ++k) {
+    series = mul_add(series, r, splat(kExpFactors[k]));
   }
   return series;
 }
 
-// As a plain number, for x up to 88. It is zero below -88, and keeps NaN.
-inline Floats exp_plain(Floats x) {
-  x = max(splat(-88.0F), x);
+// As plain numbers, for x up to 88. It is zero below -88, and keeps NaN. The vectors take each step
+// in turn, since a processor looks too little ahead to overlap whole series.
+template <int kCount>
+[[gnu::always_inline]] inline void exp_in_place(Floats* x) {
   const Floats rounder = splat(0x1.8p23F + 127);  // leaves a biased exponent in the low bits
-  const Floats rounded = mul_add(x, splat(1.44269504F), rounder);
-  return exp_near_zero(rest_of(x, rounded - rounder)) * from_bits((bits_of(rounded) & 0xFF) << 23);
+  Floats rounded[kCount];                         // NOLINT(modernize-avoid-c-arrays)
+  Floats series[kCount];                          // NOLINT(modernize-avoid-c-arrays)
+  for (int i = 0; i < kCount; ++i) {
+    x[i] = max(splat(-88.0F), x[i]);
+    rounded[i] = mul_add(x[i], splat(1.44269504F), rounder);
+    series[i] = splat(kExpFactors[0]);
+  }
+  for (int i = 0; i < kCount; ++i) x[i] = rest_of(x[i], rounded[i] - rounder);
+  for (size_t k = 1; k < kExpFactors.size(); ++k) {
+    for (int i = 0; i < kCount; ++i) series[i] = mul_add(series[i], x[i], splat(kExpFactors[k]));
+  }
+  for (int i = 0; i < kCount; ++i) x[i] = series[i] * from_bits((bits_of(rounded[i]) & 0xFF) << 23);
+}
+
+inline Floats exp_plain(Floats x) {
+  exp_in_place<1>(&x);
+  return x;
 }
 
 // x + error as r + n ln 2, with r near zero in the place of a mantissa, and n as its exponent.

@@ -81,10 +81,21 @@ inline Doubles mul_add(Doubles a, Doubles b, Doubles c) {
 #endif
 }
 
-// The kHalf lanes from `first` on.
-inline Doubles widen(const Floats& vector, int first) {
+// The kHalf lanes from `first` on, which is 0 or kHalf. GCC would convert them two at a time, and
+// keep the vector in memory.
+inline Doubles widen(Floats vector, int first) {
+#if ASRLOSS_WIDTH == 16
+  const auto all = reinterpret_cast<__m512d>(vector);
+  const __m256d half = first == 0 ? _mm512_maskz_extractf64x4_pd(0xF, all, 0)
+                                  : _mm512_maskz_extractf64x4_pd(0xF, all, 1);
+  return _mm512_maskz_cvtps_pd(0xFF, reinterpret_cast<__m256>(half));
+#elif ASRLOSS_WIDTH == 8
+  return _mm256_cvtps_pd(first == 0 ? _mm256_castps256_ps128(vector)
+                                    : _mm256_extractf128_ps(vector, 1));
+#else
   return __builtin_convertvector(load<HalfFloats>(reinterpret_cast<const float*>(&vector) + first),
                                  Doubles);
+#endif
 }
 
 inline Floats join(Doubles low, Doubles high) {
