@@ -1,4 +1,4 @@
-# Each tuple has the fields of a struct in cpp/fsa/transducer.h.
+# Each tuple has the fields of a struct in cpp/fsa/transducer.h or cpp/cpu/mixture.h.
 _Fields = tuple[float, ...]
 _Where = tuple[object, ...]  # an instruction set and its threads, or a Module and a stream
 
@@ -7,4 +7,8 @@ def bound_nodes(where: _Where, grids: _Fields, joiner: _Fields, weights: _Fields
 def sweep_grids(where: _Where, grids: _Fields, sweep: _Fields, /) -> None: ...
 def differentiate_nodes(
     where: _Where, grids: _Fields, logits: _Fields, gradient: _Fields, /
+) -> None: ...
+def weigh_mixture(where: _Where, grids: _Fields, mixture: _Fields, table: int, /) -> bool: ...
+def differentiate_mixture(
+    where: _Where, grids: _Fields, mixture: _Fields, gradient: _Fields, /
 ) -> None: ...

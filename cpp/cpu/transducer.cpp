@@ -166,6 +166,17 @@ void for_grid_weights(const transducer::Grid& grid, const Visit& visit) {
 
 }  // namespace
 
+void for_each_grid(const Grids& grids, int threads, const std::function<void(int64_t)>& task) {
+  const auto nodes = [&](int64_t n) {
+    const transducer::Grid grid(grids, n);
+    return grid.frames * (grid.tokens + 1);
+  };
+  std::vector<int64_t> order(grids.utterances);
+  std::iota(order.begin(), order.end(), 0);
+  std::sort(order.begin(), order.end(), [&](int64_t a, int64_t b) { return nodes(a) > nodes(b); });
+  parallel_for(grids.utterances, threads, [&](int64_t i) { task(order[i]); });
+}
+
 void weigh_nodes(const Grids& grids, const Logits& logits, const transducer::Weights& weights,
                  const Kernels& kernels, int threads) {
   for_logit_rows(grids, logits, kernels, threads,
@@ -203,17 +214,9 @@ void bound_nodes(const Grids& grids, const transducer::Joiner& joiner,
 
 void sweep_grids(const Grids& grids, const transducer::Sweep& sweep, const Kernels& kernels,
                  int threads) {
-  const auto nodes = [&](int64_t n) {
-    const transducer::Grid grid(grids, n);
-    return grid.frames * (grid.tokens + 1);
-  };
-  std::vector<int64_t> order(grids.utterances);
-  std::iota(order.begin(), order.end(), 0);
-  std::sort(order.begin(), order.end(), [&](int64_t a, int64_t b) { return nodes(a) > nodes(b); });
   const int64_t size = grids.frames * grids.positions * grids.columns;
-  parallel_for(grids.utterances, threads, [&](int64_t task) {
+  for_each_grid(grids, threads, [&](int64_t n) {
     const FlushSubnormals flush;
-    const int64_t n = order[task];
     const transducer::Grid grid(grids, n);
     const double* highs = sweep.weights.highs;
     int64_t bad = 0;

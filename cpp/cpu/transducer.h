@@ -1,10 +1,16 @@
 // The steps of a transducer's loss on the CPU. fsa/transducer.h has their terms.
 #pragma once
 
+#include <functional>
+
 #include "cpu/kernels.h"
 #include "fsa/transducer.h"
 
 namespace asrloss::cpu {
+
+// Runs `task(n)` for each utterance, the largest lattice first.
+void for_each_grid(const transducer::Grids& grids, int threads,
+                   const std::function<void(int64_t)>& task);
 
 // Writes the weights of the nodes that `logits` has rows for.
 void weigh_nodes(const transducer::Grids& grids, const transducer::Logits& logits,

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "cpu/mixture.h"
 #include "device/transducer.h"
 #include "python/addresses.h"
 #include "python/bindings.h"
@@ -75,7 +76,22 @@ transducer::Weights to_weights(TupleFields& next) {
   return {next.address<double>(), next.address<double>()};
 }
 
-// `where` is the instruction set and the number of threads, or a GPU's module and stream.
+cpu::Mixture to_mixture(const py::tuple& tuple) {
+  TupleFields next(tuple);
+  return {next.integer(), next.address<float>(), next.address<float>(), next.real(),
+          next.real(),    next.real(),           next.real(),           next.address<float>()};
+}
+
+// `where` is the instruction set and the number of threads.
+template <class Step, class... Arguments>
+auto run_cpu_step(const py::tuple& where, Step step, const Arguments&... arguments) {
+  const cpu::Kernels& kernels = cpu::find_kernels(where[0].cast<std::string>());
+  const auto threads = where[1].cast<int>();
+  const py::gil_scoped_release release;
+  return step(arguments..., kernels, threads);
+}
+
+// Here it may also be a GPU's module and stream.
 template <class OnCpu, class OnGpu, class... Arguments>
 void run_transducer_step(const py::tuple& where, OnCpu on_cpu, OnGpu on_gpu,
                          const Arguments&... arguments) {
@@ -86,10 +102,7 @@ void run_transducer_step(const py::tuple& where, OnCpu on_cpu, OnGpu on_gpu,
     on_gpu(arguments..., device::Queue(module, stream));
     return;
   }
-  const cpu::Kernels& kernels = cpu::find_kernels(where[0].cast<std::string>());
-  const auto threads = where[1].cast<int>();
-  const py::gil_scoped_release release;
-  on_cpu(arguments..., kernels, threads);
+  run_cpu_step(where, on_cpu, arguments...);
 }
 
 }  // namespace
@@ -126,6 +139,18 @@ void bind_transducer(py::module_& module) {
                run_transducer_step(where, cpu::differentiate_nodes, device::differentiate_nodes,
                                    to_grids(grids), to_logits(logits), gradient);
              });
+  module.def("weigh_mixture",
+             [](const tuple& where, const tuple& grids, const tuple& mixture, Address table) {
+               return run_cpu_step(where, cpu::weigh_mixture, to_grids(grids), to_mixture(mixture),
+                                   at<double>(table));
+             });
+  module.def("differentiate_mixture", [](const tuple& where, const tuple& grids,
+                                         const tuple& mixture, const tuple& fields) {
+    TupleFields next(fields);
+    const cpu::MixtureGradient gradient{next.address<double>(), next.address<double>(),
+                                        next.address<float>(), next.address<float>()};
+    run_cpu_step(where, cpu::differentiate_mixture, to_grids(grids), to_mixture(mixture), gradient);
+  });
 }
 
 }  // namespace asrloss::python

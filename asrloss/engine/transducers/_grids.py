@@ -94,6 +94,7 @@ class Grids:
     ) -> None:
         self.model, self.bounds, self._given = model, bounds, (frames, tokens, dtype, gpu)
         self._gpu, self.device = gpu, torch.device("cpu") if gpu is None else gpu.device
+        self.is_on_host = gpu is None
         self._negligible = 0.0 if dtype == torch.float64 else _NEGLIGIBLE
         self.shape = len(bounds), frames, tokens.shape[1], DURATIONS + len(model.durations)
         self.num_nodes = sum((t1 - t0) * (u1 - u0 + 1) for u0, t0, u1, t1 in bounds)
@@ -152,8 +153,15 @@ class Grids:
 
     def bound(self, weights: Tensor, joiner: Sequence[Any]) -> None:
         """Writes ceilings for all nodes. `joiner` has the fields of the engine's `Joiner`."""
-        fields = tuple(x if isinstance(x, int | float) else _address(x) for x in joiner)
-        self._run(native.bound_nodes, fields, _halves(weights))
+        self._run(native.bound_nodes, _fields(joiner), _halves(weights))
+
+    def mix(self, table: Tensor, mixture: Sequence[Any]) -> bool:
+        """Writes the weights of the engine's `Mixture`, unless it declines. Only a CPU has it."""
+        return self._run(native.weigh_mixture, _fields(mixture), table.data_ptr())
+
+    def differentiate_mixture(self, mixture: Sequence[Any], gradient: Sequence[Tensor]) -> None:
+        """`gradient` has the fields of the engine's `MixtureGradient`."""
+        self._run(native.differentiate_mixture, _fields(mixture), _fields(gradient))
 
     def sweep(
         self, weights: Tensor, wants: bool, semiring: native.Semiring = native.Semiring.log
@@ -192,20 +200,23 @@ class Grids:
         count, frames, positions, _ = self.shape
         return count * (frames + 1) * positions * (3 + self._num_moves)
 
-    def _run(self, step: Any, *arguments: tuple[float, ...]) -> None:
+    def _run(self, step: Any, *arguments: object) -> Any:
         model, plan = self.model, self._plan.data_ptr()
         moves = plan + 8 * 5 * len(self.bounds), self._num_moves
         classes = self.tokens.data_ptr(), model.blank, _NORMALISERS.index(model.normaliser)
         grids = *self.shape, plan, *moves, *classes, model.sigma, model.delay_penalty
         if self._gpu is None:
-            step((kernels.instruction_set, torch.get_num_threads()), grids, *arguments)
-        else:
-            refuse_capture()
-            step((self._gpu.module, self._gpu.stream()), grids, *arguments)
+            return step((kernels.instruction_set, torch.get_num_threads()), grids, *arguments)
+        refuse_capture()
+        return step((self._gpu.module, self._gpu.stream()), grids, *arguments)
 
 
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def _fields(values: Sequence[Any]) -> tuple[float, ...]:
+    return tuple(x if isinstance(x, int | float) else _address(x) for x in values)
 
 
 def _halves(weights: Tensor) -> tuple[int, int]:

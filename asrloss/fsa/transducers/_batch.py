@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,24 +56,26 @@ def make_grids(
     bounds = read_boundary(boundary, count, symbols.shape[1], frames)
     if (blank := integer("termination_symbol", termination_symbol)) >= classes:
         raise ValueError(f"termination_symbol is {blank}, but there are only {classes} classes")
-    is_bad = (symbols < 0) | (symbols >= classes) | ((symbols == blank) & hat)
-    for n, s in is_bad.nonzero().tolist():
-        if bounds[n][0] <= s < bounds[n][2]:
-            raise ValueError(
-                f"symbols: utterance {n} has {symbols[n, s]}, which is not a token among "
-                f"{classes} classes"
-            )
-    # k2 lets a symbol be the blank, whose probability two arcs of a node then have.
-    real = (row[each[0] : each[2]] for row, each in zip(symbols.tolist(), bounds, strict=True))
+    padded = np.full((count, symbols.shape[1] + 1), blank, np.int64)
+    padded[:, :-1] = symbols.numpy(force=True)
+    places, ends = np.arange(padded.shape[1]), np.array(bounds).reshape(count, 4)
+    is_real = (ends[:, :1] <= places) & (places < ends[:, 2:3])
+    is_bad = (padded < 0) | (padded >= classes) | ((padded == blank) & hat)
+    for n, s in np.argwhere(is_bad & is_real):
+        raise ValueError(
+            f"symbols: utterance {n} has {padded[n, s]}, which is not a token among "
+            f"{classes} classes"
+        )
+    padded[is_bad] = blank
     model = Model(
         blank,
         choice("rnnt_type", rnnt_type, TOPOLOGIES),
         normaliser="hat" if hat else "softmax",
         delay_penalty=scale("delay_penalty", delay_penalty),
-        is_normalised=not any(blank in row for row in real),
+        # k2 lets a symbol be the blank, whose probability two arcs of a node then have.
+        is_normalised=blank not in padded[is_real],
     )
-    padded = torch.nn.functional.pad(symbols.long().masked_fill(is_bad, blank), (0, 1), value=blank)
-    return Grids(model, bounds, frames, padded.numpy(), like.dtype, gpu)
+    return Grids(model, bounds, frames, padded, like.dtype, gpu)
 
 
 def by_position(column: Tensor, dtype: torch.dtype) -> Tensor:

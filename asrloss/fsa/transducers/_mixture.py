@@ -6,12 +6,14 @@ With a and l the log softmax of `am` and of `lm`, and g the log of a unigram, cl
 
 where Z(r) = log(exp(a) . exp(r)). If that product underflows in float32, or a log is too large for
 float32 to hold its fraction, the call starts again in float64. The entries of Z that underflow
-there too are computed in logs. The backward pass is written out, since autograd's would take twice
-as long.
+there too are computed in logs.
+
+On the CPU, cpp/cpu/mixture.h does all that is in float32. The rest is in torch, where the backward
+pass is written out, since autograd's would take twice as long.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,7 +23,7 @@ from asrloss._arguments import real
 from asrloss.engine._derivative import without_autocast
 from asrloss.engine._score import check_readable
 from asrloss.engine._tiles import add_columns, add_rows, sum_dtype, take, tile_elements
-from asrloss.engine.transducers._grids import BLANK, TOKEN, Bounds, Grids
+from asrloss.engine.transducers._grids import BLANK, TOKEN, Grids
 
 _LOWEST_LOG = -100  # float32 rounds it by 4e-6
 
@@ -35,7 +37,7 @@ class Mixture:
     """Weighs the nodes of `grids`, or with `whole` their padding too. That waits for the device."""
 
     def __init__(self, grids: Grids, lm_scale: float, am_scale: float, whole: bool) -> None:
-        self._grids, self._whole = grids, whole
+        self._grids, self._weighed = grids, grids.unbounded() if whole else grids
         self._lm_scale = real("lm_only_scale", lm_scale)
         self._am_scale = real("am_only_scale", am_scale)
         self._joined_scale = 1 - self._lm_scale - self._am_scale
@@ -47,9 +49,23 @@ class Mixture:
         self, lm: Tensor, am: Tensor, dtype: torch.dtype | None = None
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         """A table; the differentiable inputs that it came from; and what `gradients` also needs."""
-        table, kept = self._grids.empty(*self._grids.shape), []
-        with without_autocast(table.device):
-            inputs = logits, rows, own = self._inputs(lm, am, dtype or dtype_of(lm, am))
+        check_readable("am", am)
+        check_readable("lm", lm)
+        grids, dtype = self._grids, dtype or dtype_of(lm, am)
+        table, tiny = grids.empty(*grids.shape), torch.finfo(dtype_of(lm, am)).tiny
+        logits, rows = (each.to(grids.device).to(dtype) for each in (am, lm))
+        is_native = self._is_native(logits)
+        if self._am_scale or not is_native:
+            with without_autocast(table.device):
+                rows = self._rows(rows, tiny)
+        if is_native:
+            inputs = [each.resolve_neg().contiguous() for each in (logits, rows)]
+            kept = [logits.new_empty(*logits.shape[:2], rows.shape[1])]
+            if self._weighed.mix(table, self._fields(*inputs, *kept)):
+                return table, inputs, kept
+            return self.weights(lm, am, torch.float64)
+
+        own, kept = self._own(rows), []
         is_padding = ~self._grids.masks()[0]
         for n, t, u in self._blocks(logits):
             with torch.no_grad(), without_autocast(table.device):
@@ -58,10 +74,16 @@ class Mixture:
             if found is None:
                 return self.weights(lm, am, torch.float64)
             kept += found
-        return table, list(inputs), kept
+        return table, [logits, rows, own], kept
 
     def gradients(self, table: Tensor, scales: Tensor, *saved: Tensor) -> list[Tensor]:
         """The inputs', given that of the weights: `table` times (B,) `scales`."""
+        if self._is_native(saved[0]):
+            found = [each.new_empty(each.shape) for each in saved[:2]]
+            table, *given = (each.contiguous() for each in (table, *saved))
+            self._weighed.differentiate_mixture(self._fields(*given), [table, scales, *found])
+            return found
+
         am, rows, own, *kept = saved
         found = [am.new_empty(am.shape), rows.new_zeros(rows.shape), own.new_zeros(own.shape)]
         scales = scales.to(am.dtype)[:, None, None]
@@ -89,30 +111,39 @@ class Mixture:
                 add_rows(found[1][n].flatten(0, 1), m * rows.shape[1] + s, shares)
         return found
 
-    def _inputs(self, lm: Tensor, am: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-        """`am`; the rows of any g and of l; and their (B, S + 1, 2) part of the weights."""
-        check_readable("am", am)
-        check_readable("lm", lm)
-        grids, tiny = self._grids, torch.finfo(dtype_of(lm, am)).tiny
-        lm, am = (each.to(grids.device).to(dtype) for each in (lm, am))
+    def _is_native(self, am: Tensor) -> bool:
+        return self._grids.is_on_host and am.dtype == torch.float32
+
+    def _fields(self, am: Tensor, rows: Tensor, sums: Tensor) -> tuple[Any, ...]:
+        bounds = _least_sum(am.dtype), _LOWEST_LOG
+        return am.shape[2], am, rows, self._lm_scale, self._am_scale, *bounds, sums
+
+    def _rows(self, lm: Tensor, tiny: float) -> Tensor:
+        """Those of any g, and of l."""
         rows = lm.log_softmax(2)
         is_sound = ~rows[:, :, 0].isnan()
         if not is_sound.all():  # NaN in the padding would reach the gradients as 0 * NaN.
-            is_real = grids.masks()[1][:, :, None]
+            is_real = self._grids.masks()[1][:, :, None]
             is_closed = _is_closed(lm) & is_real
             rows = lm.where((is_real & ~is_closed) | is_sound[:, :, None], 0).log_softmax(2)
             rows = rows.masked_fill(is_closed, -math.inf)
-        classes = torch.stack([grids.tokens[:, -1:].expand_as(grids.tokens), grids.tokens], 2)
-        own = take(rows.flatten(0, 1), classes.flatten(0, 1)).view_as(classes)
-        own = _times(1 - self._am_scale, own)
         if self._am_scale:
             shares = rows[is_sound].exp()
             unigram = (shares.sum(0) / max(1, len(shares)) + tiny).log().expand(len(rows), -1)
             if unigram.requires_grad:  # An utterance's NaN must not come back through it to all.
                 unigram.register_hook(_without_nan_rows)
             rows = torch.cat([unigram[:, None], rows], 1)
-            own = own + self._am_scale * take(unigram, classes.flatten(1)).view_as(classes)
-        return am, rows, own
+        return rows
+
+    def _own(self, rows: Tensor) -> Tensor:
+        """Their (B, S + 1, 2) part of the weights."""
+        tokens = self._grids.tokens
+        classes = torch.stack([tokens[:, -1:].expand_as(tokens), tokens], 2)
+        own = take(rows[:, self._first :].flatten(0, 1), classes.flatten(0, 1)).view_as(classes)
+        own = _times(1 - self._am_scale, own)
+        if self._am_scale:
+            own = own + self._am_scale * take(rows[:, 0], classes.flatten(1)).view_as(classes)
+        return own
 
     def _weigh(
         self, table: Tensor, n: slice, is_padding: Tensor, am: Tensor, rows: Tensor, own: Tensor
@@ -120,7 +151,7 @@ class Mixture:
         """None if it needs float64."""
         logs, of_rows, blank = am.log_softmax(2), rows.exp(), self._grids.model.blank
         classes = self._grids.tokens[n, None, : table.shape[2]].expand(table.shape[:3])
-        least = torch.finfo(am.dtype).tiny ** 0.7  # Beside this, what a product loses is nothing.
+        least = _least_sum(am.dtype)
 
         def read() -> tuple[Tensor, Tensor, Tensor, bool]:
             of_am, picked = logs.exp(), logs.gather(2, classes)
@@ -154,12 +185,16 @@ class Mixture:
 
     def _blocks(self, am: Tensor) -> Iterator[tuple[slice, int, int]]:
         """Utterances, with their most frames and positions. Each block is about a tile."""
-        count, frames, positions, _ = self._grids.shape
+        count, frames, _, _ = self._grids.shape
         step = max(1, tile_elements(am.device) // max(1, frames * am.shape[2]))
-        whole = [(0, 0, positions - 1, frames)]
         for first in range(0, count, step):
-            its: Sequence[Bounds] = whole if self._whole else self._grids.bounds[first:][:step]
+            its = self._weighed.bounds[first:][:step]
             yield slice(first, first + step), max(b[3] for b in its), max(b[2] for b in its) + 1
+
+
+def _least_sum(dtype: torch.dtype) -> float:
+    """Beside this, what a product loses to underflow is nothing."""
+    return torch.finfo(dtype).tiny ** 0.7
 
 
 def _times(scale: float, logs: Tensor) -> Tensor:

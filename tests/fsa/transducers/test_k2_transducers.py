@@ -14,6 +14,7 @@ from transducer_paths import expected, log_total, path_scores
 
 import asrloss.fsa as k2
 from asrloss.engine import _tiles
+from asrloss.fsa.transducers._mixture import Mixture
 
 pytestmark = pytest.mark.sanitized
 
@@ -25,14 +26,17 @@ SYMBOLS = torch.tensor([[*row, *[-100] * (4 - len(row))] for row in TARGETS])
 BOUNDARY = torch.tensor([[0, 0, len(row), t] for row, t in zip(TARGETS, LENGTHS, strict=True)])
 
 
-@pytest.fixture(params=[30, 90], ids=["blocks of one", "blocks of three"])
+@pytest.fixture(params=[0, 30, 90], ids=["the CPU's kernel", "blocks of one", "blocks of three"])
 def blocks(request, monkeypatch):
-    monkeypatch.setattr(_tiles, "_CPU_ELEMENTS", request.param)
+    """Blocks are how torch computes the simple loss, as it does on a GPU."""
+    if request.param:
+        monkeypatch.setattr(_tiles, "_CPU_ELEMENTS", request.param)
+        monkeypatch.setattr(Mixture, "_is_native", lambda *_: False)
 
 
 def gradients(loss, *leaves):
     """Even an infinite loss is differentiated."""
-    found = torch.autograd.grad(loss, leaves, torch.ones_like(loss))
+    found = torch.autograd.grad(loss, leaves, torch.ones_like(loss), retain_graph=True)
     return [each.cpu() for each in (loss.detach(), *found)]
 
 
@@ -85,6 +89,42 @@ def test_the_smoothed_weights_by_their_formula(scales, blocks):
     wanted = px, mixed[..., 4]
     close(found, wanted, 1e-9)
     close(*(gradients(torch.cat(each, 1).sin(), lm, am) for each in (found, wanted)), 1e-9)
+
+
+@pytest.mark.parametrize("scales", [(0.25, 0.0), (0.2, 0.3), (1.0, 0.0), (0.0, 1.0)])
+@pytest.mark.parametrize("peak", [0, 25])
+def test_the_smoothed_loss_in_float32_over_many_frames(scales, peak, backend, monkeypatch):
+    """With peaks, paths keep to a band. The inputs are strided, and `am` gets NaN padding."""
+    sizes, weights = [(19, 75), (8, 32), (0, 33)], torch.tensor([0.5, -2.0, 3.0])
+    boundary = torch.tensor([[0, 0, *each] for each in sizes])
+    symbols = torch.arange(57).view(3, 19) * 7 % 40
+    lm, am = (randn(3, 45, size, seed=size).mT for size in (20, 77))
+    am[..., 44] += peak
+    for n, (tokens, _) in enumerate(sizes):
+        am[n, 4 * torch.arange(tokens), symbols[n, :tokens]] += 2 * peak
+
+    wide = x, y = [each.double().requires_grad_() for each in (lm, am)]
+    mixed = (1 - sum(scales)) * (y[:, :, None] + x[:, None]).log_softmax(3)
+    mixed = mixed + scales[0] * x.log_softmax(2)[:, None]
+    mixed = mixed + scales[1] * (y + x.softmax(2).mean((0, 1)).log()).log_softmax(2)[:, :, None]
+    px = mixed[:, :, :19].gather(3, symbols[:, None, :, None].expand(-1, 77, -1, -1))[..., 0]
+    steps = px.mT, mixed[..., 44].mT
+    wanted = gradients(-weights * k2.mutual_information_recursion(*steps, boundary), *wide)
+    of_steps = gradients(torch.cat(steps, 1).mean((1, 2)) * weights * 100, *wide)
+
+    def without_restart(self, lm, am):
+        return weigh(self, lm, am)
+
+    weigh = Mixture.weights
+    monkeypatch.setattr(Mixture, "weights", without_restart)
+    leaves = [each.to(backend.device).requires_grad_() for each in (lm, am)]
+    weights = weights.to(backend.device)
+    steps = k2.get_rnnt_logprobs_smoothed(*leaves, symbols, 44, *scales, rnnt_type="modified")
+    close(gradients(torch.cat(steps, 1).mean((1, 2)) * weights * 100, *leaves), of_steps)
+    for n, (_, frames) in enumerate(sizes):
+        leaves[1].data[n, frames:] = math.nan
+    loss = k2.rnnt_loss_smoothed(*leaves, symbols, 44, *scales, boundary, "modified", 0, "none")
+    close(gradients(weights * loss, *leaves), wanted, 3e-5)
 
 
 def assert_the_simple_loss_is_that_of_the_sum(lm, am):
