@@ -65,12 +65,15 @@ class ProjectedFrames(Frames):
         vars(frames).update(vars(self))
         return frames.with_scores(scores)
 
-    def visit_tiles(self, visit: Callable[[Tensor, Tensor], None]) -> None:
-        """With the flat indexes of used frames, and their (frames, C) logits; outside autograd."""
+    def visit_tiles(self, visit: Callable[[Tensor, Tensor], None], lasting: bool = False) -> None:
+        """With the flat indexes of used frames, and their (frames, C) logits; outside autograd.
+
+        `visit` may keep the logits if they are `lasting`.
+        """
         hidden, weight, bias = self._inputs
         with torch.no_grad(), without_autocast(self.place):
             layer = TiledLayer(weight, bias, self._layer.dtype)
-            for tile, logits, _, _ in layer.tiles(self._indexes(), _units(hidden)):
+            for tile, logits, _, _ in layer.tiles(self._indexes(), _units(hidden), (), lasting):
                 visit(tile, logits)
 
     def log_sums(self, classes: Tensor) -> LogSums:
@@ -88,7 +91,7 @@ class ProjectedFrames(Frames):
 
         def read(tile: Tensor, logits: Tensor) -> None:
             if keeps:
-                kept.append(logits.clone())
+                kept.append(logits)
             parts = read_logits(logits[:, None], classes_of(tile))
             for whole, part in zip(found, parts, strict=True):
                 whole.flatten(0, 1).index_copy_(0, tile, part[:, 0])
@@ -97,9 +100,9 @@ class ProjectedFrames(Frames):
             of_picked, of_rests = (each.flatten(0, 1)[:, None] for each in upstream)
             hidden, weight, bias, *known = saved
 
-            def differentiate(tile: Tensor, logits: Tensor) -> None:
-                logits = logits[:, None]
-                write_gradient(logits, logits, classes_of(tile), of_picked[tile], of_rests[tile])
+            def differentiate(tile: Tensor, logits: Tensor, out: Tensor) -> None:
+                its = classes_of(tile), of_picked[tile], of_rests[tile]
+                write_gradient(out[:, None], logits[:, None], *its)
 
             of_hidden = hidden.new_zeros(hidden.shape) if needed[0] else None
             units = _units(hidden, of_hidden)
@@ -111,7 +114,7 @@ class ProjectedFrames(Frames):
                 *(g if n else None for g, n in zip(of_layer, needed[1:], strict=True)),
             ]
 
-        self.visit_tiles(read)
+        self.visit_tiles(read, keeps)
         picked, rests = with_gradient((picked, rests), gradients, self._inputs, kept)
         return LogSums(picked, peaks, rests)
 
@@ -124,12 +127,12 @@ def _used_indexes(frames: Frames) -> Tensor:
 
 
 def _units(hidden: Tensor, gradient: Any = None) -> Hidden:
-    count = hidden.shape[1]
+    frames = hidden.flatten(0, 1)
 
     def of_frames(tile: Tensor) -> tuple[Tensor, Callable[[Tensor], None]]:
         def pull(its: Tensor) -> None:
             gradient.flatten(0, 1).index_copy_(0, tile, its.to(gradient.dtype))
 
-        return hidden[tile // count, tile % count], pull
+        return frames.index_select(0, tile), pull
 
     return of_frames

@@ -12,10 +12,13 @@ from torch import Tensor, nn
 
 from asrloss._arguments import instance
 from asrloss.engine._derivative import is_autocasting
+from asrloss.engine._spares import borrow
 
 # Of the widest tensor of a tile: it stays near a CPU's cache, and keeps a GPU busy.
 _CPU_ELEMENTS, _GPU_ELEMENTS = 2**19, 2**25
-_LEAST_ROWS = 512  # or reading the layer's weight would take much of the product's time
+# Or reading the layer's weight would take much of the product's time. A tile has twice as many if
+# its layer is at most so wide.
+_LEAST_ROWS, _MODEST_WIDTH = 512, 8192
 _HOOKS = {
     "_forward_hooks": "forward hooks",
     "_forward_pre_hooks": "forward pre-hooks",
@@ -130,25 +133,28 @@ class TiledLayer:
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         self.weight = weight.to(dtype)
         self.bias = self.weight.new_zeros(len(weight)) if bias is None else bias.to(dtype)
-        self._rows = max(_LEAST_ROWS, tile_elements(weight.device) // max(weight.shape))
+        width = max(weight.shape)
+        least = _LEAST_ROWS * (2 if width <= _MODEST_WIDTH else 1)
+        self._rows = max(least, tile_elements(weight.device) // width)
         self._buffers = Buffers(weight.device)
 
     def tiles(
-        self, indexes: Tensor, hidden: Hidden, known: Sequence[Tensor] = ()
+        self, indexes: Tensor, hidden: Hidden, known: Sequence[Tensor] = (), lasting: bool = False
     ) -> Iterator[tuple[Tensor, Tensor, Tensor, Any]]:
         """Each tile's indexes, (rows, C) logits, hidden units, and what takes their gradient.
 
         `known` has the logits of the first tiles, from an earlier pass over the same indexes.
+        Unless they are known or `lasting`, each tile's logits overwrite those before.
         """
         if not len(indexes):
             return
         for k, tile in enumerate(indexes.tensor_split(-(-len(indexes) // self._rows))):
             units, pull = hidden(tile)
             units = units.to(self.weight.dtype)
-            logits = self._buffers("logits", units.dtype, len(tile), len(self.weight))
             if k < len(known):
-                logits.copy_(known[k])
+                logits = known[k]
             else:
+                logits = self._outputs(tile, lasting)
                 torch.addmm(self.bias, units, self.weight.T, out=logits)
             yield tile, logits, units, pull
 
@@ -156,21 +162,21 @@ class TiledLayer:
         self,
         indexes: Tensor,
         hidden: Hidden,
-        differentiate: Callable[[Tensor, Tensor], None],
+        differentiate: Callable[[Tensor, Tensor, Tensor], None],
         of_hidden: bool,
         of_layer: bool,
         known: Sequence[Tensor] = (),
     ) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """The gradients of the weight and bias, summed in float32 or better.
 
-        `differentiate(indexes, logits)` replaces a tile's logits by their gradient.
+        `differentiate(indexes, logits, out)` writes a tile's gradient. `out` may be the logits.
         """
         weight, wide = self.weight, sum_dtype(self.weight.dtype)
         if of_layer:
             of_weight = weight.new_zeros(weight.shape, dtype=wide)
             of_bias = weight.new_zeros(len(weight), dtype=torch.float64)
-        for tile, gradient, units, pull in self.tiles(indexes, hidden, known):
-            differentiate(tile, gradient)
+        for tile, logits, units, pull in self.tiles(indexes, hidden, known):
+            differentiate(tile, logits, gradient := self._outputs(tile))
             if of_layer:
                 of_bias += gradient.sum(0, dtype=wide)
                 if wide == weight.dtype:
@@ -182,3 +188,11 @@ class TiledLayer:
                     torch.mm(gradient, weight, out=self._buffers("back", units.dtype, *units.shape))
                 )
         return (of_weight, of_bias) if of_layer else (None, None)
+
+    def _outputs(self, tile: Tensor, lasting: bool = False) -> Tensor:
+        shape, weight = (len(tile), len(self.weight)), self.weight
+        if not lasting:
+            return self._buffers("outputs", weight.dtype, *shape)
+        if weight.is_cpu:
+            return borrow(shape, weight.dtype, self._rows * len(weight))
+        return weight.new_empty(shape)

@@ -9,6 +9,7 @@ import torch
 
 from asrloss._arguments import limit
 from asrloss.engine._runtime import kernels
+from asrloss.engine._spares import free_spares
 
 
 def set_workspace_budget(size: int | None) -> None:
@@ -24,6 +25,8 @@ def set_workspace_budget(size: int | None) -> None:
         >>> asrloss.set_workspace_budget(None)
     """
     kernels.budget = limit("size", size, 0)
+    if kernels.budget:
+        free_spares()
 
 
 def get_workspace_budget() -> int | None:

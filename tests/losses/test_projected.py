@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import asrloss
 from asrloss import CTCLoss, Projected, Segments, Status
-from asrloss.engine import _projected_frames, _tiles
+from asrloss.engine import _projected_frames, _spares, _tiles
 
 pytestmark = pytest.mark.sanitized
 
@@ -52,6 +52,7 @@ class Head(nn.Module):
 def small_tiles(monkeypatch):
     monkeypatch.setattr(_projected_frames, "_KEPT_BYTES", 0)
     monkeypatch.setattr(_tiles, "_LEAST_ROWS", 7)
+    monkeypatch.setattr(_tiles, "_MODEST_WIDTH", 0)
     monkeypatch.setattr(_tiles, "_CPU_ELEMENTS", 100)
 
 
@@ -176,6 +177,26 @@ def test_logits_that_are_kept_give_the_same_bits_in_each_backward_pass(monkeypat
     monkeypatch.delattr(torch, "addmm")
     torch.autograd.grad(loss.sum(), head.hidden, retain_graph=True)
     assert_close(outcome(head, loss), expected, atol=0, rtol=0)
+
+
+def test_kept_logits_reuse_memory_only_when_no_graph_needs_it(monkeypatch):
+    head, other = Head(), Head()
+    other.hidden.data.neg_()
+    expected = outcome(head, each_loss(head()))
+    monkeypatch.setattr(_projected_frames, "_KEPT_BYTES", 2**20)
+    monkeypatch.setattr(_spares, "_spares", spares := [])
+    monkeypatch.setattr(_spares, "_MOST_BYTES", 3 * 4 * 37 * 7)  # three tiles
+    outcome(other, each_loss(other()))
+    assert len(spares) == 3
+    loss = each_loss(head())
+    assert not spares
+    for _ in range(2):
+        outcome(other, each_loss(other()))
+    assert_close(outcome(head, loss), expected, atol=0, rtol=0)
+    assert spares
+    monkeypatch.setattr(_projected_frames.kernels, "budget", 0)  # to be restored
+    asrloss.set_workspace_budget(2**20)
+    assert not spares
 
 
 def test_a_compiled_module_may_return_it():

@@ -48,8 +48,8 @@ def score_joint(grids: Grids, joint: Joint) -> Scores:
         *tensors, nodes, table = saved
         units, layer = _parts(*form, *tensors)
 
-        def differentiate(tile: Tensor, logits: Tensor) -> None:
-            grids.differentiate(logits, logits, tile, table, scales)
+        def differentiate(tile: Tensor, logits: Tensor, out: Tensor) -> None:
+            grids.differentiate(out, logits, tile, table, scales)
 
         of_hidden, of_layer = any(needed[:2]), any(needed[2:])
         found: list[Any] = units.start_gradients() if of_hidden else [None, None]
