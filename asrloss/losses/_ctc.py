@@ -19,6 +19,7 @@ from asrloss.engine._projected_frames import ProjectedFrames
 from asrloss.engine._score import Graphs
 from asrloss.engine._search import SearchGraph
 from asrloss.lexicon._lexicon import Lexicon
+from asrloss.losses._delay import with_delay_penalty
 from asrloss.losses.base import _operator
 from asrloss.losses.base._compiler import Compiler
 from asrloss.losses.base._criterion import REDUCTIONS, Criterion, SignedGraphs
@@ -109,13 +110,10 @@ class CTCLoss(Criterion, compiles=True):
 
     def graphs(self, frames: Frames, targets: PreparedTargets) -> SignedGraphs:
         batch, weights = self._topology.fit(frames.num_classes).compiler.numerators(targets), None
-        if self.delay_penalty:
-            threads = torch.get_num_threads()
-            batch = batch.with_delay_penalty(self.delay_penalty, frames.lengths, threads)
         if self.prior_scale:
             batch, weights = batch.with_class_parameters(torch.get_num_threads()), self._weights()
         if not (self.from_logits or isinstance(frames, ProjectedFrames)):
-            return [(-1.0, Graphs(batch, weights))]
+            return [(-1.0, with_delay_penalty(Graphs(batch, weights), frames, self.delay_penalty))]
         # The graphs read a narrow tensor, with each sequence's own classes.
         axis = 0 if frames.batch_first else 1
         batch, table = batch.with_few_classes([row[0] for row in frames.rows], frames.shape[axis])
@@ -126,8 +124,9 @@ class CTCLoss(Criterion, compiles=True):
             logits, peaks, rests = log_sums(frames.scores, classes, frames.used())
         # "modified" counts a frame sequence once for each way to divide its runs.
         holds = self.topology != "modified" and not (self.delay_penalty or self.prior_scale)
+        numerators = Graphs(batch, weights, frames.with_scores(logits), levels=peaks)
         return [
-            (-1.0, Graphs(batch, weights, frames.with_scores(logits), levels=peaks)),
+            (-1.0, with_delay_penalty(numerators, frames, self.delay_penalty)),
             (1.0, frame_sums(frames, rests)._replace(holds_numerator=holds)),
         ]
 

@@ -1,80 +1,79 @@
 #include "fsa/alignment_weights.h"
 
-#include <algorithm>
+#include <array>
+#include <optional>
 #include <stdexcept>
+#include <utility>
 #include <vector>
-
-#include "fsa/interrupt.h"
 
 namespace asrloss {
 namespace {
 
-// The fewest and the most tokens on a path to a node. Fewest > most if there is none.
-struct Counts {
-  int32_t fewest = kUnreachable;
-  int32_t most = kNone;
-};
-
 int32_t tokens_begun(const Graph& graph, int32_t arc) { return graph.tokens[arc] == kNone ? 0 : 1; }
 
-// A transcript's emitting nodes are in order, so only its non-emitting ones need more sweeps.
-std::vector<Counts> count_tokens(const Graph& graph) {
-  std::vector<Counts> counts(graph.num_nodes());
-  counts[0] = {0, 0};
-  for (bool changed = true; changed; poll_interrupt(graph.num_arcs())) {
-    changed = false;
-    for (int32_t node = 0; node < graph.num_nodes(); ++node) {
-      Counts& here = counts[node];
-      for (int32_t arc = graph.first_arc[node]; arc < graph.first_arc[node + 1]; ++arc) {
-        const Counts from = counts[graph.sources[arc]];
-        if (from.most == kNone) continue;
-        const int32_t begun = tokens_begun(graph, arc);
-        changed |= from.fewest + begun < here.fewest || from.most + begun > here.most;
-        here = {std::min(here.fewest, from.fewest + begun), std::max(here.most, from.most + begun)};
-      }
-      if (here.most > graph.num_nodes()) throw std::invalid_argument("a cycle begins a token");
+// For each node and the end, the tokens that begin after it, or kNone if no path leads on. Nothing
+// if that depends on the path.
+std::optional<std::vector<int32_t>> tokens_to_come(const Graph& graph) {
+  std::vector<int32_t> counts(graph.num_nodes() + 1, kNone);
+  counts.back() = 0;
+  for (std::vector<int32_t> open{graph.num_nodes()}; !open.empty();) {
+    const int32_t node = open.back();
+    open.pop_back();
+    for (int32_t arc = graph.first_arc[node]; arc < graph.first_arc[node + 1]; ++arc) {
+      const int32_t count = counts[node] + tokens_begun(graph, arc);
+      const int32_t known = std::exchange(counts[graph.sources[arc]], count);
+      if (known == kNone) open.push_back(graph.sources[arc]);
+      if (known != kNone && known != count) return std::nullopt;
     }
   }
   return counts;
 }
 
-}  // namespace
-
-// A token that begins at frame t has begun in `frames - t` of the frames. So the penalty is the
-// same as `penalty` in every frame for each token so far, and `penalty * (frames / 2 - frames)`
-// once for each token, and neither of those depends on t.
-Graph with_delay_penalty(const Graph& graph, double penalty, int64_t frames) {
-  const std::vector<Counts> counts = count_tokens(graph);
-  int64_t num_arcs = 0;
-  for (const int32_t source : graph.sources) {
-    if (counts[source].most != kNone) num_arcs += counts[source].most - counts[source].fewest + 1;
-  }
-  check_arc_count(num_arcs);
-
+Graph with_clock(const Graph& graph, int32_t clock) {
   GraphBuilder builder;
-  std::vector<int32_t> copies(graph.num_nodes());  // node n after k tokens is copies[n] + k
+  builder.reserve(3 * static_cast<size_t>(graph.num_nodes()), 2 * graph.sources.size());
+  std::vector<int32_t> copies(graph.num_nodes() + 1, GraphBuilder::kEnd);
+  copies[0] = GraphBuilder::kStart;
+  std::vector<int32_t> destinations(graph.num_arcs(), GraphBuilder::kEnd);
   for (int32_t node = 1; node < graph.num_nodes(); ++node) {
-    for (int32_t k = counts[node].fewest; k <= counts[node].most; ++k) {
-      copies[node] = builder.add_like(graph, node) - k;
+    std::array<int32_t, 2> steps{kNone, kNone};  // by the tokens begun
+    for (int32_t arc = graph.first_arc[node]; arc < graph.first_arc[node + 1]; ++arc) {
+      if (node >= graph.num_emitting()) break;
+      int32_t& step = steps[tokens_begun(graph, arc)];
+      if (step == kNone) step = builder.add_emitting(clock + tokens_begun(graph, arc));
+      destinations[arc] = step;
+    }
+    copies[node] = builder.add_like(graph, node);
+    for (const int32_t step : steps) {
+      if (step != kNone) builder.add_arc(step, copies[node]);
     }
   }
-  const int64_t offset = frames / 2 - frames;
-  for (int32_t node = 0; node <= graph.num_nodes(); ++node) {
+  for (int32_t node = 1; node <= graph.num_nodes(); ++node) {
     for (int32_t arc = graph.first_arc[node]; arc < graph.first_arc[node + 1]; ++arc) {
-      const int32_t source = graph.sources[arc];
-      const int32_t begun = tokens_begun(graph, arc);
-      for (int32_t k = counts[source].fewest; k <= counts[source].most; ++k) {
-        Weight weight = graph.weights[arc];
-        const int64_t so_far = node < graph.num_emitting() ? k + begun : 0;
-        weight.constant += penalty * static_cast<double>(so_far + begun * offset);
-        builder.add_arc(copies[source] + k,
-                        node == graph.num_nodes() ? GraphBuilder::kEnd : copies[node] + k + begun,
-                        weight, graph.tokens[arc]);
-      }
+      builder.add_arc(copies[graph.sources[arc]],
+                      node < graph.num_emitting() ? destinations[arc] : copies[node],
+                      graph.weights[arc], graph.tokens[arc]);
     }
-    poll_interrupt();
   }
   return builder.finish();
+}
+
+}  // namespace
+
+// A token that begins at frame t is still to come in t of the frames. So the penalty is the same as
+// `penalty * (frames / 2)` once for each token, less `penalty` in every frame for each token to
+// come, and neither of those depends on t.
+DelayedGraph with_delay_penalty(Graph graph, double penalty, int64_t frames, int32_t clock) {
+  const std::optional<std::vector<int32_t>> to_come = tokens_to_come(graph);
+  if (!to_come) return {with_clock(graph, clock), 2};
+  const int64_t middle = frames / 2;
+  for (int32_t node = 1; node < graph.num_emitting(); ++node) {
+    for (int32_t arc = graph.first_arc[node]; arc < graph.first_arc[node + 1]; ++arc) {
+      const int64_t times = tokens_begun(graph, arc) * middle - (*to_come)[node];
+      graph.weights[arc].constant += penalty * static_cast<double>(times);
+    }
+  }
+  return {std::move(graph)};
 }
 
 Graph with_column_parameters(Graph graph) {

@@ -187,11 +187,17 @@ std::shared_ptr<GraphBatch> rewrite_each(const GraphBatch& graphs, int threads,
       }));
 }
 
-std::shared_ptr<GraphBatch> penalize_delay(const GraphBatch& graphs, double penalty,
-                                           const std::vector<int64_t>& frames, int threads) {
-  return rewrite_each(graphs, threads, [&](const Graph& graph, int64_t n) {
-    return with_delay_penalty(graph, penalty, frames.at(n));
+// The graphs, and the steps that each takes for a frame.
+std::pair<std::shared_ptr<GraphBatch>, std::vector<int32_t>> penalize_delay(
+    const GraphBatch& graphs, double penalty, const std::vector<int64_t>& frames, int32_t clock,
+    int threads) {
+  std::vector<int32_t> steps(graphs.size());
+  auto batch = rewrite_each(graphs, threads, [&](Graph graph, int64_t n) {
+    DelayedGraph delayed = with_delay_penalty(std::move(graph), penalty, frames.at(n), clock);
+    steps[n] = delayed.steps;
+    return std::move(delayed.graph);
   });
+  return {std::move(batch), std::move(steps)};
 }
 
 std::shared_ptr<GraphBatch> weigh_columns(const GraphBatch& graphs, int threads) {

@@ -77,6 +77,46 @@ def test_a_long_delayed_transcript_in_float32():
     subject.check(subject.random_batch([2000], [150], torch.float32))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_long_delayed_transcript_with_optional_silence(dtype):
+    """float32 would round these gains by up to 1e-4, and the scores all but cancel them."""
+    subject = Subject(CtcOptions(size=2, delay=10.1).with_words(LINES, 1, 0.25), CPU)
+    scores = subject.scores(600, 2, torch.float64)
+    scores[:, :, 1:] -= 10.1 * (300 - torch.arange(600)).clamp_min(0)[:, None, None]
+    subject.check(Batch(scores.to(dtype), ["a b a a b", "b a"], [600, 301]))
+
+
+def test_a_delay_penalty_with_optional_silence_survives_masks(backend):
+    case = CtcOptions(size=2, delay=0.75, prior_scale=0.5).with_words(LINES, 1, 0.25)
+    criterion = Subject(case, backend).criterion(torch.float32)
+    scores = exact_randn((9, 1, 3), 0).to(backend.device, torch.float32)
+    outcomes = []
+    for mask in (-1e3, -1e30):  # Each path must cross it, for "a" has this class.
+        scores[:, :, 1] = mask
+        outcomes.append(run(criterion, scores, ["b a"]))
+    assert_within(outcomes[1].grad, outcomes[0].grad, 1e-5)
+
+
+def test_delayed_transcripts_with_and_without_a_choice_of_lengths_share_a_batch(backend):
+    lines = [*LINES, ("c", [1, 0], 1.0)]
+    subject = Subject(CtcOptions(size=2, delay=0.3, from_logits=True).with_words(lines), backend)
+    batch = Batch(subject.scores(8, 3, torch.float32), ["c c", "a b c", ""], [7, 8, 0])
+    together = subject.check(batch)
+    criterion, scores = subject.criterion(torch.float32), batch.scores.to(backend.device)
+    assert torch.equal(run(criterion, scores[:, :1], ["c c"], [7]).loss, together.loss[:1])
+    within = asrloss.Segments([1, 1], [2, 0], [6, 8])
+    alone = [criterion(scores[start:, 1], "a b c") for start in (2, 0)]
+    assert_within(criterion(scores, ["a b c"] * 2, within), torch.stack(alone).detach().cpu(), 1e-6)
+
+
+def test_a_delay_penalty_with_optional_silence_takes_linear_memory():
+    lexicon = asrloss.Lexicon.from_characters("ab", silence="SIL")
+    criterion = CTCLoss(delay_penalty=0.1, lexicon=lexicon)
+    shape = 2, 1, criterion.num_outputs
+    small, large = (asrloss.workspace_size(criterion, shape, ["ab " * n]) for n in (20, 200))
+    assert large < 11 * small
+
+
 def test_the_prior_follows_the_mean_softmax_of_the_segments():
     criterion = CTCLoss(num_tokens=2, prior_scale=0.5, prior_momentum=0.25, reduction="none")
     scores = exact_randn((6, 2, 3), 0)
