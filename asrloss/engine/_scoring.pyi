@@ -70,6 +70,32 @@ class DeviceJob:
     def tokens(self, results: int, /) -> list[list[int]]: ...
     def routes(self, results: int, /) -> list[str]: ...
 
+class Windows:
+    def __init__(
+        self,
+        graphs: Sequence[GraphBatch],
+        parameters: int,
+        count: int,
+        size: int,
+        stride: int,
+        semiring: Semiring,
+        /,
+    ) -> None: ...
+    def forward(
+        self, scores: _Array, totals: int, doubts: int, name: str, threads: int, /
+    ) -> None: ...
+    def backward(
+        self,
+        scores: _Array,
+        upstream: int,
+        doubts: int,
+        of_windows: int,
+        of_parameters: int,
+        name: str,
+        threads: int,
+        /,
+    ) -> None: ...
+
 def softmax_rows(
     logits: _Array, weights: int, softmaxes: int, out: _Array | None, name: str, threads: int, /
 ) -> None: ...

@@ -12,8 +12,8 @@ from asrloss.engine._devices import to_float64
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
-from asrloss.engine._score import LOG, TROPICAL, Graphs, totals
-from asrloss.engine._segments import Segments
+from asrloss.engine._score import LOG, TROPICAL
+from asrloss.engine._windows import window_totals
 
 _SCALE_POWERS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
 # What stands in for -inf. That of float64 leaves room to add up a window of them.
@@ -116,12 +116,18 @@ class ConvTransduce1d(StoredModule):
         built = [native.window_graph(units, *options) for units in self._entries]
         return [graph for graph, _ in built], [size for _, size in built]
 
-    def _graphs(self) -> list[Graphs]:
+    def _totals(self, scores: torch.Tensor) -> torch.Tensor:
+        """(N, windows, entries), in float64, with stand-ins for -inf."""
         graphs, sizes = self._kernels()
-        if self.kernel_params is None:
-            return [Graphs(graph) for graph in graphs]
-        parameters = _finite(to_float64(self.kernel_params), _LOWEST[torch.float64]).split(sizes)
-        return [Graphs(*pair) for pair in zip(graphs, parameters, strict=True)]
+        parameters: torch.Tensor | None = self.kernel_params
+        if parameters is not None:
+            parameters = _finite(to_float64(parameters), _LOWEST[torch.float64])
+        # The engine gives a window no gradient if any graph has no path through it.
+        frames = Frames(_finite(scores, _LOWEST[scores.dtype]), None, batch_first=True)
+        windows = self.kernel_size, self.stride
+        return window_totals(
+            frames, graphs, parameters, sizes, windows, TROPICAL if self.viterbi else LOG
+        )
 
     @eager
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
@@ -138,20 +144,14 @@ class ConvTransduce1d(StoredModule):
         padded = torch.nn.functional.pad(inputs.to(dtype), (0, 0, half, half))
         if self.normalize == "pre":
             padded = _log_softmax(padded)
-        batch, starts = len(inputs), range(0, inputs.shape[1], self.stride)
-        sequences = [n for n in range(batch) for _ in starts]
-        windows = Segments(sequences, [*starts] * batch, [self.kernel_size] * len(sequences))
-
-        # The engine gives a window no gradient if any graph has no path through it. So every path
-        # is kept finite there, and an entry that had to cross a stand-in is masked here.
-        frames = Frames(_finite(padded, _LOWEST[dtype]), windows, batch_first=True)
-        found = totals(frames, self._graphs(), TROPICAL if self.viterbi else LOG)
+        found = self._totals(padded)
         found = found.masked_fill(found < 0.999 * _LOWEST[dtype], -math.inf)
-        found = found.T.reshape(batch, len(starts), len(self._entries))
-        outputs = found / self.kernel_size ** _SCALE_POWERS[self.scale]
+        outputs = (
+            found if self.scale == "none" else found / self.kernel_size ** _SCALE_POWERS[self.scale]
+        )
         if self.normalize != "none":
             outputs = (outputs if self.normalize == "pre" else _log_softmax(outputs)).exp()
-        return frames.deliver(outputs).contiguous()
+        return outputs.to(dtype).to(inputs.device).contiguous()
 
     def extra_repr(self) -> str:
         return (

@@ -100,10 +100,14 @@ Footprint scaled_footprint(const Graph& graph, const Tiles& tiles, int32_t frame
                  frames, kAmpleRowBytes);
 }
 
-Footprint logs_footprint(const AnyGraph& graph, int32_t frames, bool backward) {
+Footprint logs_footprint(const AnyGraph& graph, int32_t frames, int width, bool backward) {
   const Size size = size_of(graph);
-  const int64_t fixed = size.own_bytes + 24 * size.arcs + 16 * (size.nodes + size.slots);
-  Footprint footprint = fastest(fixed, 16 * size.nodes, frames, kGraphRowBytes);
+  const int64_t lanes = width / 2;
+  const int64_t positions = size.nodes + (size.stages + 2) * lanes;
+  // At worst each arc is a diagonal, with a lane each for its weight, term, count and plan.
+  const int64_t plan = (40 * lanes + 24) * size.arcs + (16 * lanes + 32) * positions;
+  const int64_t fixed = size.own_bytes + plan + 32 * (size.slots + lanes);
+  Footprint footprint = fastest(fixed, 16 * positions, frames, kGraphRowBytes);
   if (!backward) footprint.levels = kForwardOnly;
   return footprint;
 }

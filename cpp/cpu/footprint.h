@@ -27,7 +27,7 @@ Footprint stencil_footprint(const CtcChain& chain, int32_t frames, int width);
 Footprint extended_footprint(const AnyGraph& graph, int32_t frames, int width);
 Footprint scaled_footprint(const Graph& graph, const Tiles& tiles, int32_t frames, int width,
                            bool wants_counts);
-Footprint logs_footprint(const AnyGraph& graph, int32_t frames, bool backward);
+Footprint logs_footprint(const AnyGraph& graph, int32_t frames, int width, bool backward);
 // Those of transitions.h, beside its matrix. `column_bytes` is what a row holds for each column.
 Footprint matrix_footprint(int64_t size, int64_t column_bytes, int32_t frames, int width,
                            bool backward);

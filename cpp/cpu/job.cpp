@@ -106,8 +106,8 @@ Task Job::make_task(Kernel kernel, int64_t term, int64_t rank) const {
       task.footprint = extended_footprint(graph, frames, kernels_->width);
       break;
     case Kernel::kLogs:
-      task.footprint =
-          logs_footprint(graph, frames, request_.wants_gradient || request_.wants_tokens);
+      task.footprint = logs_footprint(graph, frames, kernels_->width,
+                                      request_.wants_gradient || request_.wants_tokens);
       break;
     case Kernel::kMatrix:  // It plans its own tasks.
       break;
@@ -231,10 +231,10 @@ Total Job::score_alone(const Task& task, void* results) {
   }
   std::vector<int32_t>* tokens = request_.wants_tokens && term == 0 ? &tokens_[n] : nullptr;
   if (request_.scores.is_double()) {
-    return score_in_logs(graph, weights, utterance<double>(term, n, results), levels,
+    return score_in_logs(*kernels_, graph, weights, utterance<double>(term, n, results), levels,
                          request_.semiring, tokens);
   }
-  return score_in_logs(graph, weights, utterance<float>(term, n, results), levels,
+  return score_in_logs(*kernels_, graph, weights, utterance<float>(term, n, results), levels,
                        request_.semiring, tokens);
 }
 

@@ -1,13 +1,15 @@
-// The vectorised float32 kernels. One source, in simd/, is compiled once per instruction set.
+// The vectorised kernels. One source, in simd/, is compiled once per instruction set.
 #pragma once
 
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "cpu/problem.h"
 #include "cpu/tiles.h"
 #include "fsa/graph.h"
+#include "fsa/scoring.h"
 #include "fsa/topology.h"
 #include "fsa/totals.h"
 #include "fsa/transducer.h"
@@ -34,6 +36,15 @@ struct Product {
   int64_t out_stride;
 };
 
+// As `score_in_logs` (log_domain.h), but it cannot vouch for huge scores or weights, or for NaN.
+template <class Real>
+using ScoreInDoubles = Total (*)(const Graph& graph, const double* weights,
+                                 const Utterance<Real>& utterance, int32_t levels,
+                                 Semiring semiring, std::vector<int32_t>* tokens);
+
+struct Windows;  // windows.h
+struct WindowPass;
+
 struct Kernels {
   const char* name;
   int width;
@@ -49,6 +60,8 @@ struct Kernels {
   // array of (arcs + 1) vectors.
   void (*score_scaled)(const Graph& graph, const Tiles& tiles, const double* weights,
                        Range<Utterance<float>> utterances, int32_t levels, Total* totals);
+  std::pair<ScoreInDoubles<float>, ScoreInDoubles<double>> score_in_doubles;
+  void (*sweep_windows)(const Windows& windows, const WindowPass& pass, int64_t group);
   void (*add_float_product)(const Product<float>& product);
   void (*add_double_product)(const Product<double>& product);
   transducer::Softmax (*softmax)(const float* logits, int64_t count, double factor, float* out);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <type_traits>
+#include <utility>
 
 #include "cpu/scratch.h"
 #include "cpu/sweep.h"
@@ -26,11 +26,10 @@ double read_frame(const Graph& graph, const Utterance<Real>& utterance, int32_t 
   return std::isfinite(best) ? best : 0;
 }
 
-// Number is double or Wide.
-template <class Real, class Number>
+template <class Real>
 class LogRecursion {
  public:
-  using Cell = Number;
+  using Cell = Wide;
 
   LogRecursion(const Graph& graph, const double* weights, const Utterance<Real>& utterance,
                Semiring semiring, std::vector<int32_t>* tokens)
@@ -47,28 +46,23 @@ class LogRecursion {
 
   int64_t row_size() const { return graph_.num_nodes(); }
 
-  void start(Number* row) const {
-    std::fill_n(row, graph_.num_emitting(), Number{-kInfinity});
-    row[0] = Number{0};
+  void start(Wide* row) const {
+    std::fill_n(row, graph_.num_emitting(), Wide{-kInfinity});
+    row[0] = Wide{0};
     close(row);
   }
 
-  void advance(const Number* before, Number* row, int32_t t) {
+  void advance(const Wide* before, Wide* row, int32_t t) {
     const double reference = read_frame(graph_, utterance_, t - 1, frame_);
-    row[0] = Number{-kInfinity};
+    row[0] = Wide{-kInfinity};
     for (int32_t node = 1; node < graph_.num_emitting(); ++node) {
-      const double score = frame_[graph_.slots[node]];
-      if constexpr (std::is_same_v<Number, Wide>) {
-        row[node] = gather(node, before) + exact_sum(score, -reference);
-      } else {
-        row[node] = gather(node, before) + (score - reference);
-      }
+      row[node] = gather(node, before) + exact_sum(frame_[graph_.slots[node]], -reference);
     }
     close(row);
   }
 
-  double finish(const Number* row) {
-    total_ = Wide{} + gather(graph_.num_nodes(), row);
+  double finish(const Wide* row) {
+    total_ = gather(graph_.num_nodes(), row);
     if (std::isfinite(total_.high)) divide(graph_.num_nodes(), 1, row, occupancy_);
     return total_.high;
   }
@@ -77,7 +71,7 @@ class LogRecursion {
 
   void narrow(int32_t /*t*/) {}
 
-  void retreat(const Number* before, const Number* row, int32_t t) {
+  void retreat(const Wide* before, const Wide* row, int32_t t) {
     open(row);
     std::fill(frame_.begin(), frame_.end(), 0);
     std::fill(earlier_.begin(), earlier_.end(), 0);
@@ -88,13 +82,10 @@ class LogRecursion {
     occupancy_.swap(earlier_);
     if (utterance_.posteriors == nullptr) return;
     std::transform(frame_.begin(), frame_.end(), utterance_.posteriors + (t - 1) * frame_.size(),
-                   [](double posterior) {
-                     const bool vanishes = std::is_same_v<Real, float> && posterior <= kNegligible;
-                     return static_cast<Real>(vanishes ? 0 : posterior);
-                   });
+                   as_posterior<Real>);
   }
 
-  void conclude(const Number* row) {
+  void conclude(const Wide* row) {
     open(row);
     for (size_t arc = 0; arc < counts_.size(); ++arc) {
       utterance_.counts[arc * utterance_.count_stride] = static_cast<Real>(counts_[arc]);
@@ -103,30 +94,28 @@ class LogRecursion {
   }
 
  private:
-  Number term(int32_t arc, const Number* row) const {
-    return row[graph_.sources[arc]] + weights_[arc];
-  }
+  Wide term(int32_t arc, const Wide* row) const { return row[graph_.sources[arc]] + weights_[arc]; }
 
   struct Best {
-    Number value{-kInfinity};
+    Wide value{-kInfinity};
     int32_t arc = kNone;
   };
 
-  Best best_into(int32_t node, const Number* row) const {
+  Best best_into(int32_t node, const Wide* row) const {
     Best best;
     for (int32_t arc = graph_.first_arc[node]; arc < graph_.first_arc[node + 1]; ++arc) {
-      if (const Number value = term(arc, row); value > best.value) best = {value, arc};
+      if (const Wide value = term(arc, row); value > best.value) best = {value, arc};
     }
     return best;
   }
 
-  double ratio(int32_t arc, const Number* row, const Best& best) const {
+  double ratio(int32_t arc, const Wide* row, const Best& best) const {
     if (arc == best.arc) return 1;
     const double difference = term(arc, row) - best.value;
     return difference > kLowestExponent ? std::exp(difference) : 0;
   }
 
-  Number gather(int32_t node, const Number* row) const {
+  Wide gather(int32_t node, const Wide* row) const {
     const Best best = best_into(node, row);
     if (semiring_ == Semiring::kTropical || best.arc == kNone) return best.value;
     double sum = 0;
@@ -137,7 +126,7 @@ class LogRecursion {
   }
 
   // Shares `mass` among the arcs into `node`, adding each flow to its source in `out`.
-  void divide(int32_t node, double mass, const Number* row, std::vector<double>& out) {
+  void divide(int32_t node, double mass, const Wide* row, std::vector<double>& out) {
     if (mass == 0) return;
     const auto send = [&](int32_t arc, double flow) {
       out[graph_.sources[arc]] += flow;
@@ -158,13 +147,13 @@ class LogRecursion {
     for (int32_t arc = first; arc < last; ++arc) send(arc, shares_[arc] * unit);
   }
 
-  void close(Number* row) const {
+  void close(Wide* row) const {
     for (int32_t node = graph_.num_emitting(); node < graph_.num_nodes(); ++node) {
       row[node] = gather(node, row);
     }
   }
 
-  void open(const Number* row) {
+  void open(const Wide* row) {
     for (int32_t node = graph_.num_nodes() - 1; node >= graph_.num_emitting(); --node) {
       divide(node, occupancy_[node], row, occupancy_);
     }
@@ -186,31 +175,30 @@ class LogRecursion {
 }  // namespace
 
 template <class Real>
-LogTotal score_in_logs(const Graph& graph, const double* weights, const Utterance<Real>& utterance,
-                       int32_t levels, Semiring semiring, std::vector<int32_t>* tokens) {
-  const auto is_mask = [](double x) { return is_huge(x) && is_finite(x); };
-  bool any_huge = std::any_of(weights, weights + graph.num_arcs(), is_mask);
+LogTotal score_in_logs(const Kernels& kernels, const Graph& graph, const double* weights,
+                       const Utterance<Real>& utterance, int32_t levels, Semiring semiring,
+                       std::vector<int32_t>* tokens) {
+  const auto in_vectors = std::get<ScoreInDoubles<Real>>(kernels.score_in_doubles);
+  if (const Total total = in_vectors(graph, weights, utterance, levels, semiring, tokens)) {
+    return *total;
+  }
   LogTotal references;
   std::vector<double> scores(graph.columns.size());
   for (int32_t frame = 0; frame < utterance.frames; ++frame) {
     references.add_reference(read_frame(graph, utterance, frame, scores));
-    for (const double score : scores) {
-      if (!(score < kInfinity)) return {kNan};
-      any_huge |= is_mask(score);
+    if (!std::all_of(scores.begin(), scores.end(), [](double x) { return x < kInfinity; })) {
+      return {kNan};
     }
   }
-  const auto run = [&](auto number) {
-    LogRecursion<Real, decltype(number)> recursion(graph, weights, utterance, semiring, tokens);
-    Scratch scratch;
-    sweep(recursion, utterance.frames, levels, scratch);
-    return recursion.total();
-  };
-  return references + (any_huge ? run(Wide{}) : run(double{}));
+  LogRecursion<Real> recursion(graph, weights, utterance, semiring, tokens);
+  Scratch scratch;
+  sweep(recursion, utterance.frames, levels, scratch);
+  return references + recursion.total();
 }
 
-template LogTotal score_in_logs(const Graph&, const double*, const Utterance<float>&, int32_t,
-                                Semiring, std::vector<int32_t>*);
-template LogTotal score_in_logs(const Graph&, const double*, const Utterance<double>&, int32_t,
-                                Semiring, std::vector<int32_t>*);
+template LogTotal score_in_logs(const Kernels&, const Graph&, const double*,
+                                const Utterance<float>&, int32_t, Semiring, std::vector<int32_t>*);
+template LogTotal score_in_logs(const Kernels&, const Graph&, const double*,
+                                const Utterance<double>&, int32_t, Semiring, std::vector<int32_t>*);
 
 }  // namespace asrloss::cpu

@@ -17,6 +17,12 @@ constexpr double kLn2 = 0.693147180559945309417;
 // model's backward pass.
 constexpr float kNegligible = 0x1p-64F;
 
+template <class Real>
+Real as_posterior(double occupancy) {
+  return static_cast<Real>(sizeof(Real) == sizeof(float) && occupancy <= kNegligible ? 0
+                                                                                     : occupancy);
+}
+
 // The most terms that a plain float32 sum may have. Longer ones go in runs, or keep what they lose.
 constexpr int32_t kRun = 32;
 

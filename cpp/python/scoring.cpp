@@ -9,6 +9,7 @@
 #include "cpu/job.h"
 #include "cpu/parallel.h"
 #include "cpu/softmax_rows.h"
+#include "cpu/windows.h"
 #include "python/addresses.h"
 #include "python/bindings.h"
 #include "python/items.h"
@@ -39,6 +40,33 @@ std::unique_ptr<cpu::Job> make_job(Request&& request, const std::string& instruc
       release_unless(std::none_of(request.terms.begin(), request.terms.end(), is_shared));
   return std::make_unique<cpu::Job>(std::move(request), cpu::find_kernels(instruction_set),
                                     threads);
+}
+
+void bind_windows(py::module_& module) {
+  using cpu::Windows;
+  py::class_<Windows>(module, "Windows")
+      .def(py::init([](const std::vector<std::shared_ptr<cpu::GraphBatch>>& graphs,
+                       Address parameters, int64_t num_parameters, int32_t size, int64_t stride,
+                       Semiring semiring) {
+        const Range<double> values{at<double>(parameters), at<double>(parameters) + num_parameters};
+        return Windows({graphs.begin(), graphs.end()}, values, size, stride, semiring);
+      }))
+      .def(
+          "forward",
+          [](const Windows& windows, const ScoreArray& scores, Address totals, Address doubts,
+             const std::string& name, int threads) {
+            windows.forward(scores, at<double>(totals), at<bool>(doubts), cpu::find_kernels(name),
+                            threads);
+          },
+          WithoutGil())
+      .def(
+          "backward",
+          [](const Windows& windows, const ScoreArray& scores, Address upstream, Address doubts,
+             Address of_windows, Address of_parameters, const std::string& name, int threads) {
+            windows.backward(scores, at<double>(upstream), at<bool>(doubts), at(of_windows),
+                             at<double>(of_parameters), cpu::find_kernels(name), threads);
+          },
+          WithoutGil());
 }
 
 }  // namespace
@@ -121,6 +149,7 @@ void bind_scoring(py::module_& module) {
              const auto release = release_unless(job.is_brief());
              job.backward(at(results), at(upstream), gradient, to_gradients(parameters));
            });
+  bind_windows(module);
   module.def("softmax_rows", [](const ScoreArray& logits, Address weights, Address softmaxes,
                                 const ScoreArray& out, const std::string& name, int threads) {
     const py::gil_scoped_release release;

@@ -28,7 +28,7 @@ def references():
 
 @pytest.fixture
 def in_logs(request, references):
-    """`run` on the kernel in logs. All instruction sets share it, and so share a test's results."""
+    """`run` on the float64 kernel. The first instruction set's results serve a test on all."""
     settings = {**request.node.callspec.params, "backend": None}
     calls = itertools.count()
 
@@ -119,6 +119,56 @@ def test_dense_blocks_that_the_numbering_hides(backend, block):
     assert found[1][0].isfinite().all()
     for ours, wanted in zip(*found, strict=True):
         assert_within(ours, wanted.detach(), 1e-5)
+
+
+def in_vectors_and_in_pairs(scores):
+    """A frame of zeros, and the same frame under a mask, which only the scalar kernel takes."""
+    for offset in (0, -1e9):
+        scores[5] = offset
+        yield scores.clone()
+
+
+FLOAT64_GRAPHS = {
+    "ctc": lambda: asrloss.CTCLoss(num_tokens=70, reduction="none"),
+    "asg": lambda: asrloss.ASGLoss(9, num_replabels=0, reduction="none"),
+    "bigram": lambda: asrloss.LFMMILoss(num_tokens=11, reduction="none"),
+    "partial sums": lambda: asrloss.LFMMILoss(
+        asrloss.NGram.estimate(transcripts([9] * 40, 1, 70), 2, vocabulary=range(1, 71)),
+        reduction="none",
+    ),
+}
+
+
+@pytest.mark.parametrize("spread", [1, 300])
+@pytest.mark.parametrize("name", FLOAT64_GRAPHS)
+def test_float64_in_vectors_is_as_exact_as_in_pairs_of_doubles(backend, name, spread):
+    criterion = FLOAT64_GRAPHS[name]().double()
+    for parameter in criterion.parameters():
+        parameter.data = randn(*parameter.shape, seed=2).double()
+    scores = spread * randn(45, 3, criterion.num_outputs).double()
+    scores[7::3, :, 2] = -torch.inf
+    call = transcripts([17, 1, 8], 1, 8), [45, 6, 30]
+    ours, wanted = (run(criterion, each, *call) for each in in_vectors_and_in_pairs(scores))
+    assert wanted.loss.isfinite().all()
+    assert not torch.equal(ours.grad, wanted.grad), "the same kernel ran twice"
+    assert_within(ours.grad, wanted.grad, 1e-13 * spread)
+    if wanted.parameter_grad is not None:
+        assert_within(ours.parameter_grad, wanted.parameter_grad, 1e-13 * spread)
+        assert_within(ours.loss, wanted.loss, 1e-13)
+
+
+@pytest.mark.parametrize("name", ["ctc", "asg", "standard", "chain"])
+def test_decode_in_vectors_breaks_ties_as_in_pairs_of_doubles(backend, name):
+    if name in FLOAT64_GRAPHS:
+        criterion = FLOAT64_GRAPHS[name]()
+    else:  # with whole weights, which round no tie apart
+        arcs = [f"{a} {b} {b} {-(a * b % 2)}" for a in range(6) for b in range(1, 6)]
+        lines = sorted([*arcs, *(f"{a} 6 -1 0" for a in range(6))])
+        criterion = asrloss.LFMMILoss(asrloss.Fsa.from_str("\n".join([*lines, "6"])), topology=name)
+    scores = randn(45, 8, criterion.num_outputs).sign()
+    ours, wanted = map(criterion.decode, in_vectors_and_in_pairs(scores))
+    assert ours == wanted
+    assert all(ours)
 
 
 def test_a_failed_certificate_is_counted_and_spoils_no_other_lane(backend):

@@ -8,10 +8,11 @@ import pickle
 import pytest
 import torch
 from criteria import exact_randn
-from harness import TOLERANCES, assert_within
+from harness import TOLERANCES, assert_within, using_threads
 
 import asrloss
 from asrloss import ConvTransduce1d
+from asrloss.engine import _windows
 
 ENTRIES, BLANK, KERNEL = [[0], [0, 1], [], [1, 1]], 2, 5
 
@@ -73,6 +74,40 @@ def test_against_enumeration(backend, options, amplitude):
         assert_within(found[0], gradients[0], for_gradient)
         # Paths that differ only in the order of two loops tie, and use the same arcs.
         assert_within(found[1], gradients[1], for_gradient)
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("viterbi", [False, True])
+def test_only_windows_that_need_more_range_leave_the_lanes(backend, monkeypatch, viterbi):
+    """45 windows make three groups, whose lanes cross from one sequence to the next."""
+    layer, inputs = learning(viterbi=viterbi), 8 * exact_randn((3, 30, 4), 0)
+    inputs[0, 3, 0] = -math.inf  # which a path can avoid
+    inputs[1, 11, :] -= 2**20
+    inputs[2, 20, 2] = 2**21
+    wanted = listed(inputs.requires_grad_(), layer.kernel_params, 2, viterbi=viterbi)
+    upstream, leaves = exact_randn(wanted.shape, 2), [inputs, layer.kernel_params]
+    gradients = torch.autograd.grad(wanted, leaves, upstream)
+
+    totals, rows, found = _windows.totals, [], []
+    monkeypatch.setattr(_windows, "totals", lambda *a: rows.append(a[0].rows) or totals(*a))
+    for threads in (1, 2):
+        with using_threads(threads):
+            outputs = layer(inputs)
+            found.append([outputs, *torch.autograd.grad(outputs, leaves, upstream)])
+    assert rows == 2 * [[(2, start, KERNEL) for start in (18, 20, 22)]]
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+    for ours, its in zip(found[0], [wanted.detach(), *gradients], strict=True):
+        assert_within(ours, its, 1e-9)
+
+
+@pytest.mark.parametrize("gap", [100, 140, 145, 150, 1e4])
+def test_an_entry_whose_probability_would_underflow_is_exact(backend, gap):
+    inputs = torch.tensor([0.0, -gap, -gap], dtype=torch.float64, device=backend.device)
+    inputs = inputs.repeat(1, 5, 1).requires_grad_()
+    output = ConvTransduce1d([[0], [1]], KERNEL, 2, BLANK)(inputs)[0, 1, 1]
+    assert_within(output, math.log(15) - 5 * gap, 1e-14)
+    output.backward()
+    assert_within(inputs.grad[0, :, 1], [k * (6 - k) / 15 for k in range(1, 6)], 1e-10)
 
 
 @pytest.mark.parametrize("normalize", ["pre", "post"])

@@ -25,6 +25,7 @@
 #include "cpu/rows.h"
 #include "cpu/scratch.h"
 #include "cpu/sweep.h"
+#include "cpu/windows.h"
 #include "fsa/interrupt.h"
 
 #define ASRLOSS_PRAGMA_TEXT(text) _Pragma(#text)
@@ -53,6 +54,10 @@ ASRLOSS_PRAGMA(GCC target(ASRLOSS_TARGET))
 #include "cpu/simd/scaled_weights.h"
 #include "cpu/simd/lanes.h"
 #include "cpu/simd/scaled.h"
+#include "cpu/simd/doubles.h"
+#include "cpu/simd/double_rows.h"
+#include "cpu/simd/double_sweeps.h"
+#include "cpu/simd/windows.h"
 #include "cpu/simd/matrix_product.h"
 #include "cpu/simd/softmax.h"
 #include "cpu/simd/transducer.h"
@@ -73,6 +78,8 @@ const Kernels kernels{ASRLOSS_NAME(ASRLOSS_ISA),
                       score_ctc,
                       score_extended,
                       score_scaled,
+                      {score_in_doubles<float>, score_in_doubles<double>},
+                      sweep_windows,
                       add_float_product,
                       add_double_product,
                       softmax,
