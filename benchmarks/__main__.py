@@ -17,6 +17,7 @@ from benchmarks import (
     _chart,
     _dense,
     _fallbacks,
+    _float64,
     _floors,
     _growth,
     _head,
@@ -49,6 +50,7 @@ OTHERS: dict[str, Callable[[Options], Iterable[str]]] = {
     "host": _host.report,
     "ctc-head": _head.report,
     "growth": _growth.report,
+    "float64": _float64.report,
     "fallbacks": _fallbacks.report,
     "step-share": _step_share.report,
     "hlg": _hlg.report,
@@ -141,6 +143,7 @@ def main(names: tuple[str, ...], budget: int | None, update_page: bool, **flags:
     memory      den-large mmi-pieces
     ctc-head    the output layer with CTC: plain, from_logits and Projected
     growth      ten times the frames, the batch and the arcs
+    float64     float64 scores and decode, beside float32
     fallbacks   their rate on the outputs of real models
     step-share  the loss's share of a training step on AN4
     hlg         building a decoding graph

@@ -16,6 +16,7 @@ FACTOR = 10
 # Each base gives both threads whole vectors, or a larger call would only fill idle lanes.
 BASES = {
     "CTC": (_problems.ctc, Shape(4, 8000, 32, (300, 300), ragged=False)),
+    "Delayed CTC": (_problems.delayed_ctc, Shape(4, 2000, 32, (20, 20), ragged=False)),
     "Denominator": (
         _problems.denominator,
         Shape(32, 100, 85, states=3000, arcs=20_000, ragged=False),

@@ -57,7 +57,7 @@ def engine_seconds() -> Iterator[dict[str, list[float]]]:
         return call
 
     with ExitStack() as stack:
-        for job, (name, times) in product([native.Job], seconds.items()):
+        for job, (name, times) in product([native.Job, native.Windows], seconds.items()):
             stack.enter_context(mock.patch.object(job, name, clocked(getattr(job, name), times)))
         yield seconds
 

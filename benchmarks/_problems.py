@@ -93,6 +93,26 @@ def ctc(shape: Shape, peaky: bool) -> Problem:
     )
 
 
+def delayed_ctc(shape: Shape, peaky: bool) -> Problem:
+    """A delay penalty on `units` words with optional silence, of 4 letters if there is room."""
+    draws = Draws(shape, peaky)
+    letters = [chr(ord("\u4e00") + k) for k in range(shape.columns - 2)]
+    ids = {token: k for k, token in enumerate([*letters, "SIL"], 1)}
+    texts, spoken = [], []
+    for frames in draws.lengths.tolist():
+        count = draws.num_units()
+        words = draws.rng.choice(letters, (count, min(4, frames // (2 * count + 1)))).tolist()
+        texts.append(" ".join(map("".join, words)))
+        pauses = draws.rng.integers(2, size=count).tolist()
+        said = (word + ["SIL"] * pause for word, pause in zip(words, pauses, strict=True))
+        spoken.append([ids[token] for word in said for token in word])
+    lexicon = asrloss.Lexicon.from_characters(
+        letters, tokens=ids, word_separator=None, silence="SIL"
+    )
+    criterion = asrloss.CTCLoss(reduction="sum", delay_penalty=0.01, lexicon=lexicon)
+    return Problem(criterion, draws.scores(draws.ctc_alignments(spoken)), (texts, draws.lengths))
+
+
 def asg(shape: Shape, peaky: bool) -> Problem:
     draws = Draws(shape, peaky)
     lengths = draws.lengths

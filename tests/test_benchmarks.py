@@ -56,6 +56,7 @@ def run(monkeypatch, small, tmp_path):
     monkeypatch.setattr(benchmarks._small, "CALLS_IN_A_REPEAT", 1)
     monkeypatch.setattr(benchmarks._host, "CALLS_IN_A_REPEAT", 1)
     monkeypatch.setattr(benchmarks._host, "gpu_workloads", lambda graph: small)
+    monkeypatch.setattr(benchmarks._float64, "workloads", lambda: small)
     monkeypatch.setattr(benchmarks._alignment, "FRAMES", 180)
     monkeypatch.setattr(benchmarks._alignment, "TOKENS", 50)
     monkeypatch.setattr(benchmarks._floors, "MATRIX_SIZE", 8)
@@ -82,7 +83,8 @@ def test_every_measurement_gets_its_rows(run, small):
     for title, names in [
         ("speed", small),
         ("transducers", ["rnnt-logits", "rnnt-joint", "rnnt-pruned"]),
-        ("growth", ["CTC", "Denominator"]),
+        ("growth", ["CTC", "Delayed CTC", "Denominator"]),
+        ("float64", benchmarks._float64.NAMES),
     ]:
         assert [row[:2] for row in rows(result, title)] == [[n, k] for n in names for k in KINDS]
     assert [row[0] for row in rows(result, "memory")] == 3 * ["den-large"] + 3 * ["mmi-pieces"]
