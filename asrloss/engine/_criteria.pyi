@@ -16,7 +16,6 @@ class PieceBlank:
 
 class Pieces:
     def __init__(self, pieces: Sequence[Sequence[int]], blank: PieceBlank, /) -> None: ...
-    def stuck(self, units: Lattices, threads: int, /) -> list[int]: ...
     def numerators(
         self,
         units: Lattices,
@@ -25,7 +24,7 @@ class Pieces:
         as_units: bool,
         threads: int,
         /,
-    ) -> GraphBatch: ...
+    ) -> tuple[GraphBatch, list[int]]: ...
     def any_sequence(
         self, repeats: bool, transitions: Grammar | None, as_units: bool, /
     ) -> GraphBatch: ...

@@ -39,7 +39,8 @@ class PieceSet:
         if not self.names:
             raise ValueError("pieces is empty")
         if lexicon is None:
-            self._spelling = Spellings(set(itertools.chain(*self.names)))
+            self._characters = set(itertools.chain(*self.names))
+            self._spelling = Spellings(self._characters)
         unit = ord if lexicon is None else self._ids.__getitem__
         self._units = [tuple(map(unit, name)) for name in self.names]
         places: dict[tuple[int, ...], int] = {}
@@ -90,24 +91,32 @@ class PieceSet:
                 prepared = self._from_ids(prepared)
         return prepared
 
-    def check(self, prepared: PreparedTargets) -> None:
-        """Refuse a lattice that cannot be split into pieces."""
-        stuck = self.native.stuck(prepared._native(), torch.get_num_threads())
+    def numerators(
+        self, targets: PreparedTargets, repeats: bool, grammar: Any, as_units: bool
+    ) -> "native.GraphBatch":
+        """Each lattice's alignments. One that cannot be split into pieces is an error."""
+        options = repeats, grammar, as_units, torch.get_num_threads()
+        graphs, stuck = self.native.numerators(targets._native(), *options)
         for n, state in enumerate(stuck):
             if state >= 0:
-                raise ValueError(f"targets, utterance {n}: {self._explain(prepared, n, state)}")
+                raise ValueError(f"targets, utterance {n}: {self._explain(targets, n, state)}")
+        return graphs
 
     def _from_texts(self, texts: Any, target_lengths: Integers | None) -> PreparedTargets:
         if target_lengths is not None:
             raise ValueError("target_lengths must be None with strings, which know their lengths")
-        prefix, spelled = self._word_prefix, []
+        spelled = []
         for n, text in enumerate(texts):
             if not isinstance(text, str):
                 raise TypeError(f"targets: utterance {n} must be a string, not {describe(text)}")
-            words = ["".join(self._spelling.letters(word)) for word in split_fields(text)]
-            text = " ".join(words) if prefix is None else "".join(prefix + word for word in words)
-            spelled.append(list(map(ord, text)))
-        return prepare(spelled, None, None)._as_lattices()
+            words = split_fields(text)
+            if not self._characters.issuperset("".join(words)):
+                words = ["".join(self._spelling.letters(word)) for word in words]
+            prefix = self._word_prefix
+            spelled.append(" ".join(words) if prefix is None else prefix.join(["", *words]))
+        units = np.frombuffer("".join(spelled).encode("utf-32-le", "surrogatepass"), "<i4")
+        lengths = list(map(len, spelled))
+        return PreparedTargets._of(units, None, np.cumsum([0, *lengths]), lengths, 0)._as_lattices()
 
     def _from_ids(self, targets: PreparedTargets) -> PreparedTargets:
         check_tokens(targets, self._targets)

@@ -124,10 +124,7 @@ class WordPieceLoss(Criterion, compiles=True):
         return SearchGraph(self._numerators(targets, as_units=self.lexicon is not None))
 
     def _prepare(self, targets: Targets, target_lengths: Integers | None) -> PreparedTargets:
-        prepared = self._piece_set.prepare(targets, target_lengths)
-        if not self._compiler().has_built(prepared):
-            self._piece_set.check(prepared)
-        return prepared
+        return self._piece_set.prepare(targets, target_lengths)
 
     def _compiler(self, as_units: bool = False) -> Compiler:
         return self._compiler_for(self._piece_set, self.allow_repeats, as_units)
@@ -205,9 +202,7 @@ class WordPieceLoss(Criterion, compiles=True):
 
 
 def _splits(targets: PreparedTargets, pieces: PieceSet, *options: Any) -> native.GraphBatch:
-    repeats, grammar, as_units = options
-    threads = torch.get_num_threads()
-    return pieces.native.numerators(targets._native(), repeats, grammar, as_units, threads)
+    return pieces.numerators(targets, *options)
 
 
 def _ngram_graph(classes: int, order: int) -> Fsa:

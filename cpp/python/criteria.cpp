@@ -72,18 +72,16 @@ void bind_pieces(py::module_& module) {
       py::call_guard<py::gil_scoped_release>());
   py::class_<Pieces>(module, "Pieces")
       .def(py::init<const Sequences&, Pieces::Blank>())
-      .def("stuck",
-           [](const Pieces& pieces, const Lattices& lattices, int threads) {
-             return for_each_lattice<int32_t>(lattices, threads, [&](const Acceptor& units) {
-               return pieces.split(units).stuck;
-             });
-           })
-      .def("numerators",
+      .def("numerators",  // and for each, where its splits are stuck
            [](const Pieces& pieces, const Lattices& lattices, bool repeats,
               const Acceptor* transitions, bool as_units, int threads) {
-             return graph_for_each(lattices, threads, [&](const Acceptor& units) {
-               return pieces.align(pieces.split(units).pieces, repeats, transitions, as_units);
+             std::vector<int32_t> stuck(lattices.size());
+             auto graphs = build_each<AnyGraph>(kTarget, lattices.size(), threads, [&](int64_t n) {
+               const Pieces::Splits splits = pieces.split(lattices[n]);
+               stuck[n] = splits.stuck;
+               return pieces.align(splits.pieces, repeats, transitions, as_units);
              });
+             return std::pair(std::make_shared<GraphBatch>(std::move(graphs)), stuck);
            })
       .def(
           "any_sequence",

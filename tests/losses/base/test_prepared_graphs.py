@@ -63,7 +63,7 @@ def test_another_instance_builds_nothing_for_targets_that_came_as_a_pickle(case)
     wanted = run(criterion, scores, targets, lengths)
     prepared = pickled(pickled(criterion).prepare(targets))
     builders = [(native.Topology, "compile_tokens"), (native.Topology, "compile_lattices")]
-    builders += [(native.Pieces, "numerators"), (native.Pieces, "stuck"), (native, "otc_graphs")]
+    builders += [(native.Pieces, "numerators"), (native, "otc_graphs")]
     builders += [(native.Durations, "numerators"), (native, "stc_graphs")]
     with pytest.MonkeyPatch.context() as patch:
         for owner, name in builders:
