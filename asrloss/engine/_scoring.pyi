@@ -78,6 +78,7 @@ class Windows:
         count: int,
         size: int,
         stride: int,
+        lowest: float,
         semiring: Semiring,
         /,
     ) -> None: ...

@@ -8,16 +8,13 @@ import torch
 
 from asrloss._arguments import choice, describe, integer
 from asrloss._module import StoredModule, derived
-from asrloss.engine._devices import to_float64
 from asrloss.engine._eager import eager
 from asrloss.engine._frames import Frames
 from asrloss.engine._runtime import native
 from asrloss.engine._score import LOG, TROPICAL
-from asrloss.engine._windows import window_totals
+from asrloss.engine._windows import Windows, window_totals
 
 _SCALE_POWERS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
-# What stands in for -inf. That of float64 leaves room to add up a window of them.
-_LOWEST = {torch.float32: torch.finfo(torch.float32).min, torch.float64: -1e300}
 
 
 class ConvTransduce1d(StoredModule):
@@ -116,19 +113,6 @@ class ConvTransduce1d(StoredModule):
         built = [native.window_graph(units, *options) for units in self._entries]
         return [graph for graph, _ in built], [size for _, size in built]
 
-    def _totals(self, scores: torch.Tensor) -> torch.Tensor:
-        """(N, windows, entries), in float64, with stand-ins for -inf."""
-        graphs, sizes = self._kernels()
-        parameters: torch.Tensor | None = self.kernel_params
-        if parameters is not None:
-            parameters = _finite(to_float64(parameters), _LOWEST[torch.float64])
-        # The engine gives a window no gradient if any graph has no path through it.
-        frames = Frames(_finite(scores, _LOWEST[scores.dtype]), None, batch_first=True)
-        windows = self.kernel_size, self.stride
-        return window_totals(
-            frames, graphs, parameters, sizes, windows, TROPICAL if self.viterbi else LOG
-        )
-
     @eager
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         """The result is float32, or float64 for float64 `inputs`."""
@@ -144,24 +128,20 @@ class ConvTransduce1d(StoredModule):
         padded = torch.nn.functional.pad(inputs.to(dtype), (0, 0, half, half))
         if self.normalize == "pre":
             padded = _log_softmax(padded)
-        found = self._totals(padded)
-        found = found.masked_fill(found < 0.999 * _LOWEST[dtype], -math.inf)
-        outputs = (
-            found if self.scale == "none" else found / self.kernel_size ** _SCALE_POWERS[self.scale]
-        )
+        frames, semiring = Frames(padded, None, batch_first=True), TROPICAL if self.viterbi else LOG
+        windows = Windows(*self._kernels(), self.kernel_size, self.stride)
+        outputs = window_totals(frames, windows, self.kernel_params, semiring)
+        if self.scale != "none":
+            outputs = outputs / self.kernel_size ** _SCALE_POWERS[self.scale]
         if self.normalize != "none":
             outputs = (outputs if self.normalize == "pre" else _log_softmax(outputs)).exp()
-        return outputs.to(dtype).to(inputs.device).contiguous()
+        return frames.deliver(outputs).contiguous()
 
     def extra_repr(self) -> str:
         return (
             f"{len(self._entries)} entries, kernel_size={self.kernel_size}, stride={self.stride}, "
             f"blank={self._blank}, scale={self.scale!r}, normalize={self.normalize!r}"
         )
-
-
-def _finite(values: torch.Tensor, lowest: float) -> torch.Tensor:
-    return values.masked_fill(values < lowest, lowest)
 
 
 def _log_softmax(values: torch.Tensor) -> torch.Tensor:

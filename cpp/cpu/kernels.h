@@ -3,7 +3,6 @@
 
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "cpu/problem.h"
@@ -60,7 +59,8 @@ struct Kernels {
   // array of (arcs + 1) vectors.
   void (*score_scaled)(const Graph& graph, const Tiles& tiles, const double* weights,
                        Range<Utterance<float>> utterances, int32_t levels, Total* totals);
-  std::pair<ScoreInDoubles<float>, ScoreInDoubles<double>> score_in_doubles;
+  ScoreInDoubles<float> score_floats_in_doubles;
+  ScoreInDoubles<double> score_doubles;
   void (*sweep_windows)(const Windows& windows, const WindowPass& pass, int64_t group);
   void (*add_float_product)(const Product<float>& product);
   void (*add_double_product)(const Product<double>& product);

@@ -178,7 +178,8 @@ template <class Real>
 LogTotal score_in_logs(const Kernels& kernels, const Graph& graph, const double* weights,
                        const Utterance<Real>& utterance, int32_t levels, Semiring semiring,
                        std::vector<int32_t>* tokens) {
-  const auto in_vectors = std::get<ScoreInDoubles<Real>>(kernels.score_in_doubles);
+  const auto in_vectors = std::get<ScoreInDoubles<Real>>(
+      std::pair(kernels.score_floats_in_doubles, kernels.score_doubles));
   if (const Total total = in_vectors(graph, weights, utterance, levels, semiring, tokens)) {
     return *total;
   }

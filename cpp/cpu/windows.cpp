@@ -10,8 +10,9 @@
 namespace asrloss::cpu {
 namespace {
 
-// An underflow loses less than e^-708, and the paths through it multiply that by at most e^growth.
-// A total of this many nats more than the product has lost nothing, and its inverse is finite.
+// An underflow loses less than e^-700, and the paths through it multiply that by at most e^growth.
+// A total above e^(growth - 620) has thus lost nothing, and its inverse leaves room for the way
+// back.
 constexpr double kLeastOverGrowth = -620;
 constexpr double kMostGrowth = 600;
 
@@ -33,8 +34,8 @@ void run_pass(const Windows& windows, const WindowPass& pass, const Kernels& ker
 }  // namespace
 
 Windows::Windows(std::vector<std::shared_ptr<const GraphBatch>> graphs, Range<double> parameters,
-                 int32_t size, int64_t stride, Semiring semiring)
-    : graphs(std::move(graphs)), size(size), stride(stride), semiring(semiring) {
+                 int32_t size, int64_t stride, double lowest, Semiring semiring)
+    : graphs(std::move(graphs)), size(size), stride(stride), lowest(lowest), semiring(semiring) {
   if (size < 1 || stride < 1) throw std::invalid_argument("windows need a size and a stride");
   int64_t used = 0;
   int32_t most_arcs = 1;
@@ -66,6 +67,9 @@ Windows::Windows(std::vector<std::shared_ptr<const GraphBatch>> graphs, Range<do
     }
     most_arcs = std::max(most_arcs, graph->max_arcs_into_node());
   }
+  if (used < static_cast<int64_t>(parameters.size())) {
+    throw std::invalid_argument("there are more parameters than the graphs take");
+  }
   std::stable_sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
     return a.graph->num_arcs() < b.graph->num_arcs();
   });
@@ -73,7 +77,10 @@ Windows::Windows(std::vector<std::shared_ptr<const GraphBatch>> graphs, Range<do
 
   const double growth = size * std::log(most_arcs);
   least = semiring == Semiring::kTropical ? -kHuge : growth + kLeastOverGrowth;
-  if (!valid || (semiring == Semiring::kLog && growth > kMostGrowth)) least = kInfinity;
+  if (!valid || (semiring == Semiring::kLog && growth > kMostGrowth)) {
+    least = kInfinity;
+    this->lowest = -kInfinity;
+  }
 }
 
 void Windows::forward(const ScoreArray& scores, double* totals, bool* doubts,
@@ -90,7 +97,8 @@ void Windows::backward(const ScoreArray& scores, const double* upstream, bool* d
       *this,
       {scores, nullptr, doubts, upstream, of_windows, counts.empty() ? nullptr : counts.data()},
       kernels, threads);
-  for (size_t first = 0; first < counts.size(); first += weights.size()) {
+  for (size_t first = 0; of_parameters != nullptr && first < counts.size();
+       first += weights.size()) {
     for (const Entry& entry : entries) {
       const double* count = counts.data() + first + entry.first_arc;
       for (const Weight& weight : entry.graph->weights) {

@@ -29,9 +29,10 @@ struct Windows {
   };
 
   // The graphs must be shared ones whose nodes all emit. They take their parameters in turn. Window
-  // i of a sequence is the `size` frames from i * `stride` on.
+  // i of a sequence is the `size` frames from i * `stride` on. If its frames' best scores add up to
+  // less than `lowest`, its totals are -inf.
   Windows(std::vector<std::shared_ptr<const GraphBatch>> graphs, Range<double> parameters,
-          int32_t size, int64_t stride, Semiring semiring);
+          int32_t size, int64_t stride, double lowest, Semiring semiring);
 
   int64_t num_entries() const { return static_cast<int64_t>(entries.size()); }
   int64_t in_sequence(const ScoreArray& scores) const {
@@ -51,6 +52,7 @@ struct Windows {
   std::vector<std::shared_ptr<const GraphBatch>> graphs;
   int32_t size;
   int64_t stride;
+  double lowest;
   Semiring semiring;
   std::vector<Entry> entries;    // by size, which makes branches predictable
   std::vector<int32_t> columns;  // that any graph reads

@@ -47,9 +47,9 @@ void bind_windows(py::module_& module) {
   py::class_<Windows>(module, "Windows")
       .def(py::init([](const std::vector<std::shared_ptr<cpu::GraphBatch>>& graphs,
                        Address parameters, int64_t num_parameters, int32_t size, int64_t stride,
-                       Semiring semiring) {
+                       double lowest, Semiring semiring) {
         const Range<double> values{at<double>(parameters), at<double>(parameters) + num_parameters};
-        return Windows({graphs.begin(), graphs.end()}, values, size, stride, semiring);
+        return Windows({graphs.begin(), graphs.end()}, values, size, stride, lowest, semiring);
       }))
       .def(
           "forward",

@@ -143,6 +143,36 @@ def test_a_masked_frame_gives_its_windows_no_probability(normalize):
     assert inputs.grad.isfinite().all()
 
 
+@pytest.mark.parametrize("viterbi", [False, True])
+@pytest.mark.parametrize("mask", [-math.inf, torch.finfo(torch.float32).min])
+def test_masked_padding_gives_its_windows_no_gradient(backend, mask, viterbi):
+    layer, inputs = learning(viterbi=viterbi), exact_randn((1, 12, 3), 0).requires_grad_()
+    wanted = listed(inputs, layer.kernel_params, 2, viterbi=viterbi)[:, :3]
+    gradients = torch.autograd.grad(wanted.sum(), [inputs, layer.kernel_params])
+    leaf = inputs.detach().to(backend.device, torch.float32)
+    leaf[:, 8:] = mask
+    outputs = layer.to(backend.device)(leaf.requires_grad_())
+    assert outputs[:, 3:].isneginf().all()
+    assert_within(outputs[:, :3], wanted.detach(), 1e-5)
+    found = torch.autograd.grad(outputs.sum(), [leaf, layer.kernel_params])
+    for ours, its in zip(found, gradients, strict=True):
+        assert_within(ours, its, 1e-4)
+
+
+@pytest.mark.parametrize("value", [-math.inf, -1e30, 1e7, math.nan])
+def test_an_extreme_parameter(backend, value):
+    layer, inputs = learning(), exact_randn((1, 5, 3), 0)
+    layer.kernel_params.detach()[2] = value  # the first entry's loop on its unit
+    wanted = listed(inputs, layer.kernel_params, 2)
+    outputs = layer.to(backend.device)(inputs.to(backend.device))
+    if math.isnan(value):
+        assert outputs.isnan().all()
+        return
+    assert_within(outputs, wanted.detach(), 1e-11)
+    ours, its = (torch.autograd.grad(x.sum(), layer.kernel_params)[0] for x in (outputs, wanted))
+    assert_within(ours, its.cpu(), 1e-7)
+
+
 def test_entries_that_cross_masks_of_different_sizes_keep_their_own(backend):
     layer = asrloss.ConvTransduce1d([[0], [1], [2]], 1, 1, blank=3)
     inputs = torch.tensor([[[-1e30, -1e7, -1e25, -math.inf]]], device=backend.device)

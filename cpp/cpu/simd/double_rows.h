@@ -165,7 +165,7 @@ class DoubleRows {
     if constexpr (kSums) {
       const ExtendedDoubles value = exp_extended(logs);
       store(to, value.exponent);
-      store(to + distance, value.mantissa);
+      store(to + distance, logs > -kInfinity ? value.mantissa : splat(1.0));
     } else {
       store(to, logs);
     }

@@ -5,7 +5,8 @@
 
 namespace asrloss::cpu::ASRLOSS_ISA {
 
-using Longs = decltype(Doubles{} < Doubles{});  // also masks
+using Longs = int64_t __attribute__((vector_size(4 * kWidth)));  // also masks
+using UnsignedLongs = uint64_t __attribute__((vector_size(4 * kWidth)));
 
 // As `max`, which GCC would make a comparison and a blend.
 inline Doubles larger(Doubles a, Doubles b) {
@@ -51,8 +52,7 @@ constexpr double kBiasedOne = kBiasedZero + 1023;  // and here that is the biase
 // 2 to the power (exponent - unit), for whole numbers. It is zero if that is below -1022, or NaN.
 inline Doubles power_of_two(Doubles exponent, Doubles unit) {
   const Doubles biased = larger(exponent + (kBiasedOne - unit), splat(kBiasedZero));
-  using Bits = uint64_t __attribute__((vector_size(sizeof(Doubles))));
-  return reinterpret_cast<Doubles>(reinterpret_cast<Bits>(biased) << 52U);
+  return reinterpret_cast<Doubles>(reinterpret_cast<UnsignedLongs>(biased) << 52U);
 }
 
 struct ExtendedDoubles {
@@ -62,14 +62,14 @@ struct ExtendedDoubles {
 
 // The same value with its mantissa in [1, 2). Only zero may have a mantissa of zero.
 inline ExtendedDoubles normalised(ExtendedDoubles value) {
-  using Bits = uint64_t __attribute__((vector_size(sizeof(Doubles))));
-  const auto bits = reinterpret_cast<Bits>(value.mantissa);
-  const Bits biased = bits >> 52U | reinterpret_cast<Bits>(splat(kBiasedZero));
-  return {reinterpret_cast<Doubles>((bits & 0xFFFFFFFFFFFFFU) | reinterpret_cast<Bits>(splat(1.0))),
+  const auto bits = reinterpret_cast<UnsignedLongs>(value.mantissa);
+  const UnsignedLongs biased = bits >> 52U | reinterpret_cast<UnsignedLongs>(splat(kBiasedZero));
+  return {reinterpret_cast<Doubles>((bits & 0xFFFFFFFFFFFFFU) |
+                                    reinterpret_cast<UnsignedLongs>(splat(1.0))),
           value.exponent + (reinterpret_cast<Doubles>(biased) - kBiasedOne)};
 }
 
-// For x within 1e7 of zero, or -inf.
+// For x within 1e7 of zero. For -inf the mantissa is NaN.
 inline ExtendedDoubles exp_extended(Doubles x) {
   const Doubles rounder = splat(0x1.8p52);  // adding it leaves an integer
   const Doubles n = mul_add(x, splat(1 / kLn2), rounder) - rounder;
@@ -83,13 +83,13 @@ inline ExtendedDoubles exp_extended(Doubles x) {
     factorial /= k;
     series = mul_add(series, r, splat(1 / factorial));
   }
-  return {x > -kInfinity ? series : splat(1.0), n};
+  return {series, n};
 }
 
-// As a plain number, for x up to 709. It is zero below -709, and for NaN.
-inline Doubles exp_or_zero(Doubles x) {
-  const ExtendedDoubles value = exp_extended(larger(x, splat(-750.0)));
-  return value.mantissa * power_of_two(value.exponent, Doubles{});
+// As a plain number, for x <= 0. It is zero where x is below -700 or NaN.
+inline Doubles exp_of_negative(Doubles x) {
+  const ExtendedDoubles value = exp_extended(x);
+  return x >= -700 ? value.mantissa * power_of_two(value.exponent, Doubles{}) : Doubles{};
 }
 
 }  // namespace asrloss::cpu::ASRLOSS_ISA

@@ -11,23 +11,6 @@
 
 namespace asrloss::cpu::ASRLOSS_ISA {
 
-using Longs = int64_t __attribute__((vector_size(4 * kWidth)));
-
-// For x <= 0. It is zero where x is below -700 or NaN.
-inline Doubles exp_of_negative(Doubles x) {
-  const Doubles rounder = splat(0x1.8p52);
-  const Doubles rounded = mul_add(x, splat(1 / kLn2), rounder);
-  const Doubles n = rounded - rounder;
-  const Doubles r =
-      mul_add(n, splat(-0x1.A39EF35793C76p-33), mul_add(n, splat(-0x1.62E42FEEp-1), x));
-  double factorial = 6227020800;  // of 13
-  Doubles series = splat(1 / factorial);
-#pragma GCC unroll 13
-  for (int k = 13; k > 0; --k) series = mul_add(series, r, splat(1 / (factorial /= k)));
-  const Longs exponent = (reinterpret_cast<Longs>(rounded) & 0xFFF) + 1023;
-  return x >= -700 ? series * reinterpret_cast<Doubles>((exponent & 0x7FF) << 52) : Doubles{};
-}
-
 // For x >= 1, as n log 2 + 2 atanh((m - 1) / (m + 1)), with m within a factor of sqrt(2) of 1.
 inline Doubles log_of_sum(Doubles x) {
   const Longs n = (reinterpret_cast<Longs>(x) - 0x3FE6A09E667F3BCD) >> 52;

@@ -138,7 +138,7 @@ class WindowGroup {
         references_.at[i] += faults ? splat(kNan) : best;
         for (int64_t slot = 0; slot < num_slots_; ++slot) {
           const Doubles log = emissions[slot].at[i] - best;
-          emissions[slot].at[i] = kSums ? exp_or_zero(log) : log;
+          emissions[slot].at[i] = kSums ? exp_of_negative(log) : log;
         }
       }
     }
@@ -177,10 +177,15 @@ class WindowGroup {
       for (int64_t lane = 0; lane < count_; ++lane) {
         const double rest = kSums ? std::log(rests[lane]) : rests[lane];
         const double total = rest + (references_[lane] + entry.offset);
-        pass_.totals[(first_ + lane) * num_entries + entry.index] = total;
-        doubts[lane] |= !(rest > windows_.least && is_finite(total));
+        const bool is_masked = references_[lane] < windows_.lowest;
+        pass_.totals[(first_ + lane) * num_entries + entry.index] = is_masked ? -kInfinity : total;
+        doubts[lane] |= !(is_masked || (rest > windows_.least && is_finite(total)));
       }
     }
+  }
+
+  bool has_gradient(int64_t lane) const {
+    return !pass_.doubts[first_ + lane] && references_[lane] >= windows_.lowest;
   }
 
   template <bool kCounts>
@@ -220,7 +225,7 @@ class WindowGroup {
     for (int64_t arc = 0; kCounts && arc < num_arcs; ++arc) {
       double sum = 0;
       for (int64_t lane = 0; lane < count_; ++lane) {
-        if (!pass_.doubts[first_ + lane]) sum += upstream[lane] * counts[arc][lane];
+        if (has_gradient(lane)) sum += upstream[lane] * counts[arc][lane];
       }
       pass_.counts[group_ * windows_.weights.size() + entry.first_arc + arc] = sum;
     }
@@ -231,7 +236,7 @@ class WindowGroup {
     const int32_t* columns = windows_.columns.data();
     for (int64_t t = 0; t < windows_.size; ++t, gradient += num_slots_) {
       for (int64_t lane = 0; lane < count_; ++lane) {
-        if (pass_.doubts[first_ + lane]) continue;
+        if (!has_gradient(lane)) continue;
         Real* out = static_cast<Real*>(pass_.of_windows) +
                     ((first_ + lane) * windows_.size + t) * pass_.scores.columns;
         for (int64_t slot = 0, end = num_slots_; slot < end; ++slot) {
