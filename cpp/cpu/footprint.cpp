@@ -88,14 +88,19 @@ Footprint extended_footprint(const AnyGraph& graph, int32_t frames, int width) {
 Footprint scaled_footprint(const Graph& graph, const Tiles& tiles, int32_t frames, int width,
                            bool wants_counts) {
   const int64_t vector = int64_t{4} * width;
-  const int64_t nodes = graph.num_nodes() + 1;
+  const int64_t nodes = graph.num_nodes() + 3;
   const int64_t slots = round_up(static_cast<int64_t>(graph.columns.size()) + 1, width);
   const auto entering = static_cast<int64_t>(tiles.forward.arcs.size());
   const auto leaving = static_cast<int64_t>(tiles.backward.arcs.size());
-  const int64_t weights = int64_t{20} * graph.num_arcs() + 12 * entering + 4 * leaving;
-  const int64_t spare_rows = 4 + (wants_counts ? 2 * kHistoryStride : 0);
-  const int64_t vectors =
-      spare_rows * nodes + 3 * slots + static_cast<int64_t>(tiles.spares.size()) + frames + 1;
+  int64_t weights = int64_t{20} * graph.num_arcs() + 12 * entering + 4 * leaving;
+  // Three rows of the backward pass, and one for the forward pass's hubs.
+  int64_t vectors = 4 * (tiles.size + int64_t{1}) + 3 * slots +
+                    static_cast<int64_t>(tiles.spares.size()) + frames + 2;
+  if (wants_counts) {
+    const TiledMatrix& counted = tiles.counted();
+    weights += tiles.has_hubs() ? 4 * static_cast<int64_t>(counted.arcs.size()) : 0;
+    vectors += kHistoryStride * (nodes + kTileRows * static_cast<int64_t>(counted.tiles.size()));
+  }
   return fastest(weights + vectors * vector + 4 * nodes + 8 * slots, (nodes + slots) * vector,
                  frames, kAmpleRowBytes);
 }

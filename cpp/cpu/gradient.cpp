@@ -15,7 +15,7 @@ constexpr int64_t kPieceBytes = int64_t{256} << 10;
 // Long rows are cleared a few at a time, so that the sums overlap the wait for the next ones.
 constexpr int64_t kLongRowBytes = 1024;
 constexpr int64_t kRunBytes = 8192;
-constexpr int64_t kArcsPerTask = 512;
+constexpr int64_t kArcsPerTask = 4096;
 
 }  // namespace
 
@@ -110,25 +110,35 @@ template <class Real>
 void Job::sum_counts(const Real* results, const double* upstream, int64_t term,
                      double* gradient) const {
   const GraphBatch& graphs = *request_.terms[term].graphs;
+  struct Part {
+    const Real* counts;
+    int64_t stride;
+    double weight;
+  };
+  std::vector<Part> parts;
   // Utterances that share a graph are summed arc by arc first.
   const int64_t sharing = graphs.is_shared() ? size() : 1;
   for (int64_t first = 0; first < size(); first += sharing) {
     const auto* graph = std::get_if<Graph>(&graphs[first]);
     if (graph == nullptr) continue;
     const int64_t num_arcs = graph->num_arcs();
+    double start = 0;
+    parts.clear();
+    for (int64_t n = first; n < first + sharing; ++n) {
+      if (statuses_[n] == Status::kNan) start = kNan;
+      if (statuses_[n] != Status::kOk) continue;
+      const Place& where = place(term, n);
+      parts.push_back({results + where.counts, where.count_stride, upstream[term * size() + n]});
+    }
     Scratch scratch;
-    auto* sums = scratch.take_zeros<double>(num_arcs);
+    auto* sums = scratch.take<double>(num_arcs);
     const int64_t tasks = (num_arcs + kArcsPerTask - 1) / kArcsPerTask;
-    parallel_for(tasks, sharing > 1 && tasks > 16 ? threads_ : 1, [&](int64_t task) {
-      const int64_t begin = task * kArcsPerTask;
-      const int64_t end = std::min(begin + kArcsPerTask, num_arcs);
-      for (int64_t n = first; n < first + sharing; ++n) {
-        if (statuses_[n] == Status::kNan) std::fill(sums + begin, sums + end, kNan);
-        if (statuses_[n] != Status::kOk) continue;
-        const Real* counts = results + place(term, n).counts;
-        const int64_t stride = place(term, n).count_stride;
-        const double weight = upstream[term * size() + n];
-        for (int64_t arc = begin; arc < end; ++arc) sums[arc] += weight * counts[arc * stride];
+    parallel_for(tasks, sharing > 1 && tasks > 2 ? threads_ : 1, [&](int64_t task) {
+      const int64_t end = std::min((task + 1) * kArcsPerTask, num_arcs);
+      for (int64_t arc = task * kArcsPerTask; arc < end; ++arc) {
+        double sum = start;
+        for (const Part& part : parts) sum += part.weight * part.counts[arc * part.stride];
+        sums[arc] = sum;
       }
     });
     for (int64_t arc = 0; arc < num_arcs; ++arc) {

@@ -4,10 +4,12 @@
 #include <memory>
 #include <mutex>
 #include <numeric>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "cpu/tiles.h"
+#include "cpu/twins.h"
 #include "fsa/topology.h"
 
 namespace asrloss::cpu {
@@ -59,10 +61,15 @@ class GraphBatch {
                             : frames_from_start(graph_of(utterance)).back();
   }
 
-  // The shared graph's tiles, made on first use.
-  const Tiles& tiles() const {
-    std::call_once(tiled_, [&] { tiles_ = std::make_unique<Tiles>(graph_of(0)); });
-    return *tiles_;
+  // The shared graph's tiles. They are made on first use, and again when its twins change.
+  std::shared_ptr<const Tiles> tiles(const double* parameters, bool wants_counts) const {
+    std::call_once(compared_, [&] { twins_.emplace(graph_of(0)); });
+    std::vector<int32_t> leaders = twins_->leaders(parameters);
+    const std::scoped_lock lock(tiling_);
+    if (!tiles_ || tiles_->leaders != leaders || (wants_counts && !tiles_->can_count())) {
+      tiles_ = std::make_shared<Tiles>(graph_of(0), std::move(leaders), wants_counts);
+    }
+    return tiles_;
   }
 
  private:
@@ -74,8 +81,10 @@ class GraphBatch {
   std::vector<int32_t> matrix_columns_;
   Topology asg_;
   mutable std::once_flag expanded_;
-  mutable std::once_flag tiled_;
-  mutable std::unique_ptr<Tiles> tiles_;
+  mutable std::once_flag compared_;
+  mutable std::optional<Twins> twins_;
+  mutable std::mutex tiling_;
+  mutable std::shared_ptr<const Tiles> tiles_;
 };
 
 }  // namespace asrloss::cpu

@@ -54,6 +54,12 @@ Job::Job(Request request, const Kernels& kernels, int threads)
   if (!std::is_sorted(order_.begin(), order_.end(), is_longer)) {
     std::stable_sort(order_.begin(), order_.end(), is_longer);
   }
+  for (int64_t term = 0; size() > 0 && term < num_terms(); ++term) {
+    if (first_kernel(term, 0) != Kernel::kScaled) continue;
+    const Term& shared = request_.terms[term];
+    tiles_.resize(num_terms());
+    tiles_[term] = shared.graphs->tiles(shared.parameters, shared.wants_counts);
+  }
   if (kernels.narrower != nullptr && !gains_from_wide_lanes()) lane_kernels_ = kernels.narrower;
   plan();
   const bool is_tight = schedule_.is_tight || (matrix_ && matrix_->is_tight());
@@ -96,7 +102,7 @@ Task Job::make_task(Kernel kernel, int64_t term, int64_t rank) const {
   Task task{kernel, term, rank, {}};
   switch (kernel) {
     case Kernel::kScaled:
-      task.footprint = scaled_footprint(std::get<Graph>(graph), graphs.tiles(), frames,
+      task.footprint = scaled_footprint(std::get<Graph>(graph), *tiles_[term], frames,
                                         lane_kernels_->width, request_.terms[term].wants_counts);
       break;
     case Kernel::kStencil:
@@ -249,7 +255,7 @@ void Job::score_together(const Task& task, void* results, Total* totals) const {
   }
   Scratch scratch;
   if (const double* weights = resolve_weights(graph, term.parameters, scratch)) {
-    lane_kernels_->score_scaled(graph, term.graphs->tiles(), weights,
+    lane_kernels_->score_scaled(graph, *tiles_[task.term], weights,
                                 {lanes.data(), lanes.data() + count}, task.footprint.levels,
                                 totals);
   } else {

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -98,7 +99,8 @@ class Job {
   const Kernels* kernels_;
   const Kernels* lane_kernels_;
   int threads_;
-  std::vector<int64_t> order_;  // longest first
+  std::vector<int64_t> order_;                       // longest first
+  std::vector<std::shared_ptr<const Tiles>> tiles_;  // of each term that is for Kernel::kScaled
   std::vector<Place> places_;
   int64_t result_bytes_ = 0;
   Schedule schedule_;                  // of the first try

@@ -13,7 +13,8 @@ namespace asrloss::cpu {
 namespace {
 
 constexpr size_t kMostGibibytes = 32;
-constexpr size_t kKeptBytes = size_t{64} << 20;
+// Enough for a shared graph's rows at the size from which they are checkpointed (footprint.cpp).
+constexpr size_t kKeptBytes = size_t{160} << 20;
 constexpr std::align_val_t kAlignment{64};
 
 struct Release {

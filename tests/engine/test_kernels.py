@@ -1,6 +1,7 @@
 """Each special kernel against the general ones, at sizes that cross vectors and checkpoints."""
 
 import itertools
+import math
 import platform
 import random
 import sys
@@ -169,6 +170,69 @@ def test_decode_in_vectors_breaks_ties_as_in_pairs_of_doubles(backend, name):
     ours, wanted = map(criterion.decode, in_vectors_and_in_pairs(scores))
     assert ours == wanted
     assert all(ours)
+
+
+def twin_graph(families, epsilons=False):
+    """Shuffled states in ones to threes, with the same arcs that sum to 1, but other ends."""
+    rng = random.Random(families)
+    sizes = [1 + k % 3 for k in range(families)]
+    states = sum(sizes)
+    numbers = iter(rng.sample(range(states), states))
+    arcs = []
+    for size in sizes:
+        odds = [rng.random() for _ in range(12)]
+        shared = [(rng.randrange(states), math.log(p / sum(odds))) for p in odds]
+        for a in itertools.islice(numbers, size):
+            arcs += [(a, b, 1 + b % 7, weight) for b, weight in shared]
+            arcs.append((a, states, -1, -rng.random()))
+            if epsilons and a % 9 == 0 and a + 1 < states:
+                arcs.append((a, a + 1, 0, -1.0))
+    lines = [" ".join(map(str, arc)) for arc in sorted(arcs)]
+    return asrloss.Fsa.from_str("\n".join([*lines, str(states)])).requires_grad_()
+
+
+def totals_and_gradients(graph, scores):
+    scores = scores.clone().requires_grad_()
+    totals = asrloss.graph_score(graph, scores, [40, 0, 9, 33, 40, 1], label_offset=1)
+    return totals, *torch.autograd.grad(totals.sum(), [scores, graph.scores])
+
+
+@pytest.mark.parametrize(("families", "epsilons"), [(20, False), (20, True), (560, False)])
+def test_states_with_the_same_arcs_follow_their_weights(backend, families, epsilons):
+    graph, scores = twin_graph(families, epsilons), randn(40, 6, 7)
+    tied = graph.scores.detach().clone()
+    nearly, untied = tied.clone(), tied + 0.1 * randn(len(tied))
+    nearly[::50] -= 1
+    found, sizes = [], []
+    for weights in (tied, untied, nearly, tied):
+        graph.scores.data.copy_(weights)
+        with torch.no_grad():
+            sizes.append(asrloss.workspace_size(graph, scores, label_offset=1))
+            alone = asrloss.graph_score(graph, scores[:, :1], label_offset=1)
+        found.append(totals_and_gradients(graph, scores))
+        assert torch.equal(alone, found[-1][0][:1])
+        for ours, wanted in zip(
+            found[-1], totals_and_gradients(graph, scores.double()), strict=True
+        ):
+            assert_within(ours, wanted.detach(), 1e-5)
+    assert sizes[0] == sizes[3] != sizes[1], "twins were not summed"
+    assert all(map(torch.equal, found[0], found[3]))
+    with use_method("extended"):
+        assert not torch.equal(totals_and_gradients(graph, scores)[1], found[0][1]), "it fell back"
+
+
+def test_states_with_the_same_arcs_do_not_drift_in_the_least_memory(backend):
+    graph, scores = twin_graph(20), 1e-3 * randn(3000, 9, 7)
+    graph.scores.requires_grad_(False)
+    wanted = asrloss.graph_score(graph, scores.double(), label_offset=1)
+    assert wanted.abs().max() < 2
+    totals = asrloss.graph_score(graph, scores, label_offset=1)
+    assert_within(totals, wanted, 2e-7)
+    asrloss.set_workspace_budget(asrloss.workspace_size(graph, scores, label_offset=1) // 16)
+    try:
+        assert torch.equal(asrloss.graph_score(graph, scores, label_offset=1), totals)
+    finally:
+        asrloss.set_workspace_budget(None)
 
 
 def test_a_failed_certificate_is_counted_and_spoils_no_other_lane(backend):

@@ -3,44 +3,69 @@
 
 namespace asrloss::cpu::ASRLOSS_ISA {
 
-// Adds weight[arc] * sum over f of from[source][f] * to[destination][f] to counts[arc], for each
-// arc of the tile. Returns the sum of all that it added.
-inline Floats count_arcs(const TiledMatrix& matrix, const Tile& tile, const float* arc_weights,
-                         const Floats* from, const Floats* to, int64_t frames, Floats* counts) {
-  const int32_t* source = matrix.sources.data() + tile.first_source;
-  const int32_t* arc = matrix.arcs.data() + tile.first_weight;
-  TileSums rows[kHistory];  // NOLINT(modernize-avoid-c-arrays)
-  for (int64_t f = 0; f < frames; ++f) {
-    for (int i = 0; i < kTileRows; ++i) rows[f].rows[i] = to[tile.rows[i] * kHistoryStride + f];
-  }
+// For kColumns columns of a tile and each of their arcs, adds weight * the sum over f of
+// from[source][f] * to[f][row] to the arc's count. Returns the sum of all that it added. Dense
+// columns go three at a time and by half tiles, which takes the fewest loads that 16 registers can.
+template <int kColumns, bool kDense>
+[[gnu::always_inline]] inline Floats count_columns(const int32_t* sources, const int32_t* arcs,
+                                                   const float* weights, const Floats* from,
+                                                   const TileSums* to, int64_t frames,
+                                                   Floats* counts) {
+  constexpr int32_t kArcsAhead = 6;
+  constexpr int kRows = kColumns == 1 ? kTileRows : kTileRows / 2;
   Floats added{};
-  for (int32_t column = 0; column < tile.dense + tile.sparse; ++column, arc += kTileRows) {
-    TileSums sums{};
-    if (column < tile.dense) {
-      const Floats* values = from + *source++ * kHistoryStride;
-      for (int64_t f = 0; f < frames; ++f) {
+  for (int first = 0; first < kTileRows; first += kRows) {
+    Floats sums[kColumns][kRows] = {};  // NOLINT(modernize-avoid-c-arrays)
+#pragma GCC unroll 2
+    for (int64_t f = 0; f < frames; ++f) {
 #pragma GCC unroll 8
-        for (int i = 0; i < kTileRows; ++i)
-          sums.rows[i] = mul_add(values[f], rows[f].rows[i], sums.rows[i]);
-      }
-    } else {
-      for (int64_t f = 0; f < frames; ++f) {
-#pragma GCC unroll 8
-        for (int i = 0; i < kTileRows; ++i) {
-          sums.rows[i] =
-              mul_add(from[source[i] * kHistoryStride + f], rows[f].rows[i], sums.rows[i]);
+      for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 3
+        for (int j = 0; j < kColumns; ++j) {
+          const Floats value = at(from + f, sources[kDense ? j : first + i] * kHistoryStride);
+          sums[j][i] = mul_add(value, to[f].rows[first + i], sums[j][i]);
         }
       }
-      source += kTileRows;
     }
 #pragma GCC unroll 8
-    for (int i = 0; i < kTileRows; ++i) {
-      // With no arc to bound it, the sum may have overflowed.
-      if (arc_weights[arc[i]] == 0) continue;
-      const Floats count = sums.rows[i] * arc_weights[arc[i]];
-      counts[arc[i]] += count;
-      added += count;
+    for (int i = 0; i < kRows; ++i) {
+      Floats row_sum = splat(-0.0F);
+#pragma GCC unroll 3
+      for (int j = 0; j < kColumns; ++j) {
+        const int place = j * kTileRows + first + i;
+        // With no arc to bound it, the sum may have overflowed, and then the product is NaN.
+        const Floats count = max(sums[j][i] * weights[place], Floats{});
+        Floats* total = counts + arcs[place];
+        *total += count;
+        row_sum += count;
+        if (j % 2 == 0) __builtin_prefetch(total + kArcsAhead, 1);
+      }
+      added += row_sum;
     }
+  }
+  return added;
+}
+
+[[gnu::noinline]] inline Floats count_arcs(const TiledMatrix& matrix, const Tile& tile,
+                                           const float* weights, const Floats* from,
+                                           const TileSums* to, int64_t frames, Floats* counts) {
+  const int32_t* source = matrix.sources.data() + tile.first_source;
+  const int32_t* arcs = matrix.arcs.data();
+  int64_t place = tile.first_weight;
+  int32_t dense = tile.dense;
+  Floats added{};
+  for (; dense >= 3; dense -= 3, source += 3, place += 3 * int64_t{kTileRows}) {
+    added +=
+        count_columns<3, true>(source, arcs + place, weights + place, from, to, frames, counts);
+  }
+  for (; dense > 0; --dense, ++source, place += kTileRows) {
+    added +=
+        count_columns<1, true>(source, arcs + place, weights + place, from, to, frames, counts);
+  }
+  for (int32_t sparse = tile.sparse; sparse > 0;
+       --sparse, source += kTileRows, place += kTileRows) {
+    added +=
+        count_columns<1, false>(source, arcs + place, weights + place, from, to, frames, counts);
   }
   return added;
 }
@@ -48,17 +73,20 @@ inline Floats count_arcs(const TiledMatrix& matrix, const Tile& tile, const floa
 class ArcCounts {
  public:
   // `counts` has a vector for each arc and one more; it is null if none are wanted.
-  ArcCounts(const Graph& graph, const TiledMatrix& entering, const float* weights, int32_t frames,
+  ArcCounts(const Graph& graph, const Tiles& tiles, const float* weights, int32_t frames,
             Floats* counts, Scratch& scratch)
-      : entering_(entering),
+      : entering_(tiles.counted()),
+        sources_(tiles.learning_sources),
         weights_(weights),
-        nodes_(graph.num_nodes()),
         frames_(frames),
         counts_(counts) {
     if (counts == nullptr) return;
     std::memset(counts, 0, (graph.num_arcs() + size_t{1}) * sizeof(Floats));
-    past_values_ = scratch.take<Floats>(nodes_ * kHistoryStride);
-    past_ahead_ = scratch.take_zeros<Floats>((nodes_ + 1) * kHistoryStride);
+    for (const Tile& tile : entering_.tiles) {
+      if (tile.learns) learning_.push_back(&tile);
+    }
+    past_values_ = scratch.take_zeros<Floats>(graph.num_nodes() * kHistoryStride);
+    past_ahead_ = scratch.take<TileSums>(static_cast<int64_t>(learning_.size()) * kHistoryStride);
   }
 
   // Every arc that leaves at time t has flow values[source] * weight * ahead[destination] * factor.
@@ -68,16 +96,19 @@ class ArcCounts {
     if (counts_ == nullptr) return;
     const int64_t place = t % kHistory;
     Floats* past_values = past_values_ + place;
-    Floats* past_ahead = past_ahead_ + place;
-    for (int64_t node = 0, end = nodes_; node < end; ++node) {
+    for (const int64_t node : sources_) {
       past_values[node * kHistoryStride] = values[node];
-      past_ahead[node * kHistoryStride] = ahead[node] * factor;
     }
-    if (place != 0) return;
     const int64_t frames = std::min<int64_t>(kHistory, frames_ + 1 - t);
-    for (const Tile& tile : entering_.tiles) {
-      if (!tile.learns) continue;
-      sum_ += count_arcs(entering_, tile, weights_, past_values_, past_ahead_, frames, counts_);
+    TileSums* past_ahead = past_ahead_;
+    for (const Tile* tile : learning_) {
+#pragma GCC unroll 8
+      for (int i = 0; i < kTileRows; ++i)
+        past_ahead[place].rows[i] = at(ahead, tile->rows[i]) * factor;
+      if (place == 0) {
+        sum_ += count_arcs(entering_, *tile, weights_, past_values_, past_ahead, frames, counts_);
+      }
+      past_ahead += kHistoryStride;
     }
   }
 
@@ -86,12 +117,13 @@ class ArcCounts {
  private:
   Floats sum_{};
   const TiledMatrix& entering_;
+  const std::vector<int32_t>& sources_;
   const float* weights_;
-  int64_t nodes_;
   int32_t frames_;
   Floats* counts_;
-  Floats* past_values_ = nullptr;
-  Floats* past_ahead_ = nullptr;
+  std::vector<const Tile*> learning_;
+  Floats* past_values_ = nullptr;   // by node
+  TileSums* past_ahead_ = nullptr;  // by learning tile
 };
 
 }  // namespace asrloss::cpu::ASRLOSS_ISA

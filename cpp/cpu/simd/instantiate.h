@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -53,6 +54,7 @@ ASRLOSS_PRAGMA(GCC target(ASRLOSS_TARGET))
 #include "cpu/simd/arc_counts.h"
 #include "cpu/simd/scaled_weights.h"
 #include "cpu/simd/lanes.h"
+#include "cpu/simd/scaled_exact.h"
 #include "cpu/simd/scaled.h"
 #include "cpu/simd/doubles.h"
 #include "cpu/simd/double_rows.h"

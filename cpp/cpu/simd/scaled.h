@@ -1,23 +1,23 @@
 // The recursion of graph.h for a shared graph: plain float32 probabilities, one multiply-add per
 // arc, one utterance per lane, and a certificate that no range was lost.
 //
-// Forward, each frame is scaled by a power of two s[t] that brings its sum near 2^kTop:
+// Forward, s[t] is the power of two that brings the sum of a[t - 1] near 2^kTop:
 //
-//   a[t] = s[t] (e[t] * W a[t - 1] + floor)
+//   a[t] = e[t] * (s[t] W a[t - 1] + floor) + tiny
 //
-// Emissions and weights that underflow are raised to a tiny normal number, and the floor
-// covers every product that is flushed, so the total Z of this pass is an upper bound. Backward,
+// Emissions and weights that underflow are raised to the same tiny normal number, and it and the
+// floor cover every product that is flushed, so the total Z of this pass is an upper bound.
+// Backward,
 //
 //   b[T] = final weights / Z,    b[t - 1] = W' (s[t] e[t] * b[t])
 //
-// where all that underflows is flushed to zero, so a[0] . b[0] is a lower bound divided by Z. If
-// the bounds agree, the occupancies are a[t] * b[t]. Two plain passes would not do: both can drop
-// the same best path. As a[t] . b[t] is at most 1 and a[t] is at least 2^-126, b cannot overflow
-// and needs no scale of its own.
+// and the occupancies are a[t] * b[t]. As they are at most 1 and a[t] is at least tiny, b cannot
+// overflow and needs no scale of its own.
 //
-// Subtracting the bounds would bury their gap in rounding. But the gap is just the "leak", the
-// occupancy that enters through the floor and through raised emissions and weights, and that can be
-// summed directly. Arc counts can add it up over the frames, so leak * frames must be tiny.
+// Z exceeds the true total by at most the "leak": the occupancy that enters through the floor, the
+// tiny term, and raised emissions and weights. It would not do to compare the totals of two plain
+// passes, since both can drop the same best path, and rounding would bury a small gap. So the leak
+// is summed directly. Arc counts can add it up over the frames, so leak * frames must be tiny.
 #pragma once
 
 namespace asrloss::cpu::ASRLOSS_ISA {
@@ -40,19 +40,16 @@ class ScaledRecursion {
         frames_(lanes_.longest()),
         floor_(kRaised * static_cast<float>(graph.max_arcs_into_node() + 2)),
         counts_(reinterpret_cast<Floats*>(utterances.first->counts)),
-        slots_(graph.slots),
-        rows_(frames_, levels, nodes_ + 1 + lanes_.padded_slots(), scratch),
-        scales_(scratch.take<Floats>(frames_ + int64_t{1})),
-        values_(scratch.take<Floats>(nodes_ + 1)) {
-    slots_.resize(nodes_ + 1);
-  }
+        rows_(frames_, levels, padded_nodes() + lanes_.padded_slots(), scratch),
+        scales_(scratch.take<Floats>(frames_ + int64_t{2})),
+        hubs_(tiles.has_hubs() ? scratch.take_zeros<Floats>(tiles.size) : nullptr) {}
 
   void run(Total* totals) {
-    if (!weights_.convert(graph_, tiles_, log_weights_, scratch_)) return;
+    if (!weights_.convert(graph_, tiles_, log_weights_, counts_ != nullptr, scratch_)) return;
     forward();
     const Floats agreement = backward();
     double roundings = 0;
-    for (int32_t stage = 0; stage < graph_.num_stages(); ++stage) {
+    for (int32_t stage = 0; stage < graph_.num_stages() + (hubs_ != nullptr ? 1 : 0); ++stage) {
       roundings += most_roundings(tiles_.forward, stage);
     }
     std::vector<int> drifting;
@@ -73,10 +70,7 @@ class ScaledRecursion {
       }
     }
     if (drifting.empty()) return;
-    const double* exact = weights_.exact(graph_, tiles_, log_weights_, scratch_);
-    std::array<double, kWidth> ratios{};
-    if (drifting.front() < kHalf) repeat_in_float64(exact, 0, ratios.data());
-    if (drifting.back() >= kHalf) repeat_in_float64(exact, kHalf, ratios.data());
+    const std::array<double, kWidth> ratios = repeat_in_float64(drifting);
     for (const int lane : drifting) {
       totals_[lane].modest += std::log(ratios[lane]);
       totals[lane] = totals_[lane];
@@ -84,15 +78,38 @@ class ScaledRecursion {
   }
 
  private:
-  // Row t holds a[t], a place for the tiles' filler, and then the emissions of frame t - 1.
-  Floats* emissions_at(int32_t t) const { return rows_[t] + nodes_ + 1; }
+  // Row t holds a[t], a place for the tiles' filler, and then the emissions of frame t - 1. Node 1
+  // starts a cache line, since after the start, nodes often come in pairs that are read together.
+  int64_t padded_nodes() const { return round_up(nodes_ + 2, 2); }
+  Floats* values_at(int32_t t) const { return rows_[t] + 1; }
+  Floats* emissions_at(int32_t t) const { return rows_[t] + padded_nodes(); }
 
-  // While the tiles keep the arithmetic busy, the row that is needed next comes in from memory.
-  [[gnu::always_inline]] static void prefetch_share(const Floats* row, int64_t tile) {
-    constexpr int kVectorsInLine = 16 / kWidth;
-    for (int i = 0; i < kTileRows; i += kVectorsInLine) {
-      __builtin_prefetch(row + tile * kTileRows + i, 0, 2);
+  // While the tiles keep the arithmetic busy, the values that are needed next come in from memory.
+  // They lie `lead` places ahead, in `row` and then in `next`. A large row would not stay in the
+  // cache for a whole frame, so the lead is no longer than the order of the tiles needs.
+  struct Lookahead {
+    const Floats* row;
+    const Floats* next;
+    int64_t size;
+    int64_t lead;
+
+    [[gnu::always_inline]] void prefetch(int64_t tile) const {
+      constexpr int kVectorsInLine = 16 / kWidth;
+      const int64_t place = tile * kTileRows + lead;
+      const Floats* first = place < size ? row + place : next + (place - size);
+      for (int i = 0; i < kTileRows; i += kVectorsInLine) __builtin_prefetch(first + i, 0, 2);
     }
+  };
+
+  Lookahead look_ahead(const TiledMatrix& matrix, int32_t t, int32_t next) const {
+    constexpr int64_t kLeastLead = 256;
+    return {values_at(t), values_at(std::clamp(next, 0, frames_)), nodes_,
+            std::min(matrix.reach + kLeastLead, nodes_)};
+  }
+
+  Lookahead look_ahead_in_hubs(const Floats* hubs) const {
+    constexpr int64_t kLead = 64;
+    return {hubs, hubs, tiles_.size, kLead};
   }
 
   [[gnu::always_inline]] void prefetch_emissions(int32_t t) const {
@@ -101,37 +118,38 @@ class ScaledRecursion {
     for (int64_t i = 0; i < end; i += 16) __builtin_prefetch(first + i, 0, 2);
   }
 
-  // Writes to `values_`: tiles write in no useful order, and there the cache is warm.
+  // Writes a[t] for the nodes of some stages, and returns their sum.
   template <bool kEmits>
-  Floats forward_tiles(int32_t first, int32_t last, const Floats* from, int32_t t) const {
+  [[gnu::noinline]] Floats forward_stages(int32_t first, int32_t last, int32_t t,
+                                          const Floats* from, Floats* to,
+                                          Lookahead lookahead) const {
     const TiledMatrix& matrix = tiles_.forward;
-    const int32_t* slots = slots_.data();
+    const Tile* tile = matrix.tiles.data() + matrix.stages[first];
+    TileProducts products(matrix, *tile, weights_.entering, from);
     const Floats* emissions = emissions_at(t);
-    const Floats* row = rows_[std::min(t + 1, frames_)];
-    const Floats floor = splat(floor_);
-    Floats* to = values_;
+    const Floats scale = scales_[t];
+    const Floats floor = kEmits ? floor_ * max(scale, splat(1.0F)) : splat(floor_);
     Floats sum{};
-    for (int32_t index = first; index < last; ++index) {
-      const Tile& tile = matrix.tiles[index];
-      prefetch_share(row, index);
+    TileSums held[2];  // NOLINT(modernize-avoid-c-arrays)
+    for (int64_t index = matrix.stages[first], end = matrix.stages[last]; index < end;
+         ++index, ++tile) {
+      lookahead.prefetch(index);
       TileSums sums;
-      multiply(matrix, tile, weights_.upper, from, sums);
-      Floats tile_sum{};
+      products.multiply(*tile, held, sums);
 #pragma GCC unroll 8
       for (int i = 0; i < kTileRows; ++i) {
-        const int32_t node = tile.rows[i];
-        const Floats value =
-            kEmits ? mul_add(sums.rows[i], max(splat(kRaised), emissions[slots[node]]), floor)
-                   : sums.rows[i] + floor;
-        to[node] = value;
-        tile_sum += value;
+        Floats& value = sums.rows[i];
+        value = kEmits ? mul_add(mul_add(value, scale, floor), at(emissions, tile->slots[i]),
+                                 splat(kRaised))
+                       : value + floor;
+        at(to, tile->rows[i]) = value;
       }
-      sum += tile_sum;
+      sum += sum_of_rows(sums);
     }
     return sum;
   }
 
-  // What a step took out of the values: the log of the best emission, and a power of two.
+  // The log of the best emission, which a step took out, and the power of two of the next scale.
   struct Step {
     Floats reference;
     Ints power;
@@ -140,25 +158,31 @@ class ScaledRecursion {
   // Writes row t from row t - 1.
   Step advance(int32_t t) {
     poll_interrupt(graph_.num_arcs());
-    const std::vector<int32_t>& stages = tiles_.forward.stages;
-    Floats* row = rows_[t];
-    Floats* values = values_;
+    const int32_t stages = graph_.num_stages();
+    const Lookahead lookahead = look_ahead(tiles_.forward, t, t + 1);
+    Floats* values = values_at(t);
     if (t < frames_) prefetch_emissions(t + 1);
     Floats reference{};
     Floats sum = splat(std::ldexp(1.0F, kTop));
     if (t == 0) {
-      for (int32_t node = 0; node < graph_.num_emitting(); ++node) values[node] = splat(floor_);
+      scales_[0] = splat(1.0F);
+      for (int32_t node = 0; node <= nodes_; ++node) values[node] = splat(floor_);
+      // So that the backward pass can end with a step like any other.
+      for (int64_t slot = 0; slot < lanes_.padded_slots(); ++slot) {
+        emissions_at(0)[slot] = splat(1.0F);
+      }
       values[0] = sum;
     } else {
       reference = lanes_.read(t - 1, emissions_at(t));
-      sum = forward_tiles<true>(0, stages[1], rows_[t - 1], t);
+      const Floats* before = values_at(t - 1);
+      if (hubs_ != nullptr) {
+        forward_stages<false>(stages, stages + 1, t, before, hubs_, look_ahead_in_hubs(hubs_));
+      }
+      sum = forward_stages<true>(0, 1, t, hubs_ != nullptr ? hubs_ : before, values, lookahead);
     }
-    sum += forward_tiles<false>(stages[1], stages.back(), values, t);
+    if (stages > 1) sum += forward_stages<false>(1, stages, t, values, values, lookahead);
     const Ints power = min(kTop + 127 - ((bits_of(sum) >> 23) & 0xFF), splat(100));
-    const Floats scale = scales_[t] = from_biased_exponent(power + 127);
-    for (int64_t node = 0, end = nodes_; node < end; ++node) {
-      row[node] = max(splat(kTiniest), values[node] * scale);
-    }
+    scales_[t + 1] = from_biased_exponent(power + 127);
     return {reference, power};
   }
 
@@ -173,15 +197,14 @@ class ScaledRecursion {
       const Floats modest = is_far ? Floats{} : step.reference;
       omits |= is_far;
       for (int lane = 0; lane < kWidth; ++lane) references[lane] += modest[lane];
-      for (int lane = 0; lane < kWidth; ++lane) powers[lane] += step.power[lane];
       overgrown_ |= (step.power < -kMostGrowth) & (t <= lanes_.lengths());
-      if (!lanes_.any_ends_at(t)) continue;
-      for (int lane = 0; lane < lanes_.size(); ++lane) {
+      for (int lane = 0, end = lanes_.any_ends_at(t) ? lanes_.size() : 0; lane < end; ++lane) {
         if (t != lanes_.lengths()[lane]) continue;
-        ends_[lane] = over_final_arcs(rows_[t], lane);
+        ends_[lane] = over_final_arcs(values_at(t), lane);
         const double rest = weights_.best_final + std::log(ends_[lane]) - powers[lane] * kLn2;
         totals_[lane] = {references[lane] + rest, 0, omits[lane] != 0};
       }
+      for (int lane = 0; lane < kWidth; ++lane) powers[lane] += step.power[lane];
     }
   }
 
@@ -195,48 +218,38 @@ class ScaledRecursion {
     return sum;
   }
 
-  // Repeats the forward pass, with the same scales, for the kHalf lanes from `first` on. Gives
-  // each its total divided by the float32 one.
-  void repeat_in_float64(const double* weights, int first, double* ratios) {
-    const TiledMatrix& matrix = tiles_.forward;
+  // Repeats the forward pass, with the same scales, for the halves that hold some `lanes`. Gives
+  // each of those its total divided by the float32 one.
+  std::array<double, kWidth> repeat_in_float64(const std::vector<int>& lanes) {
     Scratch scratch;
-    auto* before = scratch.take_zeros<Doubles>(nodes_ + 1);
-    auto* values = scratch.take_zeros<Doubles>(nodes_ + 1);
-    auto* emissions = scratch.take_zeros<Doubles>(lanes_.padded_slots());
-    const int last = std::min(first + kHalf, lanes_.size());
-    int32_t frames = 0;
-    for (int lane = first; lane < last; ++lane) frames = std::max(frames, lanes_.lengths()[lane]);
-    values[0] = widen(scales_[0], first) * std::ldexp(1.0, kTop);
-    for (int32_t t = 0; t <= frames; ++t, std::swap(before, values)) {
+    ExactRecursion exact(tiles_, weights_.exact(graph_, tiles_, log_weights_, scratch),
+                         lanes_.padded_slots(), scratch);
+    auto* scores = scratch.take<Floats>(lanes_.padded_slots());
+    std::array<int32_t, 2> frames{-1, -1};
+    for (const int lane : lanes) {
+      frames[lane / kHalf] = std::max(frames[lane / kHalf], lanes_.lengths()[lane]);
+    }
+    std::array<double, kWidth> ratios{};
+    for (int32_t t = 0; t <= std::max(frames[0], frames[1]); ++t) {
       poll_interrupt(graph_.num_arcs());
-      Floats* narrow = emissions_at(t);
-      Floats* errors = values_;  // which the backward pass has done with
-      if (t > 0) lanes_.read(t - 1, narrow, errors);
-      for (int64_t slot = 0; t > 0 && slot < lanes_.num_slots(); ++slot) {
-        const Doubles emission = widen(narrow[slot], first) * (widen(errors[slot], first) + 1.0);
-        emissions[slot] = emission * widen(scales_[t], first);
-      }
-      for (int32_t index = t == 0 ? matrix.stages[1] : 0; index < matrix.stages.back(); ++index) {
-        const Tile& tile = matrix.tiles[index];
-        const bool emits = index < matrix.stages[1];
-        TileOf<Doubles> sums;
-        multiply(matrix, tile, weights, emits ? before : values, sums);
-#pragma GCC unroll 8
-        for (int i = 0; i < kTileRows; ++i) {
-          const int32_t node = tile.rows[i];
-          values[node] = emits ? sums.rows[i] * emissions[slots_[node]] : sums.rows[i];
+      const Floats best = t == 0 ? Floats{} : lanes_.read_scores(t - 1, scores);
+      for (int half = 0; half < 2; ++half) {
+        if (t > frames[half]) continue;
+        const Doubles* values =
+            t == 0 ? exact.start(half, std::ldexp(1.0, kTop))
+                   : exact.advance(half, scores, lanes_.num_slots(), best, scales_[t]);
+        for (const int lane : lanes) {
+          if (lane / kHalf != half || t != lanes_.lengths()[lane]) continue;
+          ratios[lane] = over_final_arcs(values, lane % kHalf) / ends_[lane];
         }
       }
-      for (int lane = first; lane < last; ++lane) {
-        if (t != lanes_.lengths()[lane]) continue;
-        ratios[lane] = over_final_arcs(values, lane - first) / ends_[lane];
-      }
     }
+    return ratios;
   }
 
   // Puts b[T] of the lanes that end at t into `finals`.
   void seed(int32_t t, Floats* finals) {
-    const Floats* values = rows_[t];
+    const Floats* values = values_at(t);
     std::memset(finals, 0, (nodes_ + 1) * sizeof(Floats));
     for (int lane = 0; lane < lanes_.size(); ++lane) {
       if (t != lanes_.lengths()[lane]) continue;
@@ -250,72 +263,84 @@ class ScaledRecursion {
     }
   }
 
-  // Writes a stage's b to `to`, and returns its sum.
-  Floats backward_stage(int32_t stage, const Floats* from, const Floats* finals, const Floats* row,
-                        Floats* to) const {
+  // Finds b[t] for the nodes of a stage, and returns their leak. What an arc's weight multiplies
+  // goes to `to`: b for a non-emitting node, and s e b for an emitting one.
+  template <bool kEmits>
+  [[gnu::noinline]] Floats backward_stage(int32_t stage, int32_t t, const Floats* from,
+                                          const Floats* finals, Floats* to, Floats* posteriors,
+                                          Lookahead lookahead) const {
     const TiledMatrix& matrix = tiles_.backward;
+    const Floats* values = values_at(t);
+    const Floats* emissions = emissions_at(t);
+    const Tile* tile = matrix.tiles.data() + matrix.stages[stage];
+    TileProducts products(matrix, *tile, weights_.leaving, from);
+    const Floats scale = scales_[t];
     Floats sum{};
-    for (int32_t index = matrix.stages[stage]; index < matrix.stages[stage + 1]; ++index) {
-      const Tile& tile = matrix.tiles[index];
-      prefetch_share(row, index);
+    Floats emitted_sum{};
+    TileSums held[2];  // NOLINT(modernize-avoid-c-arrays)
+    for (int64_t index = matrix.stages[stage], end = matrix.stages[stage + 1]; index < end;
+         ++index, ++tile) {
+      lookahead.prefetch(index);
       TileSums sums;
-      multiply(matrix, tile, weights_.lower, from, sums);
-      Floats tile_sum{};
+      products.multiply(*tile, held, sums);
+      if (finals != nullptr) {
+#pragma GCC unroll 8
+        for (int i = 0; i < kTileRows; ++i) sums.rows[i] += at(finals, tile->rows[i]);
+      }
+      sum += sum_of_rows(sums);
 #pragma GCC unroll 8
       for (int i = 0; i < kTileRows; ++i) {
-        const int32_t node = tile.rows[i];
-        const Floats value = finals == nullptr ? sums.rows[i] : sums.rows[i] + finals[node];
-        to[node] = value;
-        tile_sum += value;
+        const int32_t row = tile->rows[i];
+        Floats& value = sums.rows[i];
+        if constexpr (kEmits) {
+          Floats& bin = at(posteriors, tile->bins[i]);
+          bin = mul_add(at(values, row), value, bin);
+          value *= at(emissions, tile->slots[i]);
+        }
+        at(to, row) = kEmits ? value * scale : value;
       }
-      sum += tile_sum;
+      if (kEmits) emitted_sum += sum_of_rows(sums);
     }
-    return sum;
+    return kEmits ? sum * kRaised + emitted_sum * (floor_ * max(scale, splat(1.0F))) : sum * floor_;
   }
 
-  // Returns the lower bound divided by the upper one.
+  // Returns a[0] . b[0], which is 1 but for the leak, for rounding and for what b flushes.
   Floats backward() {
     Scratch scratch;
     // What an arc's weight multiplies, by destination: s e b of the next frame for an emitting
-    // node, and b of this frame for a non-emitting one.
-    auto* ahead = scratch.take_zeros<Floats>(nodes_ + 1);
-    auto* emitting = scratch.take<Floats>(nodes_ + 1);  // b of the emitting nodes
+    // node, and b of this frame for a non-emitting one. `behind` is that for the frame before. Both
+    // are aligned as the rows are.
+    auto* ahead = scratch.take_zeros<Floats>(tiles_.size + 1) + 1;
+    auto* behind = scratch.take_zeros<Floats>(tiles_.size + 1) + 1;
     auto* finals = scratch.take<Floats>(nodes_ + 1);
     auto* posteriors = scratch.take_zeros<Floats>(lanes_.padded_slots() +
                                                   static_cast<int64_t>(tiles_.spares.size()));
-    ArcCounts counts(graph_, tiles_.forward, weights_.by_arc, frames_, counts_, scratch);
-    for (int32_t t = frames_;; --t) {
+    ArcCounts counts(graph_, tiles_, weights_.counted, frames_, counts_, scratch);
+    for (int32_t t = frames_;; --t, std::swap(ahead, behind)) {
       poll_interrupt(graph_.num_arcs());
-      const Floats* values = rows_[t];
+      const Floats* values = values_at(t);
       const Floats* seeds = lanes_.any_ends_at(t) ? finals : nullptr;
       if (seeds != nullptr) seed(t, finals);
-      const int32_t next = std::max(t - 1, 0);
-      prefetch_emissions(next);
-      Floats sum{};
-      for (int32_t stage = graph_.num_stages() - 1; stage >= 0; --stage) {
-        sum += backward_stage(stage, ahead, seeds, rows_[next], stage == 0 ? emitting : ahead);
+      prefetch_emissions(std::max(t - 1, 0));
+      const Lookahead lookahead = look_ahead(tiles_.backward, t, t - 1);
+      if (hubs_ != nullptr) {
+        leak_ += backward_stage<false>(graph_.num_stages(), t, ahead, nullptr, ahead, nullptr,
+                                       look_ahead_in_hubs(ahead));
       }
-      const Floats scale = scales_[t];
-      leak_ += sum * (scale * floor_ + kTiniest);
+      for (int32_t stage = graph_.num_stages() - 1; stage > 0; --stage) {
+        leak_ += backward_stage<false>(stage, t, ahead, seeds, ahead, nullptr, lookahead);
+      }
+      leak_ += backward_stage<true>(0, t, ahead, seeds, behind, posteriors, lookahead);
       for (const auto& [source, destination] : weights_.raised_arcs) {
         leak_ += values[source] * ahead[destination] * kRaised;
       }
       counts.record(t, values, ahead, correction_);
       if (t == 0) break;
-      const Floats* emissions = emissions_at(t);
-      const int32_t* slots = slots_.data();
-      const int32_t* bins = tiles_.bins.data();
-      for (int32_t node = 1, end = graph_.num_emitting(); node < end; ++node) {
-        const int32_t bin = bins[node];
-        const Floats value = emitting[node];
-        ahead[node] = value * scale * emissions[slots[node]];
-        posteriors[bin] = mul_add(values[node], value, posteriors[bin]);
-      }
-      report(t - 1, emissions, posteriors);
+      report(t - 1, emissions_at(t), posteriors);
       for (int32_t again = rows_.kept_before(t) + 1; again < t; ++again) advance(again);
     }
     overgrown_ |= counts.overflowed();
-    return emitting[0] * scales_[0] * std::ldexp(1.0F, kTop);
+    return behind[0] * std::ldexp(1.0F, kTop);
   }
 
   void empty_spare_bins(Floats* bins) const {
@@ -338,12 +363,18 @@ class ScaledRecursion {
     Floats sum{};
     Floats rest{};
     Floats raised{};
-    for (int64_t slot = 0, end = lanes_.num_slots(); slot < end; ++slot) {
-      const Floats posterior = posteriors[slot];
-      add_keeping(sum, rest, posterior);
-      raised += emissions[slot] < kRaised ? posterior : Floats{};
-      // The floor must not give a score of -inf a gradient.
-      posteriors[slot] = emissions[slot] > 0 ? posterior : Floats{};
+    constexpr int kFew = 4;  // which divides every width
+    for (int64_t first = 0, end = lanes_.num_slots(); first < end; first += kFew) {
+      Floats few = splat(-0.0F);
+#pragma GCC unroll 4
+      for (int64_t slot = first; slot < first + kFew; ++slot) {
+        const Floats posterior = posteriors[slot];
+        // Raising must not give a score of -inf a gradient.
+        const Ints is_true = emissions[slot] > kRaised;
+        few += posteriors[slot] = is_true ? posterior : Floats{};
+        raised += is_true ? Floats{} : posterior;
+      }
+      add_keeping(sum, rest, few);
     }
     sum += rest;
     leak_ += raised;
@@ -363,13 +394,12 @@ class ScaledRecursion {
   int32_t frames_;
   float floor_;
   Floats* counts_;
-  std::vector<int32_t> slots_;
   std::array<LogTotal, kWidth> totals_{};
   std::array<double, kWidth> ends_{};  // each lane's sum over the final arcs, as it was scaled
   ScaledWeights weights_;
   Rows<Floats> rows_;
   Floats* scales_;
-  Floats* values_;
+  Floats* hubs_;  // which are not kept in the rows; null if there are none
 };
 
 inline void score_scaled(const Graph& graph, const Tiles& tiles, const double* weights,
