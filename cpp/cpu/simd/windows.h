@@ -170,8 +170,7 @@ class WindowGroup {
 
   void write_totals() const {
     const int64_t num_entries = windows_.num_entries();
-    bool* doubts = pass_.doubts + first_;
-    std::fill_n(doubts, count_, false);
+    std::array<bool, kWindowsInGroup> doubts{};  // The pass's share a cache line among threads.
     for (const Windows::Entry& entry : windows_.entries) {
       const Values rests = advance({windows_, entry});
       for (int64_t lane = 0; lane < count_; ++lane) {
@@ -182,6 +181,7 @@ class WindowGroup {
         doubts[lane] |= !(is_masked || (rest > windows_.least && is_finite(total)));
       }
     }
+    std::copy_n(doubts.begin(), count_, pass_.doubts + first_);
   }
 
   bool has_gradient(int64_t lane) const {
