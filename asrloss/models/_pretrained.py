@@ -19,6 +19,7 @@ from asrloss.models._hugging_face import (
     read_model,
     restore_model,
 )
+from asrloss.models._output import output_of
 from asrloss.models._tdnn import frame_mask
 
 # In these, a mask keeps padding away from the frames, but for the options in `_UNMASKED`.
@@ -82,12 +83,16 @@ class Pretrained(nn.Module):
         return self
 
     def forward(
-        self, features: torch.Tensor, lengths: torch.Tensor, is_encoded: bool = False
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+        self,
+        features: torch.Tensor,
+        lengths: torch.Tensor,
+        is_encoded: bool = False,
+        project: bool = False,
+    ) -> tuple[Any, torch.Tensor]:
         """The scores and their lengths. With `is_encoded`, `features` are the encoder's outputs."""
         if not is_encoded:
             features, lengths = self._encode(features, lengths)
-        return self.output(self.dropout(features)), lengths
+        return output_of(self.output, self.dropout(features), project), lengths
 
     def _encode(
         self, features: torch.Tensor, lengths: torch.Tensor

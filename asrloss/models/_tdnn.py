@@ -12,6 +12,7 @@ from torch.nn.utils import rnn
 
 from asrloss.engine._devices import upload
 from asrloss.models._config import ModelConfig
+from asrloss.models._output import output_of
 
 FRONT_CHANNELS = 32
 FRONT_BANDS = 8
@@ -32,7 +33,7 @@ class TDNN(nn.Module):
         self.norm = nn.LayerNorm(config.channels)
         self.output = nn.Linear(config.channels, num_outputs)
 
-    def forward(self, features: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    def forward(self, features: torch.Tensor, lengths: torch.Tensor, project: bool = False) -> Any:
         mask = frame_mask(features, lengths)
         hidden = self.front(features * mask)
         mask = mask[:, :: self.subsampling]
@@ -40,7 +41,7 @@ class TDNN(nn.Module):
             hidden = block(hidden, mask)
         if self.lstms:
             hidden = self._recur(hidden, -(-lengths // self.subsampling))
-        return self.output(self.norm(hidden))
+        return output_of(self.output, self.norm(hidden), project)
 
     def _recur(self, hidden: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         if torch.jit.is_tracing() and len(hidden) == 1:  # ONNX has no packed sequences.

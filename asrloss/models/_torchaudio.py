@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from asrloss.models._config import ModelConfig
+from asrloss.models._output import output_of
 from asrloss.models._tdnn import Front, frame_mask
 
 
@@ -43,14 +44,14 @@ class Conformer(nn.Module):
         )
         self.output = nn.Linear(config.channels, num_outputs)
 
-    def forward(self, features: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    def forward(self, features: torch.Tensor, lengths: torch.Tensor, project: bool = False) -> Any:
         mask = frame_mask(features, lengths)
         hidden = self.front(features * mask).transpose(0, 1)
         padding = ~mask[:, :: self.subsampling, 0]
         # Its own forward would read the longest length back from the GPU.
         for layer in self.conformer.conformer_layers:
             hidden = layer(hidden, padding)
-        return self.output(hidden.transpose(0, 1))
+        return output_of(self.output, hidden.transpose(0, 1), project)
 
 
 class Wav2Letter(nn.Module):

@@ -7,9 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from asrloss import CRCTCLoss, Criterion, Fsa, Lexicon, NGram, Segments, Stats
+from asrloss import CRCTCLoss, Criterion, CTCLoss, Fsa, Lexicon, NGram, Segments, Stats
 from asrloss.training._config import Config
 from asrloss.training.criteria._base import Context, Part
+from asrloss.training.criteria._linear import LinearCTCLoss
+
+# The fewest outputs at which CTC gets a `Projected`. With 250 it is slower, and with 500 even.
+MANY_OUTPUTS = 1000
 
 
 def estimate_lm(config: Config, lexicon: Lexicon, texts: Iterable[str]) -> Fsa | NGram | None:
@@ -26,6 +30,7 @@ class Objective(nn.Module):
         criterion: the one that is logged and that decodes.
         added: the others, such as the CTC term of a warm start.
         copies: how many differently masked copies of a training batch they score.
+        prefers_projected: whether the output layer is best left to the criterion.
     """
 
     def __init__(self, config: Config, lexicon: Lexicon, lm: Fsa | NGram | None) -> None:
@@ -37,6 +42,11 @@ class Objective(nn.Module):
         self.added = nn.ModuleList(part.criterion for part in self._parts[1:])
         self.num_outputs = int(self.criterion.num_outputs)
         self.copies = 1 + any(isinstance(part.criterion, CRCTCLoss) for part in self._parts)
+        is_ctc = type(self.criterion) in (CTCLoss, LinearCTCLoss) and not self.added
+        # A prior would have the logits computed once more.
+        self.prefers_projected = (
+            is_ctc and not self.criterion.prior_scale and self.num_outputs >= MANY_OUTPUTS
+        )
 
     def preparer(self) -> Callable[[Sequence[str]], dict[int, Any]]:
         """What turns transcripts into targets, in a loader's worker say.

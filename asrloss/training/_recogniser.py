@@ -17,6 +17,8 @@ from asrloss.models._build import build_model
 from asrloss.models._config import HUGGING_FACE, MODELS
 from asrloss.models._hugging_face import Published
 from asrloss.models._pretrained import FrozenEncoder, Pretrained, read_pretrained
+from asrloss.models._tdnn import TDNN
+from asrloss.models._torchaudio import Conformer
 from asrloss.training._config import Config
 from asrloss.training._config_file import make_config
 from asrloss.training._criteria import Objective
@@ -102,27 +104,32 @@ class Recogniser(nn.Module):
         return self.extractor
 
     def forward(
-        self, batch: Mapping[str, Any], model: nn.Module | None = None
-    ) -> tuple[torch.Tensor, Segments]:
+        self, batch: Mapping[str, Any], model: nn.Module | None = None, may_project: bool = False
+    ) -> tuple[Any, Segments]:
         """Log-probabilities (N, T, C) in float32, and where the batch's supervisions lie in them.
 
         A transducer's scores are its encoder's output as it is. `model` is a wrapper to call in
-        place of the model, such as DDP's.
+        place of the model, such as DDP's. With `may_project`, they are a `Projected` where it pays.
         """
         inputs, supervisions = batch["inputs"], batch["supervisions"]
         lengths = batch.get("lengths", supervisions["num_frames"])
         model, inputs = self.model if model is None else model, upload(inputs, self.device)
+        project = may_project and self.objective.prefers_projected
+        project = project and type(self.model) in (TDNN, Conformer, Pretrained)
+        options = {"project": True} if project else {}
         if self.pretrained:
             cuts = supervisions.get("cut", ())
             is_encoded = any(cut.features_type == FrozenEncoder.name for cut in cuts)
-            scores, frames = model(inputs, lengths, is_encoded)
+            scores, frames = model(inputs, lengths, is_encoded, **options)
             segments = self._segments_within(supervisions, frames[:: batch.get("copies", 1)])
         else:
-            scores = model(inputs, lengths)
+            scores = model(inputs, lengths, **options)
             if isinstance(scores, tuple):  # Many models give their output's lengths too.
                 scores = scores[0]
             self._check_shape(scores.shape, inputs.shape)
             segments = Segments.from_lhotse(supervisions, subsampling=self.subsampling)
+        if project:
+            return scores, segments
         return scores.float() if self.transducer else scores.float().log_softmax(dim=2), segments
 
     def _segments_within(self, supervisions: Mapping[str, Any], frames: torch.Tensor) -> Segments:

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from asrloss import Stats
 from asrloss._distributed import tensor_group, world_size
@@ -29,6 +30,11 @@ FIRST_SCALE = 2.0**12
 def lr_factor(progress: float, warmup: float) -> float:
     """Up in a straight line over the fraction `warmup` of training, then down to zero."""
     return progress / warmup if progress < warmup else (1 - progress) / (1 - warmup)
+
+
+def _tensors(scores: Any) -> list[torch.Tensor]:
+    """The scores themselves, or those parts of a `Projected` that need a gradient."""
+    return [x for x in tree_leaves(scores) if isinstance(x, torch.Tensor) and x.requires_grad]
 
 
 class Stopwatch:
@@ -134,21 +140,24 @@ class Updater:
     def add_nothing(self, batch: Batch, progress: float) -> None:
         """Stand in for `add` on a rank that has no batch, since DDP waits for its backward."""
         with self._scoring(batch, last=True) as (scores, _):
-            self.scaler.scale(0 * scores.sum()).backward()
+            sums = torch.stack([each.sum() for each in _tensors(scores)])
+            self.scaler.scale(0 * sums.sum()).backward()
             self._recogniser.objective.keep_up(scores, progress)
 
     @contextlib.contextmanager
-    def _scoring(self, batch: Batch, last: bool) -> Iterator[tuple[torch.Tensor, Any]]:
+    def _scoring(self, batch: Batch, last: bool) -> Iterator[tuple[Any, Any]]:
         """The model's forward and backward. Cutting the graph between lets the loss be timed."""
         if not self._is_open:
             self.optimizer.zero_grad()
             self._frames, self._is_open = 0, True
         with contextlib.nullcontext() if last or self._ddp is None else self._ddp.no_sync():
             with self._autocast():
-                scores, segments = self._recogniser(batch, self._ddp)
-            leaf = scores.detach().requires_grad_()
-            yield leaf, segments
-            scores.backward(leaf.grad)
+                scores, segments = self._recogniser(batch, self._ddp, may_project=True)
+            cut = tree_map_only(
+                torch.Tensor, lambda each: each.detach().requires_grad_(each.requires_grad), scores
+            )
+            yield cut, segments
+            torch.autograd.backward(_tensors(scores), [leaf.grad for leaf in _tensors(cut)])
 
     def _autocast(self) -> torch.autocast:
         is_mixed = self._dtype != torch.float32

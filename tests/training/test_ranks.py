@@ -27,6 +27,7 @@ from training_runs import (  # noqa: F401
 import asrloss
 from asrloss import _distributed
 from asrloss.data._batches import Batches, Job, plan_batches
+from asrloss.training import _criteria
 from asrloss.training._recogniser import Recogniser
 from asrloss.training._tensorboard import Board
 from asrloss.training._trainer import Trainer
@@ -133,6 +134,38 @@ def test_ranks_share_the_gradient_of_a_predictor_and_a_joiner(utterances):
     first, second = (torch.load(f"rank-{rank}.pt", weights_only=True) for rank in (0, 1))
     torch.testing.assert_close(first[0], alone, rtol=1e-4, atol=1e-6)
     assert torch.equal(first[1], second[1])
+
+
+def projected_step(*overrides, rank=None):
+    """Only `Projected` can take it: the criterion refuses tensors."""
+    call = asrloss.CTCLoss.__call__
+
+    def refuse_tensors(self, scores, *arguments, **options):
+        assert isinstance(scores, asrloss.Projected)
+        return call(self, scores, *arguments, **options)
+
+    with (
+        mock.patch.object(_criteria, "MANY_OUTPUTS", 2),
+        mock.patch.object(asrloss.CTCLoss, "__call__", refuse_tensors),
+    ):
+        return trainers_step(*overrides) if rank is None else step_of_rank(rank, *overrides)
+
+
+def projected_step_of_rank(rank):
+    projected_step("criterion=ctc", rank=rank)
+
+
+@pytest.mark.parametrize("utterances", [1, 3])
+def test_ctc_with_many_outputs_takes_over_the_output_layer(utterances):
+    keep_utterances(utterances)
+    plain = trainers_step("criterion=ctc")
+    plain = *plain[:2], plain[2]["objective"]
+    assert_same_update(projected_step("criterion=ctc"), plain)
+    half = projected_step("criterion=ctc", "precision=bfloat16")[0]
+    assert 1e-5 < (half - plain[0]).norm() / plain[0].norm() < 0.1
+    assert finish(*(start(projected_step_of_rank, rank) for rank in (0, 1))) == [0, 0]
+    for rank in (0, 1):
+        assert_same_update(torch.load(f"rank-{rank}.pt", weights_only=True), plain)
 
 
 def epoch_of_rank(rank, criterion):
