@@ -33,6 +33,7 @@ def run_alignment(
     formats.check_empty(out)
     transcriber = Transcriber(find_checkpoints(inputs.models), inputs.overrides, report)
     system = transcriber._system
+    system.check_mean("align")
     if text is not None and len(inputs.audio) != 1:
         raise ValueError(f"--text is the transcript of one audio file, not of {len(inputs.audio)}")
     cuts, unread = inputs.cuts(system, as_inputs=plot), {}

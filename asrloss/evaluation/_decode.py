@@ -27,6 +27,8 @@ def run_decoding(inputs: Inputs, options: Options, out: Path | None, report: Rep
             "--frames and --posteriors need scores for each frame, but a transducer's depend on "
             "the tokens before"
         )
+    if options.frames or options.posteriors:
+        system.check_mean("--frames" if options.frames else "--posteriors")
     batches = system.batches(inputs.cuts(system), "decoding")
     search = transcriber._search
 
@@ -43,7 +45,7 @@ def run_decoding(inputs: Inputs, options: Options, out: Path | None, report: Rep
         write_lines(folder / "columns.txt", system.classes)
     if options.average:
         system.first.save(folder / CHECKPOINT)
-        search.save(folder)
+        search.lead.save(folder)
     summary = transcription.summary()
     if not inputs.audio:
         summary["objective"] = transcription.token_figures["objective"]

@@ -3,16 +3,19 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from lhotse.cut import Cut
 
-from asrloss import BeamDecoder, NGram
+from asrloss import BeamDecoder, Hypothesis, NGram, Segments
 from asrloss._distributed import Report, of_all_ranks
 from asrloss._spellings import Spellings
 from asrloss._text import normalize, split_fields
+from asrloss.data._batches import Batch
 from asrloss.data._splits import split_texts
 from asrloss.decoding._error_rate import Errors, count_errors
 from asrloss.evaluation._system import Source, System
@@ -31,6 +34,14 @@ Weights = tuple[float, float, float]  # The LM's weight, the word penalty and th
 def reference_words(text: str) -> list[str]:
     """Without the sentence marks that Sphinx's transcripts have, which no search gives as words."""
     return [word for word in split_fields(text) if word not in (BEGIN, END)]
+
+
+class Found(NamedTuple):
+    """A batch's scores, where its utterances lie in them, and the hypotheses for each."""
+
+    scores: torch.Tensor
+    segments: Segments
+    lists: list[list[Hypothesis]]
 
 
 class Search:
@@ -64,26 +75,38 @@ class Search:
         self.decoder.lm_weight, self.decoder.word_penalty, self.decoder.unknown_penalty = weights
         self.weights, self.dev_wer = weights, dev_wer
 
-    def tune(self, dev: Sequence[Cut]) -> None:
-        """Use the weights with the fewest word errors on `dev`. Every rank must call it.
+    @property
+    def lead(self) -> "Search":
+        """The search whose scores `find` gives. An ensemble has several to choose from."""
+        return self
 
-        Hotwords play no part, so that a run keeps its weights whichever are given later.
-        """
+    def find(self, batch: Batch, nbest: int = 1) -> Found:
+        scores, segments = self.system(batch)
+        return Found(scores, segments, self.decoder(scores, segments, nbest=nbest))
+
+    @contextmanager
+    def without_hotwords(self) -> Iterator[None]:
+        """For tuning, so that a run keeps its weights whichever are given later."""
         hotwords, self.decoder.hotwords = self.decoder.hotwords, None
+        yield
+        self.decoder.hotwords = hotwords
+
+    def tune(self, dev: Sequence[Cut]) -> None:
+        """Use the weights with the fewest word errors on `dev`. Every rank must call it."""
         errors = dict.fromkeys(self.grid, Errors())
-        for batch in self.system.batches(dev, "choosing weights"):
-            scores, segments = self.system(batch)
-            said = [reference_words(text) for text in batch["supervisions"]["text"]]
-            for weights in self.grid:
-                self.use(weights)
-                lists = self.decoder(scores, segments)
-                heard: list[list[str]] = [found[0].words if found else [] for found in lists]
-                errors[weights] = sum(map(count_errors, said, heard), errors[weights])
+        with self.without_hotwords():
+            for batch in self.system.batches(dev, "choosing weights"):
+                scores, segments = self.system(batch)
+                said = [reference_words(text) for text in batch["supervisions"]["text"]]
+                for weights in self.grid:
+                    self.use(weights)
+                    lists = self.decoder(scores, segments)
+                    heard: list[list[str]] = [found[0].words if found else [] for found in lists]
+                    errors[weights] = sum(map(count_errors, said, heard), errors[weights])
         ranks = of_all_ranks(errors)
         errors = {weights: sum((each[weights] for each in ranks), Errors()) for weights in errors}
         best = min(self.grid, key=lambda weights: errors[weights].total)
         self.use(best, errors[best].percent)
-        self.decoder.hotwords = hotwords
 
     def save(self, run: Path) -> None:
         """Keep what came from the corpus, so that the run can decode without it."""

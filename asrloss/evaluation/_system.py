@@ -1,9 +1,12 @@
 """The trained models that decode or align."""
 
+import copy
 import os
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from lhotse.cut import Cut
@@ -40,18 +43,20 @@ def is_searchable(recogniser: Recogniser) -> bool:
 class System:
     """Models that score together. The first gives the config, the lexicon and the criterion.
 
+    A call gives the mean of their posteriors. `names` are for messages.
+
     Attributes:
         frame_shift: the seconds from one frame of scores to the next.
         classes: the name of each output that is searched.
         word_lexicon: the model's lexicon, or `decode.lexicon` in the model's tokens.
     """
 
-    def __init__(self, members: Sequence[Recogniser]) -> None:
-        self.members = members
+    def __init__(self, members: Sequence[Recogniser], names: Sequence[str] = ()) -> None:
+        self.members, self._names = members, names
         self.first = first = members[0]
-        self.config, self.criterion = first.config, first.objective.criterion
+        self.config = first.config
         self.frame_shift = FRAME_SHIFT * first.subsampling
-        self.classes = output_names(self.criterion)
+        self.classes = output_names(first.objective.criterion)
         self.lexicon = self.word_lexicon = ours = first.lexicon
         if self.config.decode.lexicon is not None:
             self.word_lexicon = Lexicon.from_file(
@@ -63,6 +68,31 @@ class System:
                 remove_stress=self.config.units.remove_stress,
                 encoding=self.config.encoding,
             )
+
+    @cached_property
+    def criterion(self) -> Any:
+        """ASG's transitions are a part of each model, so an ensemble's has their mean."""
+        first, *others = criteria = [member.objective.criterion for member in self.members]
+        states = [each.state_dict() for each in criteria]
+        shapes = [{key: value.shape for key, value in state.items()} for state in states]
+        if others and all(each == shapes[0] for each in shapes):
+            first = copy.deepcopy(first, {id(self.lexicon): self.lexicon})
+            first.load_state_dict(mean_weights(zip(self._names, states, strict=True)))
+        return first
+
+    def check_mean(self, use: str) -> None:
+        """Refuse a `use` of the mean posteriors, if the members have none."""
+        if len(self.members) == 1:
+            return
+        members = list(zip(self._names, self.members, strict=True))
+        problem = f"{use} takes the mean of an ensemble's posteriors for each frame, but"
+        for name, member in members:
+            if member.transducer:
+                raise ValueError(f"{problem} {name} is a transducer, which has none")
+        try:
+            check_same_outputs([(n, output_names(each.objective.criterion)) for n, each in members])
+        except ValueError as error:
+            raise ValueError(f"{problem} {error}") from None
 
     def split(self, names: Sequence[str], as_inputs: bool = False) -> Sequence[Cut]:
         """The cuts of some splits. `as_inputs` keeps a frozen encoder's outputs out of them."""
@@ -167,12 +197,10 @@ def load_system(paths: Sequence[Source], overrides: Sequence[str], average: bool
     for name, member in members:
         if not is_searchable(member):
             raise ValueError(f"{name}: {NOT_SEARCHABLE}")
-        if member.transducer and len(members) > 1 and not average:
-            raise ValueError(
-                f"{name} is a transducer, which has no posteriors for each frame to average in an "
-                "ensemble; --average takes the mean of one run's weights"
-            )
-    check_same_outputs([(name, output_names(each.objective.criterion)) for name, each in members])
+    if average:
+        check_same_outputs([(n, output_names(each.objective.criterion)) for n, each in members])
+    else:
+        check_same_outputs([(name, list(each.lexicon.tokens)) for name, each in members])
     (name, first), *others = members
     for other_name, other in others:
         for what, ours, theirs in (
@@ -184,9 +212,4 @@ def load_system(paths: Sequence[Source], overrides: Sequence[str], average: bool
     if average:
         first.load_state_dict(mean_weights((name, each.state_dict()) for name, each in members))
         return System([first])
-    # ASG's transitions are a part of each model, and one search can take only one set.
-    states = [(name, each.objective.criterion.state_dict()) for name, each in members]
-    shapes = [{key: value.shape for key, value in state.items()} for _, state in states]
-    if all(each == shapes[0] for each in shapes):
-        first.objective.criterion.load_state_dict(mean_weights(states))
-    return System([member for _, member in members])
+    return System([member for _, member in members], [name for name, _ in members])

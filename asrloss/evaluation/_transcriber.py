@@ -21,6 +21,7 @@ from asrloss.data._batches import Batch
 from asrloss.data._extractors import FRAME_SHIFT
 from asrloss.data._samples import mono_samples
 from asrloss.data.corpora._audio import Origin
+from asrloss.evaluation._ensemble import Ensemble, restore_ensemble
 from asrloss.evaluation._formats import Place, Timed
 from asrloss.evaluation._search import Search, restore_search
 from asrloss.evaluation._system import Source, find_checkpoints, load_system
@@ -87,7 +88,7 @@ class Transcriber:
     def transcribe(self, audio: Audio, rate: int | None = None) -> Transcript:
         """The best hypothesis. It is empty if the search finds no path."""
         batch, place = self._batch(audio, rate)
-        [found] = self.decoder(*self._system(batch))
+        [found] = self._search.find(batch).lists
         return self._timed(found[0], place) if found else Transcript([], [])
 
     def align(self, audio: Audio, text: str, rate: int | None = None) -> Transcript:
@@ -98,6 +99,7 @@ class Transcriber:
         """
         if not isinstance(text, str):
             raise TypeError(f"the call is align(audio, text, rate), but text is {text!r}")
+        self._system.check_mean("align")
         respelled = self._respell(text)
         batch, place = self._batch(audio, rate)
         [outcome] = self._align(*self._system(batch), [respelled], [place])
@@ -106,8 +108,9 @@ class Transcriber:
         return outcome
 
     @cached_property
-    def _search(self) -> Search:
-        return restore_search(self._system, self._checkpoints, self._overrides, self._report)
+    def _search(self) -> Search | Ensemble:
+        restore = restore_ensemble if self._system.members[1:] else restore_search
+        return restore(self._system, self._checkpoints, self._overrides, self._report)
 
     @cached_property
     def _respell(self) -> Respeller:

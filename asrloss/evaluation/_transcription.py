@@ -18,6 +18,7 @@ from asrloss.data._batches import Batch
 from asrloss.data.corpora._audio import Origin
 from asrloss.decoding._error_rate import Errors, count_errors, interval, is_same, pair_up
 from asrloss.evaluation import _formats as formats
+from asrloss.evaluation._ensemble import Ensemble
 from asrloss.evaluation._formats import Place, Timed, as_field, as_json, write_lines
 from asrloss.evaluation._search import Search, reference_words
 from asrloss.evaluation._system import own_frames
@@ -77,7 +78,7 @@ class Transcription:
 
     def __init__(
         self,
-        search: Search,
+        search: Search | Ensemble,
         batches: Iterable[Batch],
         options: Options,
         scored: bool = True,
@@ -93,14 +94,15 @@ class Transcription:
     @torch.no_grad()
     def _transcribe(self, batch: Batch, dump: zipfile.ZipFile | None) -> Iterator[_Utterance]:
         system, options, rows = self._search.system, self._options, batch["supervisions"]
-        scores, segments = system(batch)
-        lists = self._search.decoder(scores, segments, nbest=max(options.rank, options.nbest or 1))
-        places = system.places(batch, segments)
-        searched = own_frames(scores[..., : len(system.classes)], segments)
+        scores, segments, lists = self._search.find(batch, max(options.rank, options.nbest or 1))
+        lead, places = self._search.lead.system, system.places(batch, segments)
+        shows_mean = lead is not system and (options.frames or dump is not None)
+        shown = system(batch)[0] if shows_mean else scores
+        searched = own_frames(shown[..., : len(system.classes)], segments)
         if self._scored:
             # A transcript that the lexicon cannot spell has no objective and no reference tokens.
-            spelled, its_segments, unspelled = system.spellable(batch, segments)
-            tally, errors = tally_tokens(system.first, spelled, scores, its_segments)
+            spelled, its_segments, unspelled = lead.spellable(batch, segments)
+            tally, errors = tally_tokens(lead.first, spelled, scores, its_segments)
             self._tally += tally
             token_errors = iter(errors)
         for key, text, place, found, own in zip(
@@ -122,7 +124,7 @@ class Transcription:
 
     def summary(self) -> dict[str, Any]:
         """The fields of `summary.json`."""
-        search, utterances, rank = self._search, self.utterances, self._options.rank
+        search, utterances, rank = self._search.lead, self.utterances, self._options.rank
         unknown_penalty = search.decoder.unknown_penalty
         summary = {
             "utterances": len(utterances),
@@ -130,10 +132,12 @@ class Transcription:
             "lm_weight": search.decoder.lm_weight,
             "word_penalty": search.decoder.word_penalty,
             "unknown_penalty": None if math.isinf(unknown_penalty) else unknown_penalty,
-            "dev_wer": search.dev_wer,
+            "dev_wer": self._search.dev_wer,
             "no_path": [each.id for each in utterances if each.found == 0],
             "short_of_rank": [each.id for each in utterances if 0 < each.found < rank],
         }
+        if isinstance(self._search, Ensemble):
+            summary["shares"] = self._search.shares
         if not self._scored:
             return summary
         figures: dict[str, Any] = {}
@@ -227,6 +231,8 @@ def describe(summary: dict[str, Any]) -> str:
     line = f"{lm if summary['lm_order'] else 'No LM'}, word penalty {summary['word_penalty']:g}"
     if summary.get("unknown_penalty") is not None:
         line += f", unknown words at {summary['unknown_penalty']:g}"
+    if shares := summary.get("shares"):
+        line += f"; the members' shares are {', '.join(f'{share:.2g}' for share in shares)}"
     if summary["dev_wer"] is not None:
         line += f" (dev WER {summary['dev_wer']:.2f}%)"
     if summary.get("perplexity") is not None:

@@ -321,7 +321,7 @@ def test_a_stored_search_opens(version, unknown):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("decode ctc asg", r"only \S*ctc\S* has '<blank>'; only \S*asg\S* has '<repeat1>'"),
+        ("align ctc asg", r"only \S*ctc\S* has '<blank>'; only \S*asg\S* has '<repeat1>'"),
         ("decode nowhere", "no run, checkpoint or audio file 'nowhere'"),
         ("decode a.flac", "name a run"),
         ("decode corpus", "corpus holds no checkpoint"),

@@ -101,7 +101,6 @@ def test_the_commands_work_on_the_runs():
     output("compare", "runs", "--out=c")
     assert len(Path("c/comparison.csv").read_text().splitlines()) == 3
 
-    assert "in an ensemble" in command("decode", "runs/tdt", "runs/transducer").output
     assert "need scores for each frame" in command("decode", "runs/tdt", "--frames").output
 
 
