@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from lhotse.cut import Cut
-from lhotse.dataset import SpecAugment
 from lhotse.utils import supervision_to_frames
 from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from asrloss._distributed import is_main, rank, world_size
+from asrloss.data._augment import augment
 from asrloss.data._cache import Cuts
-from asrloss.data._config import AugmentConfig, CorpusConfig
+from asrloss.data._config import CorpusConfig
 from asrloss.data._extractors import FRAME_SHIFT, Extractor, FilterBanks
 from asrloss.data._features import load_features
 from asrloss.data.corpora._manifests import utterance_ids
@@ -24,7 +24,6 @@ from asrloss.data.corpora._manifests import utterance_ids
 # `sequence_idx`, `start_frame` and `num_frames`, with a row for each utterance of each cut. The
 # first two have `copies` rows for each cut, which `sequence_idx` counts as one.
 Batch = dict[str, Any]
-MAX_MASKED_FRACTION = 0.15
 
 
 class Job(NamedTuple):
@@ -118,7 +117,7 @@ class Batches(Dataset[Batch]):
         inputs = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
         if job.seed is not None and is_filter_banks:
             reseed(job.seed)
-            inputs = _mask(inputs, self.config.augment, self.time_mask_ratio)
+            inputs = augment(inputs, self.config.augment, self.time_mask_ratio)
         lengths = [len(matrix) for matrix in features]
         supervisions = _supervisions(cuts, lengths if is_filter_banks else None)
         batch = {
@@ -162,19 +161,3 @@ def reseed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
-
-
-def _mask(inputs: torch.Tensor, augment: AugmentConfig, time_ratio: float) -> torch.Tensor:
-    """lhotse's SpecAugment, which by itself fails on no time masks and on very short batches."""
-    fraction = min(1, MAX_MASKED_FRACTION * time_ratio)
-    if inputs.shape[1] * fraction < 1:
-        return inputs
-    return SpecAugment(
-        time_warp_factor=None,
-        num_feature_masks=augment.frequency_masks,
-        features_mask_size=augment.frequency_mask_size,
-        # Widths are drawn below the size, so one mask of size 1 masks nothing.
-        num_frame_masks=round(augment.time_masks * time_ratio) or 1,
-        frames_mask_size=augment.time_mask_size if augment.time_masks else 1,
-        max_frames_mask_fraction=fraction,
-    )(inputs)

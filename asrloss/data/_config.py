@@ -4,7 +4,14 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, field_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    field_validator,
+)
 
 from asrloss._section import Distinct, Location, OneOrMany, Section, absolute
 
@@ -49,6 +56,7 @@ class UnitsConfig(Section):
     silence_prob: float = Field(default=0.5, gt=0, lt=1)
     oov: str | None = None
     remove_stress: bool = False
+    word_positions: bool = False
     vocab_size: int = Field(default=500, ge=4)
     algorithm: Literal["bpe", "unigram"] = "bpe"
 
@@ -60,6 +68,8 @@ class FeaturesConfig(Section):
 
 class AugmentConfig(Section):
     speeds: Speeds = Field(default=[1.0], min_length=1)
+    frequency_warp: NonNegativeFloat = 0.0
+    frequency_gain: NonNegativeFloat = 0.0
     frequency_masks: NonNegativeInt = 2
     frequency_mask_size: int = Field(default=8, ge=2)
     time_masks: NonNegativeInt = 10

@@ -1,7 +1,10 @@
 """The lexicon of a run."""
 
 import io
+import math
+import re
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import sentencepiece
 
@@ -10,6 +13,7 @@ from asrloss.data._config import AnyConfig, CorpusConfig
 from asrloss.data._splits import texts_of
 from asrloss.data.corpora._download import download_lexicon
 from asrloss.data.corpora._split import Split
+from asrloss.lexicon._dictionary import with_positions
 from asrloss.lexicon._lexicon import Lexicon
 
 DEFAULT_LEXICON = "lexicon.txt"
@@ -50,6 +54,8 @@ def build_lexicon(config: CorpusConfig, splits: Mapping[str, Split]) -> Lexicon:
         given = {key: value for key, value in options.items() if value is not None}
         given |= {"remove_stress": config.units.remove_stress, "encoding": config.encoding}
         lexicon = read(config.lexicon, **given)
+        if config.units.word_positions:
+            lexicon = _by_position(lexicon)
     for split in splits.values():
         for utterance in split.utterances():
             try:
@@ -58,6 +64,22 @@ def build_lexicon(config: CorpusConfig, splits: Mapping[str, Split]) -> Lexicon:
                 cause = str(error).replace("pass oov=", "set units.oov")
                 raise ValueError(f"{utterance.place}: utterance {utterance.id}: {cause}") from None
     return lexicon
+
+
+def _by_position(lexicon: Lexicon) -> Lexicon:
+    """With a token for each position in a word that a phone has, unless it has such already."""
+    speller: Any = lexicon._speller
+    names = lexicon._names
+    phones = {names[i] for slot in speller.words.values() for ids, _ in slot for i in ids}
+    if all(re.search("_[BIES]$", phone) for phone in phones - {lexicon.silence, lexicon.oov}):
+        return lexicon
+    entries = {
+        word: {with_positions([names[i] for i in ids]): math.exp(weight) for ids, weight in slot}
+        for word, slot in speller.words.items()
+    }
+    return Lexicon(
+        entries, silence=lexicon.silence, silence_prob=lexicon.silence_prob, oov=lexicon.oov
+    )
 
 
 def _train_sentencepiece(config: CorpusConfig, texts: Iterable[str]) -> bytes:

@@ -170,8 +170,7 @@ def _to_entries(
         if names and not (tokens := tuple(filter(None, map(names.get, tokens)))):
             refuse(path, row, "has no pronunciation")
         if add_places:
-            places = "S" if len(tokens) == 1 else f"B{'I' * (len(tokens) - 2)}E"
-            placed = tuple(spelling(f"{t}_{p}") for t, p in zip(tokens, places, strict=True))
+            placed = tuple(map(spelling, with_positions(tokens)))
             tokens = placed if known.issuperset(placed) else tokens
             if lacking := [token for token in tokens if token not in known]:
                 token = next((t for t in lacking if f"{t}_I" not in known), lacking[0])
@@ -180,6 +179,12 @@ def _to_entries(
             word = variant[1]
         entries.append((word, tokens, probabilities.get(line, 1.0)))
     return entries
+
+
+def with_positions(tokens: Sequence[str]) -> tuple[str, ...]:
+    """Kaldi's names for a word's phones: at its beginning, inside it, at its end, or single."""
+    places = "S" if len(tokens) == 1 else f"B{'I' * (len(tokens) - 2)}E"
+    return tuple(f"{token}_{place}" for token, place in zip(tokens, places, strict=True))
 
 
 def _is_weighted(path: StrPath, rows: list[Row], decimals: set[str], numbers: set[str]) -> bool:

@@ -29,6 +29,7 @@ _DEVICE = matching("auto|cpu|cuda(:[0-9]+)?", "choose from cpu, cuda, cuda:N and
 
 
 class OptimizerConfig(Section):
+    type: Literal["adamw", "muon"] = "adamw"
     lr: PositiveFloat = 2e-3
     pretrained_lr: PositiveFloat = 5e-5
     criterion_lr: NonNegativeFloat = 2e-3

@@ -21,6 +21,7 @@ from asrloss._distributed import tensor_group, world_size
 from asrloss.data._batches import Batch
 from asrloss.data._extractors import FRAME_SHIFT
 from asrloss.models._config import MODELS
+from asrloss.training._muon import Muon, hidden_matrices
 from asrloss.training._recogniser import Recogniser
 
 # At torch's 2**16 the gradient of the output's bias, which starts near 1, overflows float16.
@@ -67,7 +68,7 @@ class Stopwatch:
 
 
 class Updater:
-    """AdamW on a recogniser's model and criterion. Call `add` for each batch, then `apply`."""
+    """Optimises a recogniser's model and criterion. Call `add` for each batch, then `apply`."""
 
     def __init__(self, recogniser: Recogniser) -> None:
         self._recogniser, config = recogniser, recogniser.config
@@ -81,11 +82,16 @@ class Updater:
         if recogniser.transducer:  # Its predictor and joiner learn as the model does.
             weights, own_rate = self._parameters, []
         encoder = set(recogniser.pretrained.encoder.parameters() if recogniser.pretrained else ())
-        groups = self._groups([p for p in weights if p not in encoder], settings.lr)
+        new = [p for p in recogniser.model.parameters() if p.requires_grad and p not in encoder]
+        hidden = hidden_matrices(new) if settings.type == "muon" else []
+        others = {*encoder, *hidden}
+        groups = self._groups([p for p in weights if p not in others], settings.lr)
         groups.append({"params": own_rate, "lr": settings.criterion_lr})
         if encoder:
             groups += self._groups([p for p in weights if p in encoder], settings.pretrained_lr)
-        self.optimizer = torch.optim.AdamW(
+        if hidden:
+            groups.append({**self._groups(hidden, settings.lr)[0], "is_hidden": True})
+        self.optimizer = (Muon if hidden else torch.optim.AdamW)(
             groups, settings.lr, betas=(0.9, 0.98), weight_decay=0.0, fused=True
         )
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]

@@ -39,12 +39,13 @@ def test_the_weights_fall_back_to_one_member_and_are_equal_in_a_tie():
 
 
 def test_a_member_that_is_sure_and_wrong_gets_no_share():
-    train("data.train=dev", "epochs=25", "optimizer.lr=3e-2", "augment.frequency_masks=0")
+    train("data.train=dev", "epochs=50", "optimizer.lr=2e-2", "augment.frequency_masks=0")
     wrong = torch.load("run/checkpoint.pt", weights_only=True)
     for name in ("output.weight", "output.bias"):
         wrong["model"][name] = 1000 * wrong["model"][name].roll(1, 0)
     torch.save(wrong, "wrong.pt")
-    (alone, its), (both, theirs) = decode("run"), decode("wrong.pt", "run", "decode.beam=1e6")
+    wide = "decode.beam=1e6"
+    (alone, its), (both, theirs) = decode("run", wide), decode("wrong.pt", "run", wide)
     assert both["shares"] == [0, 1]
     assert both["dev_wer"] == both["wer"] == alone["wer"]
     assert (both["ter"], both["objective"]) == (alone["ter"], alone["objective"])

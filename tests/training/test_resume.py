@@ -86,6 +86,16 @@ def timeless(lines):
     return [{**line, "seconds": 0, "loss_time_share": 0} for line in lines]
 
 
+def test_a_run_with_muon_resumes_exactly():
+    options = *OPTIONS, "optimizer.type=muon", "augment={frequency_warp: 1, frequency_gain: 3}"
+    kill("step", 10, *options)
+    state = torch.load("run/last.pt", weights_only=True)["training"]["optimizer"]["state"]
+    assert any(each["momentum"].any() for each in state.values() if "momentum" in each)
+    for out in ("run", "unbroken"):
+        assert finish(start(train_in, out, *options)) == [0]
+    assert torch.equal(weights("run"), weights("unbroken"))
+
+
 def test_a_run_killed_again_and_again_ends_with_the_same_weights():
     unbroken = start(train_in, "unbroken", *OPTIONS)
     kill("write", 1, *OPTIONS)
