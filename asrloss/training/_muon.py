@@ -38,7 +38,7 @@ class Muon(torch.optim.AdamW):
     """AdamW, but for the groups with `is_hidden`. As one optimiser, they skip overflows as one."""
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         groups = self.param_groups
         self.param_groups = [group for group in groups if not group.get("is_hidden")]
         try:
