@@ -109,6 +109,12 @@ def test_delayed_transcripts_with_and_without_a_choice_of_lengths_share_a_batch(
     assert_within(criterion(scores, ["a b c"] * 2, within), torch.stack(alone).detach().cpu(), 1e-6)
 
 
+@pytest.mark.parametrize("frames", [0, 1, 2])
+def test_a_delay_penalty_with_optional_silence_on_the_fewest_frames(backend, frames):
+    subject = Subject(CtcOptions(size=2, delay=0.3).with_words(LINES, 1, 0.25), backend)
+    subject.check(Batch(subject.scores(2, 2, torch.float32), ["a", ""], [frames, frames]))
+
+
 def test_a_delay_penalty_with_optional_silence_takes_linear_memory():
     lexicon = asrloss.Lexicon.from_characters("ab", silence="SIL")
     criterion = CTCLoss(delay_penalty=0.1, lexicon=lexicon)

@@ -170,7 +170,7 @@ class WindowGroup {
 
   void write_totals() const {
     const int64_t num_entries = windows_.num_entries();
-    std::array<bool, kWindowsInGroup> doubts{};  // The pass's share a cache line among threads.
+    std::array<bool, kWindowsInGroup> doubts{};  // Those of the pass share cache lines.
     for (const Windows::Entry& entry : windows_.entries) {
       const Values rests = advance({windows_, entry});
       for (int64_t lane = 0; lane < count_; ++lane) {
@@ -213,7 +213,8 @@ class WindowGroup {
         const int64_t slot = arcs.slots[node];
         Values by_sum;  // NOLINT(*-member-init)
         for (int i = 0; i < kVectors; ++i) {
-          const Doubles by_node = std::exchange(by_row[node].at[i], Doubles{});
+          const Doubles by_node = by_row[node].at[i];
+          by_row[node].at[i] = Doubles{};
           const Doubles occupancy = kSums ? by_node * row[node].at[i] : by_node;
           by_score[slot].at[i] = mul_add(occupancy, upstream.at[i], by_score[slot].at[i]);
           by_sum.at[i] = kSums ? by_node * emissions[slot].at[i] : by_node;
