@@ -114,14 +114,14 @@ class Grids:
 
     def ends(self) -> tuple[Tensor, Tensor]:
         """Each utterance's end frame and last token, as (N, 1)."""
-        rows = self._plan[: 5 * len(self.bounds)].view(-1, 5)
-        return rows[:, 3:4], rows[:, 2:3]
+        _, _, last_token, end_frame = self._sent_bounds()
+        return end_frame, last_token
 
     def masks(self) -> tuple[Tensor, Tensor]:
-        """The (N, T) frames and (N, U + 1) positions that are not past their utterance's end."""
-        frames, tokens = self.ends()
+        """The (N, T) frames and (N, U + 1) positions that lie within their utterance's bounds."""
+        u0, t0, u1, t1 = self._sent_bounds()
         times, places = (torch.arange(size, device=self.device) for size in self.shape[1:3])
-        return times < frames, places <= tokens
+        return (t0 <= times) & (times < t1), (u0 <= places) & (places <= u1)
 
     def workspace(self) -> tuple[int, int]:
         """The bytes that last until the backward pass, and the most that the sweep adds to them."""
@@ -195,6 +195,9 @@ class Grids:
         gradient = table.data_ptr(), scales.data_ptr(), self.model.clamp, out.data_ptr()
         self._run(native.differentiate_nodes, _rows(logits, nodes), gradient)
         return out
+
+    def _sent_bounds(self) -> tuple[Tensor, ...]:
+        return self._plan[: 5 * len(self.bounds)].view(-1, 5).split(1, 1)[:4]
 
     def _scratch_size(self) -> int:
         count, frames, positions, _ = self.shape

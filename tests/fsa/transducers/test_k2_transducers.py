@@ -176,6 +176,17 @@ def test_nan_in_one_utterance_leaves_the_others_alone(am_only_scale):
     assert [each.isnan().view(4, -1).any(1).tolist() for each in run(0)] == [[1, 0, 0, 0]] * 3
 
 
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_what_lies_before_the_boundary_is_padding_too(poison, backend):
+    lm, am = (randn(1, size, 5, seed=size).to(backend.device) for size in (5, 8))
+    lm[:, :1], am[:, :2] = poison, poison
+    leaves, symbols = (lm.requires_grad_(), am.requires_grad_()), SYMBOLS[:1].abs() % 5
+    boundary = torch.tensor([[1, 2, 4, 8]])
+    whole = k2.rnnt_loss_smoothed(lm, am, symbols, 0, boundary=boundary)
+    cut = k2.rnnt_loss_smoothed(lm[:, 1:], am[:, 2:], symbols[:, 1:], 0)
+    close(gradients(whole, *leaves), gradients(cut, *leaves))
+
+
 def test_a_gpus_sums_give_the_same_with_no_scatter(monkeypatch, blocks):
     """There a scatter adds floats in no fixed order."""
     lm, am = randn(4, 5, 5, seed=1).requires_grad_(), randn(4, 6, 5).requires_grad_()
