@@ -15,7 +15,8 @@ _V = TypeVar("_V", bound=Tensor | tuple[Tensor, ...])
 
 
 def learns(*inputs: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+    records = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    return records and any(x is not None and x.requires_grad for x in inputs)
 
 
 def is_autocasting(device: torch.device) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _MOST_BYTES = 2**27
+_ALIGNMENT = 64  # as torch's, on which the last bits of a product can depend
 _spares: list[np.ndarray] = []
 
 
@@ -21,9 +22,10 @@ def borrow(shape: tuple[int, ...], dtype: torch.dtype, room: int) -> Tensor:
         block = _spares.pop()
     except IndexError:
         block = np.empty(0, np.uint8)
-    if len(block) < size:  # Aligned as torch's, on which the last bits of a product can depend.
-        block = torch.empty(room * dtype.itemsize, dtype=torch.uint8, device="cpu").numpy()
-    loan = block[:size]
+    # Not by torch: a selective checkpoint needs the same operators whether or not there is a spare.
+    if len(block) < size + _ALIGNMENT:
+        block = np.empty(room * dtype.itemsize + _ALIGNMENT, np.uint8)
+    loan = block[-block.ctypes.data % _ALIGNMENT :][:size]
     weakref.finalize(loan, _take_back, block)
     return torch.from_numpy(loan).view(dtype).view(shape)
 

@@ -185,7 +185,7 @@ def test_kept_logits_reuse_memory_only_when_no_graph_needs_it(monkeypatch):
     expected = outcome(head, each_loss(head()))
     monkeypatch.setattr(_projected_frames, "_KEPT_BYTES", 2**20)
     monkeypatch.setattr(_spares, "_spares", spares := [])
-    monkeypatch.setattr(_spares, "_MOST_BYTES", 3 * 4 * 37 * 7)  # three tiles
+    monkeypatch.setattr(_spares, "_MOST_BYTES", 3 * (4 * 37 * 7 + 64))  # three tiles
     outcome(other, each_loss(other()))
     assert len(spares) == 3
     loss = each_loss(head())
@@ -197,6 +197,28 @@ def test_kept_logits_reuse_memory_only_when_no_graph_needs_it(monkeypatch):
     monkeypatch.setattr(_projected_frames.kernels, "budget", 0)  # to be restored
     asrloss.set_workspace_budget(2**20)
     assert not spares
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="needs selective checkpoints")
+def test_a_selective_checkpoint_whose_spares_another_call_has_taken(monkeypatch):
+    monkeypatch.setattr(_projected_frames, "_KEPT_BYTES", 2**20)
+    monkeypatch.setattr(_spares, "_spares", spares := [])
+    head = Head()
+    expected = outcome(head, each_loss(head()))
+    pair = torch.utils.checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
+    loss = checkpoint(lambda: each_loss(head()), use_reentrant=False, context_fn=lambda: pair)
+    other = each_loss(head())
+    assert not spares
+    for each in (loss, other):
+        assert_close(outcome(head, each), expected, atol=0, rtol=0)
+
+
+def test_inference_mode_records_nothing_even_with_gradients_enabled():
+    head = Head()
+    with torch.inference_mode(), torch.enable_grad():
+        loss = each_loss(head())
+    assert not loss.requires_grad
+    assert torch.equal(loss, each_loss(head()))
 
 
 def test_a_compiled_module_may_return_it():
