@@ -4,7 +4,6 @@
 #include <memory>
 #include <mutex>
 #include <numeric>
-#include <optional>
 #include <utility>
 #include <vector>
 
@@ -63,7 +62,7 @@ class GraphBatch {
 
   // The shared graph's tiles. They are made on first use, and again when its twins change.
   std::shared_ptr<const Tiles> tiles(const double* parameters, bool wants_counts) const {
-    std::call_once(compared_, [&] { twins_.emplace(graph_of(0)); });
+    std::call_once(compared_, [&] { twins_ = std::make_unique<Twins>(graph_of(0)); });
     std::vector<int32_t> leaders = twins_->leaders(parameters);
     const std::scoped_lock lock(tiling_);
     if (!tiles_ || tiles_->leaders != leaders || (wants_counts && !tiles_->can_count())) {
@@ -82,7 +81,7 @@ class GraphBatch {
   Topology asg_;
   mutable std::once_flag expanded_;
   mutable std::once_flag compared_;
-  mutable std::optional<Twins> twins_;
+  mutable std::unique_ptr<Twins> twins_;
   mutable std::mutex tiling_;
   mutable std::shared_ptr<const Tiles> tiles_;
 };
