@@ -281,7 +281,7 @@ class DiagonalRecursion {
   }
 
   void open(const float* row) {
-    for (int32_t block = blocks_ - 1; block >= plan_.emitting_blocks; --block) {
+    for (int64_t block = blocks_ - 1; block >= plan_.emitting_blocks; --block) {
       const Floats mass = take<true>(occupancy_ + block * kWidth);
       if (!any_above(mass, kNegligible)) continue;
       divide<0, true>(view(), block, mass, row, occupancy_, recent_counts_);

@@ -158,7 +158,7 @@ class Emissions {
     Floats best = bests.rows[0];
     for (int lane = 1; lane < kWidth; ++lane) best = max(best, bests.rows[lane]);
     float* references = frame_references_ + first;
-    store(references, best - best == 0 ? best : Floats{});
+    store(references, max(best, -best) < kFloatInfinity ? best : Floats{});
 
     Floats lowest = splat(kFloatInfinity);
     Ints is_ordinary = best < kFloatInfinity;
