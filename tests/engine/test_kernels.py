@@ -248,6 +248,18 @@ def test_a_failed_certificate_is_counted_and_spoils_no_other_lane(backend):
     assert torch.equal(outcome.grad[:, ::2], plain.grad[:, ::2])
 
 
+def test_a_lane_does_not_overflow_after_its_end(backend):
+    # One frame leads into epsilons that gain 128 nats. With no frames, they are out of reach.
+    gains = [f"{k} {k + 1} 0 18.3" for k in range(1, 8)]
+    arcs = ["0 1 1 0", "0 8 0 0", "0 9 0 0", *gains, "8 9 0 -7", "9 10 -1 0", "10"]
+    graph = asrloss.Fsa.from_str("\n".join(arcs))
+    criterion = asrloss.LFMMILoss(denominator=graph, label_offset=1, reduction="none")
+    numerators = [asrloss.Fsa.from_str("0 0 1 0\n0 1 -1 0\n1")] * 2
+    outcome = run(criterion, torch.zeros(1, 2, 1), numerators, [0, 1])
+    assert outcome.stats.fallbacks == 1
+    assert_within(outcome.loss, [math.log1p(math.exp(-7)), 7 * 18.3 - 7], 1e-6)
+
+
 def test_a_gap_too_small_for_the_certificate_does_not_add_up_in_arc_counts(backend):
     # The arc at -1000 is raised to about -87, and its branch then wins back a range of amounts.
     graph = asrloss.Fsa.from_str("0 1 0 0.0\n0 2 0 -1000\n1 1 0 0\n1 3 -1 0\n2 2 1 0\n2 3 -1 0\n3")

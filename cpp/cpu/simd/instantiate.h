@@ -44,6 +44,7 @@ ASRLOSS_PRAGMA(GCC target(ASRLOSS_TARGET))
 // clang-format off
 #include "cpu/simd/vector.h"
 #include "cpu/simd/extended.h"
+#include "cpu/simd/doubles.h"
 #include "cpu/simd/transpose.h"
 #include "cpu/simd/emissions.h"
 #include "cpu/simd/posteriors.h"
@@ -56,7 +57,6 @@ ASRLOSS_PRAGMA(GCC target(ASRLOSS_TARGET))
 #include "cpu/simd/lanes.h"
 #include "cpu/simd/scaled_exact.h"
 #include "cpu/simd/scaled.h"
-#include "cpu/simd/doubles.h"
 #include "cpu/simd/double_rows.h"
 #include "cpu/simd/double_sweeps.h"
 #include "cpu/simd/windows.h"

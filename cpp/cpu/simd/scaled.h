@@ -3,7 +3,7 @@
 //
 // Forward, s[t] is the power of two that brings the sum of a[t - 1] near 2^kTop:
 //
-//   a[t] = e[t] * (s[t] W a[t - 1] + floor) + tiny
+//   a[t] = e[t] * (s[t] W a[t - 1] + max(s[t], 1) floor) + tiny
 //
 // Emissions and weights that underflow are raised to the same tiny normal number, and it and the
 // floor cover every product that is flushed, so the total Z of this pass is an upper bound.
@@ -11,8 +11,8 @@
 //
 //   b[T] = final weights / Z,    b[t - 1] = W' (s[t] e[t] * b[t])
 //
-// and the occupancies are a[t] * b[t]. As they are at most 1 and a[t] is at least tiny, b cannot
-// overflow and needs no scale of its own.
+// and the occupancies are a[t] * b[t]. As they are at most 1, and a[t] is at least tiny and
+// s e floor, neither b nor s e b can overflow, and b needs no scale of its own.
 //
 // Z exceeds the true total by at most the "leak": the occupancy that enters through the floor, the
 // tiny term, and raised emissions and weights. It would not do to compare the totals of two plain
@@ -182,7 +182,8 @@ class ScaledRecursion {
     }
     if (stages > 1) sum += forward_stages<false>(1, stages, t, values, values, lookahead);
     const Ints power = min(kTop + 127 - ((bits_of(sum) >> 23) & 0xFF), splat(100));
-    scales_[t + 1] = from_biased_exponent(power + 127);
+    // Past its end a lane holds no more than the floor gave it at t = 0, and so cannot overflow.
+    scales_[t + 1] = lanes_.lengths() > t ? from_biased_exponent(power + 127) : Floats{};
     return {reference, power};
   }
 
@@ -197,7 +198,7 @@ class ScaledRecursion {
       const Floats modest = is_far ? Floats{} : step.reference;
       omits |= is_far;
       for (int lane = 0; lane < kWidth; ++lane) references[lane] += modest[lane];
-      overgrown_ |= (step.power < -kMostGrowth) & (t <= lanes_.lengths());
+      overgrown_ |= step.power < -kMostGrowth;
       for (int lane = 0, end = lanes_.any_ends_at(t) ? lanes_.size() : 0; lane < end; ++lane) {
         if (t != lanes_.lengths()[lane]) continue;
         ends_[lane] = over_final_arcs(values_at(t), lane);

@@ -27,7 +27,7 @@ class ExactRecursion {
     const Doubles factor = widen(scale, first);
 #pragma GCC unroll 2
     for (int64_t slot = 0; slot < num_slots; ++slot) {
-      emissions_[slot] = exp_below_one(widen(scores[slot], first) - reference) * factor;
+      emissions_[slot] = exp_of_negative(widen(scores[slot], first) - reference) * factor;
     }
     std::swap(values_[half], spare_);
     multiply(0, spare_, values_[half]);
@@ -35,22 +35,6 @@ class ExactRecursion {
   }
 
  private:
-  // Within 3e-13. What lies far below float32's range is raised, as the certificate allows.
-  [[gnu::always_inline]] static Doubles exp_below_one(Doubles x) {
-    using Bits = uint64_t __attribute__((vector_size(sizeof(Doubles))));
-    x = max(x, splat(-200.0));
-    const Doubles rounder = splat(0x1.8p52);  // adding it leaves an integer in the low bits
-    const Doubles rounded = mul_add(x, splat(1 / kLn2), rounder);
-    const Doubles r = mul_add(rounded - rounder, splat(-kLn2), x);
-    Doubles series = splat(1.0 / 3628800);
-#pragma GCC unroll 10
-    for (const int factorial : {362880, 40320, 5040, 720, 120, 24, 6, 2, 1, 1}) {
-      series = mul_add(series, r, splat(1.0 / factorial));
-    }
-    return reinterpret_cast<Doubles>(reinterpret_cast<Bits>(series) +
-                                     (reinterpret_cast<Bits>(rounded) << 52));
-  }
-
   // The tiles from `first` on. Those that emit read `before`.
   void multiply(int32_t first, const Doubles* before, Doubles* values) const {
     TileOf<Doubles> held[2];  // NOLINT(modernize-avoid-c-arrays)
