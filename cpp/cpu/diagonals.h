@@ -12,6 +12,9 @@
 
 namespace asrloss::cpu {
 
+// The most lanes that a thrifty plan spends on so many arcs. A small graph may waste any number.
+constexpr int64_t thrifty_lanes(int64_t arcs) { return 2 * arcs + (int64_t{1} << 19); }
+
 struct Diagonals {
   struct Block {
     int32_t first;  // its diagonals are [first, last)
@@ -22,8 +25,9 @@ struct Diagonals {
     int32_t high;
   };
 
-  Diagonals(const Graph& graph, int32_t width);
+  Diagonals(const Graph& graph, int32_t width, bool is_thrifty = false);
 
+  bool gave_up = false;  // at `thrifty_lanes` for the arcs so far; then nothing else is valid
   // Each stage begins a new block, so a node's position is its number plus the padding so far.
   std::vector<int32_t> positions;
   std::vector<Block> blocks;

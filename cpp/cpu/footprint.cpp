@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/diagonals.h"
 #include "cpu/problem.h"
 #include "cpu/rows.h"
 
@@ -109,8 +110,9 @@ Footprint logs_footprint(const AnyGraph& graph, int32_t frames, int width, bool 
   const Size size = size_of(graph);
   const int64_t lanes = width / 2;
   const int64_t positions = size.nodes + (size.stages + 2) * lanes;
-  // At worst each arc is a diagonal, with a lane each for its weight, term, count and plan.
-  const int64_t plan = (40 * lanes + 24) * size.arcs + (16 * lanes + 32) * positions;
+  // Each lane of a diagonal has a weight, a term, a count and its part of the plan.
+  const int64_t spent = std::min(lanes * size.arcs, thrifty_lanes(size.arcs));
+  const int64_t plan = 40 * spent + 8 * size.arcs + (16 * lanes + 32) * positions;
   const int64_t fixed = size.own_bytes + plan + 32 * (size.slots + lanes);
   Footprint footprint = fastest(fixed, 16 * positions, frames, kGraphRowBytes);
   if (!backward) footprint.levels = kForwardOnly;

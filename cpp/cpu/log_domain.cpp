@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <type_traits>
 #include <utility>
 
 #include "cpu/scratch.h"
@@ -26,10 +27,11 @@ double read_frame(const Graph& graph, const Utterance<Real>& utterance, int32_t 
   return std::isfinite(best) ? best : 0;
 }
 
-template <class Real>
+// Number is double or Wide.
+template <class Real, class Number>
 class LogRecursion {
  public:
-  using Cell = Wide;
+  using Cell = Number;
 
   LogRecursion(const Graph& graph, const double* weights, const Utterance<Real>& utterance,
                Semiring semiring, std::vector<int32_t>* tokens)
@@ -46,23 +48,28 @@ class LogRecursion {
 
   int64_t row_size() const { return graph_.num_nodes(); }
 
-  void start(Wide* row) const {
-    std::fill_n(row, graph_.num_emitting(), Wide{-kInfinity});
-    row[0] = Wide{0};
+  void start(Number* row) const {
+    std::fill_n(row, graph_.num_emitting(), Number{-kInfinity});
+    row[0] = Number{0};
     close(row);
   }
 
-  void advance(const Wide* before, Wide* row, int32_t t) {
+  void advance(const Number* before, Number* row, int32_t t) {
     const double reference = read_frame(graph_, utterance_, t - 1, frame_);
-    row[0] = Wide{-kInfinity};
+    row[0] = Number{-kInfinity};
     for (int32_t node = 1; node < graph_.num_emitting(); ++node) {
-      row[node] = gather(node, before) + exact_sum(frame_[graph_.slots[node]], -reference);
+      const double score = frame_[graph_.slots[node]];
+      if constexpr (std::is_same_v<Number, Wide>) {
+        row[node] = gather(node, before) + exact_sum(score, -reference);
+      } else {
+        row[node] = gather(node, before) + (score - reference);
+      }
     }
     close(row);
   }
 
-  double finish(const Wide* row) {
-    total_ = gather(graph_.num_nodes(), row);
+  double finish(const Number* row) {
+    total_ = Wide{} + gather(graph_.num_nodes(), row);
     if (std::isfinite(total_.high)) divide(graph_.num_nodes(), 1, row, occupancy_);
     return total_.high;
   }
@@ -71,7 +78,7 @@ class LogRecursion {
 
   void narrow(int32_t /*t*/) {}
 
-  void retreat(const Wide* before, const Wide* row, int32_t t) {
+  void retreat(const Number* before, const Number* row, int32_t t) {
     open(row);
     std::fill(frame_.begin(), frame_.end(), 0);
     std::fill(earlier_.begin(), earlier_.end(), 0);
@@ -85,7 +92,7 @@ class LogRecursion {
                    as_posterior<Real>);
   }
 
-  void conclude(const Wide* row) {
+  void conclude(const Number* row) {
     open(row);
     for (size_t arc = 0; arc < counts_.size(); ++arc) {
       utterance_.counts[arc * utterance_.count_stride] = static_cast<Real>(counts_[arc]);
@@ -94,28 +101,30 @@ class LogRecursion {
   }
 
  private:
-  Wide term(int32_t arc, const Wide* row) const { return row[graph_.sources[arc]] + weights_[arc]; }
+  Number term(int32_t arc, const Number* row) const {
+    return row[graph_.sources[arc]] + weights_[arc];
+  }
 
   struct Best {
-    Wide value{-kInfinity};
+    Number value{-kInfinity};
     int32_t arc = kNone;
   };
 
-  Best best_into(int32_t node, const Wide* row) const {
+  Best best_into(int32_t node, const Number* row) const {
     Best best;
     for (int32_t arc = graph_.first_arc[node]; arc < graph_.first_arc[node + 1]; ++arc) {
-      if (const Wide value = term(arc, row); value > best.value) best = {value, arc};
+      if (const Number value = term(arc, row); value > best.value) best = {value, arc};
     }
     return best;
   }
 
-  double ratio(int32_t arc, const Wide* row, const Best& best) const {
+  double ratio(int32_t arc, const Number* row, const Best& best) const {
     if (arc == best.arc) return 1;
     const double difference = term(arc, row) - best.value;
     return difference > kLowestExponent ? std::exp(difference) : 0;
   }
 
-  Wide gather(int32_t node, const Wide* row) const {
+  Number gather(int32_t node, const Number* row) const {
     const Best best = best_into(node, row);
     if (semiring_ == Semiring::kTropical || best.arc == kNone) return best.value;
     double sum = 0;
@@ -126,7 +135,7 @@ class LogRecursion {
   }
 
   // Shares `mass` among the arcs into `node`, adding each flow to its source in `out`.
-  void divide(int32_t node, double mass, const Wide* row, std::vector<double>& out) {
+  void divide(int32_t node, double mass, const Number* row, std::vector<double>& out) {
     if (mass == 0) return;
     const auto send = [&](int32_t arc, double flow) {
       out[graph_.sources[arc]] += flow;
@@ -147,13 +156,13 @@ class LogRecursion {
     for (int32_t arc = first; arc < last; ++arc) send(arc, shares_[arc] * unit);
   }
 
-  void close(Wide* row) const {
+  void close(Number* row) const {
     for (int32_t node = graph_.num_emitting(); node < graph_.num_nodes(); ++node) {
       row[node] = gather(node, row);
     }
   }
 
-  void open(const Wide* row) {
+  void open(const Number* row) {
     for (int32_t node = graph_.num_nodes() - 1; node >= graph_.num_emitting(); --node) {
       divide(node, occupancy_[node], row, occupancy_);
     }
@@ -183,18 +192,24 @@ LogTotal score_in_logs(const Kernels& kernels, const Graph& graph, const double*
   if (const Total total = in_vectors(graph, weights, utterance, levels, semiring, tokens)) {
     return *total;
   }
+  const auto is_mask = [](double x) { return is_huge(x) && is_finite(x); };
+  bool any_huge = std::any_of(weights, weights + graph.num_arcs(), is_mask);
   LogTotal references;
   std::vector<double> scores(graph.columns.size());
   for (int32_t frame = 0; frame < utterance.frames; ++frame) {
     references.add_reference(read_frame(graph, utterance, frame, scores));
-    if (!std::all_of(scores.begin(), scores.end(), [](double x) { return x < kInfinity; })) {
-      return {kNan};
+    for (const double score : scores) {
+      if (!(score < kInfinity)) return {kNan};
+      any_huge |= is_mask(score);
     }
   }
-  LogRecursion<Real> recursion(graph, weights, utterance, semiring, tokens);
-  Scratch scratch;
-  sweep(recursion, utterance.frames, levels, scratch);
-  return references + recursion.total();
+  const auto run = [&](auto number) {
+    LogRecursion<Real, decltype(number)> recursion(graph, weights, utterance, semiring, tokens);
+    Scratch scratch;
+    sweep(recursion, utterance.frames, levels, scratch);
+    return recursion.total();
+  };
+  return references + (any_huge ? run(Wide{}) : run(double{}));
 }
 
 template LogTotal score_in_logs(const Kernels&, const Graph&, const double*,

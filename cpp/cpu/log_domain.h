@@ -1,8 +1,9 @@
 // The recursion of graph.h in float64, in either semiring. It has no limit of range, so it serves
 // float64 scores, best paths, and whatever falls back from the float32 kernels.
 //
-// Vectors do the work (simd/double_rows.h) unless a score or weight is huge. Then each value is a
-// log held as the sum of two doubles, so that paths which all cross a mask are still told apart.
+// Vectors do the work (simd/double_rows.h), unless the graph is large and its diagonals are mostly
+// empty, or a score or weight is huge. Then the arcs are taken one by one, in logs. With huge ones
+// a log is the sum of two doubles, so that paths which all cross a mask are still told apart.
 #pragma once
 
 #include <cstdint>

@@ -172,6 +172,38 @@ def test_decode_in_vectors_breaks_ties_as_in_pairs_of_doubles(backend, name):
     assert all(ours)
 
 
+@pytest.mark.parametrize("semiring", ["log", "tropical"])
+def test_float64_spends_no_vector_on_each_arc_of_a_large_irregular_graph(backend, semiring):
+    states, count = 20_000, 600_000
+    generator = torch.Generator().manual_seed(0)
+    sources = torch.arange(count) // (count // states)
+    ends = torch.randint(states, (count,), generator=generator)
+    arcs = torch.stack([sources, ends, ends % 5, 0 * ends], 1)
+    is_final = torch.arange(count) % (count // states) == 0
+    arcs[is_final, 1:3] = torch.tensor([states, -1])
+    graph = asrloss.Fsa(arcs.int())
+    graph.scores = weights = randn(count, seed=1).double().requires_grad_()
+    scores = randn(4, 5).double().requires_grad_()
+    assert asrloss.workspace_size(graph, scores) < 150 * count
+    total = asrloss.graph_score(graph, scores, semiring=semiring)
+
+    # An arc's probability, or its log, goes to the sum or the maximum at its end.
+    is_log = semiring == "log"
+    times, nothing, how = (torch.mul, 0.0, "sum") if is_log else (torch.add, -1e9, "amax")
+    factors, frames = (each.exp() if is_log else each for each in (weights, scores))
+    empty = torch.full((states + 1,), nothing, dtype=torch.float64)
+    row = empty.index_fill(0, sources[:1], float(is_log))
+    for frame in frames:
+        paths = times(times(row[sources], factors), frame[ends % 5])
+        row = empty.scatter_reduce(0, arcs[:, 1], paths, how)
+    paths = times(row[sources], factors)[is_final]
+    wanted = paths.sum().log() if is_log else paths.max()
+    assert_within(total, wanted.detach(), 1e-13)
+    gradients = (torch.autograd.grad(each, [scores, weights]) for each in (total, wanted))
+    for ours, theirs in zip(*gradients, strict=True):
+        assert_within(ours, theirs, 1e-13)
+
+
 def twin_graph(families, epsilons=False):
     """Shuffled states in ones to threes, with the same arcs that sum to 1, but other ends."""
     rng = random.Random(families)

@@ -14,10 +14,10 @@ class DoubleRows {
  public:
   using Cell = double;
 
-  DoubleRows(const Graph& graph, const double* weights, const Utterance<Real>& utterance,
-             Scratch& scratch)
+  DoubleRows(const Graph& graph, const Diagonals& plan, const double* weights,
+             const Utterance<Real>& utterance, Scratch& scratch)
       : graph_(graph),
-        plan_(graph, kHalf),
+        plan_(plan),
         log_weights_(weights),
         utterance_(utterance),
         blocks_(static_cast<int32_t>(plan_.blocks.size())),
@@ -50,6 +50,7 @@ class DoubleRows {
 
   void advance(const double* before, double* row, int32_t t) {
     if (num_slots_ > 0) read_frame(t - 1);
+    if (is_beyond_) return;  // and no row will be read
     const View arcs = view();
     const double* emissions = emissions_;
     const double* mantissas = emissions_ + padded_slots_;
@@ -152,7 +153,7 @@ class DoubleRows {
   }
 
   const Graph& graph_;
-  Diagonals plan_;
+  const Diagonals& plan_;
   const double* log_weights_;
   const Utterance<Real>& utterance_;
   int32_t blocks_;

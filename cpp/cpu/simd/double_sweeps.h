@@ -9,9 +9,9 @@ class AllPaths : public DoubleRows<Real, Semiring::kLog> {
   using Base::blocks_, Base::graph_, Base::half_, Base::num_slots_, Base::plan_, Base::utterance_;
 
  public:
-  AllPaths(const Graph& graph, const double* weights, const Utterance<Real>& utterance,
-           Scratch& scratch)
-      : Base(graph, weights, utterance, scratch),
+  AllPaths(const Graph& graph, const Diagonals& plan, const double* weights,
+           const Utterance<Real>& utterance, Scratch& scratch)
+      : Base(graph, plan, weights, utterance, scratch),
         terms_(scratch.take<Doubles>(plan_.most_diagonals)),
         occupancy_(scratch.take_zeros<double>(kHalf * half_) + kHalf),
         earlier_(scratch.take_zeros<double>(kHalf * half_) + kHalf),
@@ -121,9 +121,9 @@ class BestPath : public DoubleRows<Real, Semiring::kTropical> {
   using Base::graph_, Base::num_slots_, Base::utterance_;
 
  public:
-  BestPath(const Graph& graph, const double* weights, const Utterance<Real>& utterance,
-           std::vector<int32_t>* tokens, Scratch& scratch)
-      : Base(graph, weights, utterance, scratch),
+  BestPath(const Graph& graph, const Diagonals& plan, const double* weights,
+           const Utterance<Real>& utterance, std::vector<int32_t>* tokens, Scratch& scratch)
+      : Base(graph, plan, weights, utterance, scratch),
         tokens_(tokens),
         counts_(utterance.counts == nullptr ? nullptr
                                             : scratch.take_zeros<int64_t>(graph.num_arcs())),
@@ -168,13 +168,15 @@ Total score_in_doubles(const Graph& graph, const double* weights, const Utteranc
   for (int32_t arc = 0; arc < graph.num_arcs(); ++arc) {
     if (is_huge(weights[arc]) && is_finite(weights[arc])) return std::nullopt;
   }
+  const Diagonals plan(graph, kHalf, /*is_thrifty=*/true);
+  if (plan.gave_up) return std::nullopt;
   Scratch scratch;
   if (semiring == Semiring::kTropical) {
-    BestPath<Real> recursion(graph, weights, utterance, tokens, scratch);
+    BestPath<Real> recursion(graph, plan, weights, utterance, tokens, scratch);
     return recursion.total(sweep(recursion, utterance.frames, levels, scratch));
   }
   const FlushSubnormals flush;
-  AllPaths<Real> recursion(graph, weights, utterance, scratch);
+  AllPaths<Real> recursion(graph, plan, weights, utterance, scratch);
   return recursion.total(sweep(recursion, utterance.frames, levels, scratch));
 }
 
