@@ -35,7 +35,8 @@ def window_totals(
 ) -> Tensor:
     """The (N, windows, graphs) float64 log totals of whole, batch-first sequences.
 
-    A total of -inf has no gradient, and leaves the window's other totals theirs.
+    A total of -inf has no gradient, and leaves the window's other totals theirs. The backward
+    pass holds `windows.size` values of each class for each window, so pass no unread ones.
     """
     shape = frames.shape[0], windows.in_sequence(frames), len(windows.graphs)
     call = frames, windows, None if parameters is None else to_float64(parameters), semiring

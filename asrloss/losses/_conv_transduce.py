@@ -107,10 +107,16 @@ class ConvTransduce1d(StoredModule):
                 )
 
     @derived
+    def _classes(self) -> list[int]:
+        """Those that the entries read. The graphs are given no others."""
+        return sorted({self._blank, *itertools.chain(*self._entries)})
+
+    @derived
     def _kernels(self) -> tuple[list[native.GraphBatch], list[int]]:
         """The entries' graphs, and how many parameters each takes."""
-        options = self._blank, self._blank_optional, self._spike, self._learns
-        built = [native.window_graph(units, *options) for units in self._entries]
+        places = {each: place for place, each in enumerate(self._classes())}
+        options = places[self._blank], self._blank_optional, self._spike, self._learns
+        built = [native.window_graph([places[u] for u in each], *options) for each in self._entries]
         return [graph for graph, _ in built], [size for _, size in built]
 
     @eager
@@ -129,6 +135,9 @@ class ConvTransduce1d(StoredModule):
         if self.normalize == "pre":
             padded = _log_softmax(padded)
         frames, semiring = Frames(padded, None, batch_first=True), TROPICAL if self.viterbi else LOG
+        if len(classes := self._classes()) < frames.num_classes:
+            narrow = frames.scores.index_select(2, frames.upload(classes, torch.int64))
+            frames = frames.with_scores(narrow)
         windows = Windows(*self._kernels(), self.kernel_size, self.stride)
         outputs = window_totals(frames, windows, self.kernel_params, semiring)
         if self.scale != "none":

@@ -27,6 +27,14 @@ def test_a_shared_graph_stops():
         asrloss.graph_score(graph, scores)
 
 
+def test_a_convolution_stops():
+    layer = asrloss.ConvTransduce1d([[1, 2] * 10] * 300, 201, 1, 0)
+    inputs = torch.zeros(4, 2000, 3)
+    layer(inputs[:1, :1])
+    with interrupted(2):
+        layer(inputs)
+
+
 def test_graph_operations_stop():
     def ring(size):
         return fsa.Fsa.from_openfst("".join(f"{i} {(i + 1) % size} 1\n" for i in range(size)) + "0")

@@ -194,6 +194,19 @@ def test_nan_spoils_the_windows_that_hold_it():
     assert spoiled.sum() == 2 * len(ENTRIES)
 
 
+def test_classes_that_no_entry_reads_take_no_memory_for_each_window():
+    classes, kernel = [150, 7, 30], 31
+    layer = ConvTransduce1d([[classes[u] for u in each] for each in ENTRIES], kernel, 1, 30)
+    inputs = exact_randn((1, 40, 200), 0).requires_grad_()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        outputs = layer(inputs)
+        (ours,) = torch.autograd.grad(outputs.sum(), inputs)
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 4 * inputs.nbytes
+    wanted = ConvTransduce1d(ENTRIES, kernel, 1, BLANK)(inputs[:, :, classes])
+    assert_within(outputs, wanted.detach(), 1e-13)
+    assert_within(ours, torch.autograd.grad(wanted.sum(), inputs)[0], 1e-13)
+
+
 @pytest.mark.parametrize(("batch", "frames"), [(0, 4), (2, 0), (1, 1), (2, 6), (2, 7)])
 def test_the_shape_of_the_output(batch, frames):
     layer = ConvTransduce1d(ENTRIES, KERNEL, 3, BLANK, normalize="post")
