@@ -34,10 +34,10 @@ def test_one_seed_one_data_order_and_a_report(tmp_path, monkeypatch):
     synthesise_corpus(Path("corpus"), {"train": (2, 4), "dev": (1, 1), "test": (1, 2)})
     seen, forward = {}, Recogniser.forward
 
-    def watched(self, batch, *more):
+    def watched(self, batch, *more, **options):
         if self.training:
             seen.setdefault(self.config.criterion, []).append(batch["inputs"].clone())
-        return forward(self, batch, *more)
+        return forward(self, batch, *more, **options)
 
     monkeypatch.setattr(Recogniser, "forward", watched)
     options = (
