@@ -60,7 +60,8 @@ def test_tdnn_lstm_learns(precision):
 
 
 @pytest.mark.torchaudio
-def test_conformer():
+def test_conformer(monkeypatch):
+    monkeypatch.setattr("asrloss.training._criteria.MANY_OUTPUTS", 2)  # It trains by `Projected`.
     _, lines = train("model.type=conformer", "model.options={num_heads: 2}")
     assert lines[1]["objective"] < lines[0]["objective"]
     model = Recogniser.load(Path("run/checkpoint.pt")).model

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -133,6 +134,17 @@ def test_a_run_fine_tunes_gently_and_opens_without_the_published_model(family, c
     summary = json.loads(Path("out/summary.json").read_text())
     assert summary["objective"] == pytest.approx(results["test"]["objective"], rel=1e-5)
     assert command("align", "run", "--plot", "data.test=dev", "--out=aligned").exit_code == 0
+
+
+@pytest.mark.parametrize("freeze", ["1", "all"])
+def test_leaving_the_output_layer_to_ctc_changes_no_weight(freeze, monkeypatch):
+    publish()
+    train(*HF, f"model.freeze={freeze}", out="plain")
+    monkeypatch.setattr("asrloss.training._criteria.MANY_OUTPUTS", 2)
+    with mock.patch("asrloss.models._output.Projected", wraps=asrloss.Projected) as made:
+        train(*HF, f"model.freeze={freeze}")
+    assert made.called
+    torch.testing.assert_close(weights("run"), weights("plain"), atol=1e-4, rtol=0)
 
 
 def test_a_frozen_encoder_runs_once_for_all_criteria(monkeypatch):
