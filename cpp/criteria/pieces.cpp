@@ -34,14 +34,10 @@ Pieces::Pieces(const std::vector<std::vector<int32_t>>& pieces, Blank blank)
 }
 
 // Adds an arc for each piece that `units` can spell from `origin`, and its final arc.
-void Pieces::add_matches(const Acceptor& units, int32_t origin, std::vector<Arc>& arcs) const {
-  struct Prefix {
-    int32_t state;
-    int32_t node;
-    double weight;
-  };
+void Pieces::add_matches(const Acceptor& units, int32_t origin, std::vector<Prefix>& open,
+                         std::vector<Arc>& arcs) const {
   for (const Arc& arc : units.leaving(origin, kFinal)) arcs.push_back(arc);
-  for (std::vector<Prefix> open{{origin, 0, 0}}; !open.empty();) {
+  for (open.assign(1, {origin, 0, 0}); !open.empty();) {
     poll_interrupt();
     const Prefix prefix = open.back();
     open.pop_back();
@@ -59,6 +55,8 @@ void Pieces::add_matches(const Acceptor& units, int32_t origin, std::vector<Arc>
 
 Pieces::Splits Pieces::split(const Acceptor& units) const {
   std::vector<Arc> arcs;
+  arcs.reserve(2 * units.arcs().size());
+  std::vector<Prefix> open;
   std::vector<bool> reached(units.num_states());
   reached[0] = true;
   int32_t furthest = 0;
@@ -66,7 +64,7 @@ Pieces::Splits Pieces::split(const Acceptor& units) const {
     if (!reached[state]) continue;
     furthest = state;
     const size_t first = arcs.size();
-    add_matches(units, state, arcs);
+    add_matches(units, state, open, arcs);
     for (size_t i = first; i < arcs.size(); ++i) {
       if (arcs[i].label != kFinal) reached[arcs[i].destination] = true;
     }

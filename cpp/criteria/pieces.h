@@ -33,7 +33,14 @@ class Pieces {
               bool as_units) const;
 
  private:
-  void add_matches(const Acceptor& units, int32_t origin, std::vector<Arc>& arcs) const;
+  struct Prefix {  // of a piece, which leads to a state of the units
+    int32_t state;
+    int32_t node;
+    double weight;
+  };
+
+  void add_matches(const Acceptor& units, int32_t origin, std::vector<Prefix>& open,
+                   std::vector<Arc>& arcs) const;
 
   std::vector<std::vector<int32_t>> spellings_;
   int32_t size_;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <unordered_map>
 #include <vector>
 
 #include "fsa/acceptor.h"
@@ -20,16 +19,17 @@ class Trie {
   int32_t symbol(int32_t node) const { return nodes_[node].symbol; }
 
   // The child of `node` by `symbol`, or kNone.
-  int32_t find(int32_t node, int32_t symbol) const {
-    const auto child = children_.find(pair_key(node, symbol));
-    return child == children_.end() ? kNone : child->second;
-  }
+  int32_t find(int32_t node, int32_t symbol) const { return children_[place_of(node, symbol)]; }
 
   // The same, added if it is new.
   int32_t insert(int32_t node, int32_t symbol) {
-    const auto [child, is_new] = children_.try_emplace(pair_key(node, symbol), size());
-    if (is_new) nodes_.push_back({node, symbol});
-    return child->second;
+    if (2 * nodes_.size() >= children_.size()) grow();
+    int32_t& child = children_[place_of(node, symbol)];
+    if (child == kNone) {
+      nodes_.push_back({node, symbol});
+      child = size() - 1;
+    }
+    return child;
   }
 
   template <class Iterator>
@@ -44,8 +44,25 @@ class Trie {
     int32_t symbol;
   };
 
+  // Where the child is, or would go.
+  size_t place_of(int32_t node, int32_t symbol) const {
+    for (uint64_t hash = scramble(pair_key(node, symbol));; ++hash) {
+      const size_t place = hash & (children_.size() - 1);
+      const int32_t child = children_[place];
+      if (child == kNone || (parent(child) == node && nodes_[child].symbol == symbol)) return place;
+    }
+  }
+
+  void grow() {
+    children_.assign(2 * children_.size(), kNone);
+    for (int32_t node = 0; node < size(); ++node) {
+      if (parent(node) != kNone) children_[place_of(parent(node), symbol(node))] = node;
+    }
+  }
+
   std::vector<Node> nodes_;
-  std::unordered_map<uint64_t, int32_t> children_;
+  // A hash table with open addressing. Pointers, as in a standard one, would miss the cache.
+  std::vector<int32_t> children_ = std::vector<int32_t>(16, kNone);
 };
 
 }  // namespace asrloss
