@@ -9,9 +9,9 @@
 namespace asrloss::cpu {
 namespace {
 
-// Past these sizes, computing rows again costs less than keeping them. The stencil recomputes only
-// the few cells that are occupied. A row of the scaled kernel is dear, but so are fresh pages.
-constexpr int64_t kStencilRowBytes = int64_t{1} << 20;
+// Past these sizes, computing rows again costs less than keeping them. A stencil recomputes only
+// the few groups that are occupied. A row of the scaled kernel is dear, but so are fresh pages.
+constexpr int64_t kStencilRowBytes = int64_t{2} << 20;
 constexpr int64_t kGraphRowBytes = int64_t{16} << 20;
 constexpr int64_t kAmpleRowBytes = int64_t{128} << 20;
 
@@ -36,17 +36,21 @@ Size size_of(const AnyGraph& any) {
 }
 
 int64_t bytes_of_rows(const Footprint& footprint) {
-  return Spacing(footprint.frames, footprint.levels).num_rows() * footprint.row_bytes;
+  return Spacing(footprint.frames, footprint.levels).num_rows() * footprint.row_bytes +
+         (footprint.levels == 1 ? footprint.beside_all_rows : 0);
 }
 
-Footprint fastest(int64_t fixed_bytes, int64_t row_bytes, int32_t frames, int64_t kept_bytes) {
-  Footprint footprint{fixed_bytes + kSmallArrays, row_bytes, frames, 1};
-  if (bytes_of_rows(footprint) <= kept_bytes) return footprint;
+Footprint checkpointed(Footprint footprint) {
   for (int32_t levels = 2; levels <= kMostLevels; ++levels) {
     footprint = footprint.deepened(levels);
     if (!footprint.is_huge()) break;
   }
   return footprint;
+}
+
+Footprint fastest(int64_t fixed_bytes, int64_t row_bytes, int32_t frames, int64_t kept_bytes) {
+  const Footprint all{fixed_bytes + kSmallArrays, row_bytes, frames, 1};
+  return bytes_of_rows(all) <= kept_bytes ? all : checkpointed(all);
 }
 
 // Emissions, the posteriors that measuring a drift needs, and a tile of occupancies.
@@ -70,11 +74,17 @@ Footprint Footprint::deepened(int32_t wanted) const {
   return best;
 }
 
-Footprint stencil_footprint(const CtcChain& chain, int32_t frames, int width) {
-  const int64_t positions = (chain.length() / width + int64_t{3}) * width;
-  const auto slots = static_cast<int64_t>(chain.columns.size());
-  return fastest(one_utterance_bytes(slots, positions, frames, width) + 16 * positions,
-                 16 * positions, frames, kStencilRowBytes);
+Footprint stencil_footprint(const AnyGraph& graph, int32_t frames, int width) {
+  const auto* chain = std::get_if<CtcChain>(&graph);
+  const Size size = size_of(graph);
+  const int64_t groups = (chain != nullptr ? chain->length() : size.nodes) / kGroup + 2;
+  const int32_t chunks = chunks_in(frames);
+  const int64_t cell = 8 * (2 * kGroup + kChunk + width);
+  const int64_t tokens = int64_t{8} * kGroup * kChunk;  // of a group in a chunk
+  const int64_t by_slot = (chunks + int64_t{2}) * 8 * kChunk * (size.slots + 1);
+  const int64_t fixed = by_slot + (2 * cell + 16 * kGroup) * groups + 4 * tokens + kSmallArrays;
+  const Footprint all{fixed, cell * groups, chunks, 1, tokens * groups * chunks};
+  return bytes_of_rows(all) <= kStencilRowBytes ? all : checkpointed(all);
 }
 
 Footprint extended_footprint(const AnyGraph& graph, int32_t frames, int width) {

@@ -14,6 +14,7 @@ struct Footprint {
   int64_t row_bytes;
   int32_t frames;
   int32_t levels;  // of checkpoints (rows.h); at first, as many as make the kernel fastest
+  int64_t beside_all_rows = 0;  // bytes that are kept only with one level
 
   int64_t bytes() const;
   // Whether even the checkpoints are larger than a task should be when no budget is set.
@@ -23,7 +24,7 @@ struct Footprint {
 };
 
 // The float32 kernels count the backward pass always, since they may need it to vouch for a total.
-Footprint stencil_footprint(const CtcChain& chain, int32_t frames, int width);
+Footprint stencil_footprint(const AnyGraph& graph, int32_t frames, int width);
 Footprint extended_footprint(const AnyGraph& graph, int32_t frames, int width);
 Footprint scaled_footprint(const Graph& graph, const Tiles& tiles, int32_t frames, int width,
                            bool wants_counts);

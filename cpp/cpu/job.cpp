@@ -92,7 +92,8 @@ Kernel Job::first_kernel(int64_t term, int64_t n) const {
   if (!request_.starts_in_float32()) return Kernel::kLogs;
   if (request_.method != Method::kFastest) return Kernel::kExtended;
   if (graphs.is_shared()) return Kernel::kScaled;
-  return std::holds_alternative<CtcChain>(graphs[n]) ? Kernel::kStencil : Kernel::kExtended;
+  const auto* graph = std::get_if<Graph>(&graphs[n]);
+  return graph == nullptr || graph->is_chain_of_loops() ? Kernel::kStencil : Kernel::kExtended;
 }
 
 Task Job::make_task(Kernel kernel, int64_t term, int64_t rank) const {
@@ -106,7 +107,7 @@ Task Job::make_task(Kernel kernel, int64_t term, int64_t rank) const {
                                         lane_kernels_->width, request_.terms[term].wants_counts);
       break;
     case Kernel::kStencil:
-      task.footprint = stencil_footprint(std::get<CtcChain>(graph), frames, kernels_->width);
+      task.footprint = stencil_footprint(graph, frames, kernels_->width);
       break;
     case Kernel::kExtended:
       task.footprint = extended_footprint(graph, frames, kernels_->width);
@@ -224,7 +225,7 @@ Total Job::score_alone(const Task& task, void* results) {
   const int32_t levels = task.footprint.levels;
   const AnyGraph& any = (*request_.terms[term].graphs)[n];
   const auto* chain = std::get_if<CtcChain>(&any);
-  if (task.kernel == Kernel::kStencil) {
+  if (task.kernel == Kernel::kStencil && chain != nullptr) {
     return kernels_->score_ctc(*chain, utterance<float>(term, n, results), levels);
   }
   const Graph expanded = chain != nullptr ? chain->to_graph() : Graph{};
@@ -232,6 +233,9 @@ Total Job::score_alone(const Task& task, void* results) {
   Scratch scratch;
   const double* weights = resolve_weights(graph, request_.terms[term].parameters, scratch);
   if (weights == nullptr) return LogTotal{kNan};
+  if (task.kernel == Kernel::kStencil) {
+    return kernels_->score_loops(graph, weights, utterance<float>(term, n, results), levels);
+  }
   if (task.kernel == Kernel::kExtended) {
     return kernels_->score_extended(graph, weights, utterance<float>(term, n, results), levels);
   }
@@ -318,7 +322,8 @@ void Job::forward(void* results, const Extra& extra, void* value) {
           vouched[task.term * size() + rank] = *total;
         } else {
           fell_back[order_[rank]] = 1;
-          again.push_back(make_task(together ? Kernel::kExtended : Kernel::kLogs, task.term, rank));
+          const Kernel wider = task.kernel == Kernel::kExtended ? Kernel::kLogs : Kernel::kExtended;
+          again.push_back(make_task(wider, task.term, rank));
         }
       }
     }

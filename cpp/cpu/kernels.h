@@ -52,7 +52,10 @@ struct Kernels {
 
   // `levels` of checkpoints (rows.h) are at least one.
   Total (*score_ctc)(const CtcChain& chain, const Utterance<float>& utterance, int32_t levels);
-  // `weights` holds the arcs' log weights, none of them NaN or +inf.
+  // `weights` holds the arcs' log weights, none of them NaN or +inf. For `score_loops`, the graph
+  // is a chain of loops.
+  Total (*score_loops)(const Graph& graph, const double* weights, const Utterance<float>& utterance,
+                       int32_t levels);
   Total (*score_extended)(const Graph& graph, const double* weights,
                           const Utterance<float>& utterance, int32_t levels);
   // Scores up to `width` utterances at once. Their counts, if wanted, are the lanes of one aligned

@@ -55,4 +55,12 @@ struct Utterance {
 
 constexpr int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
 
+// A stencil takes a chunk of frames and a group of tokens at a time.
+constexpr int32_t kChunk = 16;
+constexpr int32_t kGroup = 16;
+
+constexpr int32_t chunks_in(int32_t frames) {
+  return static_cast<int32_t>(round_up(frames, kChunk) / kChunk);
+}
+
 }  // namespace asrloss::cpu

@@ -8,6 +8,8 @@
 //
 // Occupancies lie in [0, 1] and sum to one, so they need no extended range and no emissions, no
 // rounding of large totals can spoil them, and the pass can skip wherever they have vanished.
+//
+// For simd/chain.h, a frame of the sweep is a whole chunk of frames.
 #pragma once
 
 #include <cmath>

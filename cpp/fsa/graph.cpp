@@ -62,6 +62,17 @@ int32_t Graph::max_arcs_into_node() const {
   return most;
 }
 
+bool Graph::is_chain_of_loops() const {
+  const int32_t last = num_nodes() - 1;
+  if (last < 1 || num_stages() > 1 || num_arcs() != 2 * int64_t{last} + 1) return false;
+  bool is_chain = first_final_arc() == 2 * last && sources.back() == last;
+  for (int32_t node = 1, arc = 0; node <= last; ++node, arc += 2) {
+    const auto [low, high] = std::minmax(sources[arc], sources[arc + 1]);
+    is_chain &= first_arc[node] == arc && low == node - 1 && high == node;
+  }
+  return is_chain;
+}
+
 std::vector<int32_t> frames_from_start(const Graph& graph) {
   if (is_in_order(graph)) {
     std::vector<int32_t> distance(graph.num_nodes() + 1, kUnreachable);

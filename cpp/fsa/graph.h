@@ -43,6 +43,9 @@ struct Graph {
   int32_t num_arcs() const { return first_arc.back(); }
   int32_t first_final_arc() const { return first_arc[num_nodes()]; }
   int32_t max_arcs_into_node() const;
+  // Whether each node but the start emits, and is entered only from itself and from the one before;
+  // and the last alone is final. So is ASG's graph of one token sequence.
+  bool is_chain_of_loops() const;
 };
 
 // For each node, the fewest frames that lead to it, or kUnreachable; last, the same for the end.

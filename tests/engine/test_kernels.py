@@ -43,13 +43,14 @@ def in_logs(request, references):
     return run_once
 
 
-def assert_kernels_agree(in_logs, *arguments):
-    """No fallback is allowed, or a broken kernel could hide behind the next one."""
+def assert_kernels_agree(in_logs, *arguments, fallbacks=(0,)):
+    """Fallbacks are counted, or a broken kernel could hide behind the next one."""
     logs, vectorised = in_logs(*arguments), []
     for method in ("fastest", "extended"):
         with use_method(method):
             vectorised.append(run(*arguments))
-    assert [outcome.stats.fallbacks for outcome in (*vectorised, logs)] == [0, 0, 0]
+    assert vectorised[0].stats.fallbacks in fallbacks
+    assert vectorised[1].stats.fallbacks == logs.stats.fallbacks == 0
     assert logs.loss.isfinite().all()
     terms = [logs.loss, logs.stats.numerator, logs.stats.denominator]
     size = torch.stack([term for term in terms if term is not None]).abs().amax(0)
@@ -62,17 +63,60 @@ def assert_kernels_agree(in_logs, *arguments):
             assert_within(outcome.parameter_grad, logs.parameter_grad, 1e-4, what="parameters")
 
 
-# The columns cross each way of looking up an emission; the sizes cross each vector width.
+SIZES = [1, 3, 4, 7, 8, 15, 16, 17, 31, 32, 33, 64, 250]  # across each vector and group
+
+
+# The columns cross each way of looking up an emission. A spread of 30 is past the stencil's range.
 @pytest.mark.parametrize("columns", [2, 9, 33, 49, 100, 400])
-@pytest.mark.parametrize("spread", [1, 30])
+@pytest.mark.parametrize("spread", [1, 3, 30])
 def test_the_ctc_stencil(backend, in_logs, columns, spread):
-    sizes = [0, 1, 3, 4, 7, 8, 15, 16, 17, 31, 32, 33, 64, 250]
-    targets = transcripts(sizes, 1, columns - 1)
+    targets = transcripts([0, *SIZES], 1, columns - 1)
     fewest = [len(t) + sum(a == b for a, b in itertools.pairwise(t)) for t in targets]
-    scores = spread * randn(800, len(sizes), columns)
+    scores = spread * randn(800, len(targets), columns)
+    criterion, allowed = asrloss.CTCLoss(reduction="none"), range(len(targets) if spread > 3 else 1)
     for spare in (0, 1, 300):
         lengths = [frames + spare for frames in fewest]
-        assert_kernels_agree(in_logs, asrloss.CTCLoss(reduction="none"), scores, targets, lengths)
+        assert_kernels_agree(in_logs, criterion, scores, targets, lengths, fallbacks=allowed)
+
+
+@pytest.mark.parametrize("spare", [0, 1, 21, 300])
+def test_the_stencil_of_self_loops(backend, in_logs, spare):
+    criterion = asrloss.ASGLoss(40, reduction="none")
+    criterion.transitions.data = randn(*criterion.transitions.shape, seed=2)
+    scores = 3 * randn(250 + spare, len(SIZES), criterion.num_outputs)
+    lengths = [size + spare for size in SIZES]
+    assert_kernels_agree(in_logs, criterion, scores, transcripts(SIZES, 0, 39), lengths)
+
+
+def test_a_stencil_is_right_on_both_sides_of_the_end_of_its_range(backend, in_logs):
+    """A model that says only blanks, by so many nats. The true path lies thousands behind."""
+    margins = torch.cat([torch.tensor([10, 20, 30]), torch.linspace(35, 43, 30)])
+    scores, targets = randn(200, 1, 20).repeat(1, 33, 1), transcripts([90], 1, 19) * 33
+    scores[:, :, 0] += margins
+    criterion = asrloss.CTCLoss(reduction="none")
+    assert_kernels_agree(in_logs, criterion, scores[:, :3], targets[:3])
+    assert_kernels_agree(in_logs, criterion, scores, targets, fallbacks=range(5, 26))
+
+
+def test_what_a_stencil_finds_by_subtraction_is_zero_where_no_path_goes(backend):
+    scores = randn(300, 1, 9)
+    scores[100:200, :, 0] = -math.inf
+    outcome = run(asrloss.CTCLoss(reduction="none"), scores, transcripts([60], 1, 8))
+    assert outcome.stats.fallbacks == 0
+    assert not outcome.grad[100:200, :, 0].any()
+    assert outcome.grad[:100, :, 0].all()
+
+    criterion = asrloss.ASGLoss(9, num_replabels=0, reduction="none")
+    criterion.transitions.data[1 + 2, 2] = -math.inf
+    outcome = run(criterion, randn(300, 1, 9), [[1, 2, 3] * 20])
+    assert outcome.stats.fallbacks == 0
+    assert outcome.parameter_grad.view(10, 9)[1 + 2, 2] == 0
+
+
+def test_self_loops_are_counted_over_a_long_utterance(backend, in_logs):
+    criterion = asrloss.ASGLoss(9, num_replabels=0, reduction="none")
+    criterion.transitions.data = randn(10, 9, seed=2)
+    assert_kernels_agree(in_logs, criterion, randn(6000, 1, 9), [[1, 2, 3, 4] * 40 + [5]])
 
 
 @pytest.mark.parametrize("tokens", [2, 7, 8, 30])

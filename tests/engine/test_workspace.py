@@ -60,7 +60,8 @@ def budgets_down_to_the_least(call, steps=5):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["float32", "float64"])
 @pytest.mark.parametrize("name", ["ctc", "asg", "asg-matrix", "lfmmi"])
 def test_every_budget_that_can_be_met_is_met_with_the_same_bits(backend, name, dtype, threads):
-    call = problem(name, 150, 19 if dtype == torch.float32 else 3, dtype)
+    frames = 600 if (name, dtype) == ("ctc", torch.float32) else 150  # It has a row for 16 frames.
+    call = problem(name, frames, 19 if dtype == torch.float32 else 3, dtype)
     with using_threads(threads):
         free, sizes = run(*call), set()
         for size in budgets_down_to_the_least(call):
@@ -72,7 +73,7 @@ def test_every_budget_that_can_be_met_is_met_with_the_same_bits(backend, name, d
 
 
 @over_budget
-@pytest.mark.parametrize("name", ["ctc", "asg-matrix", "lfmmi"])
+@pytest.mark.parametrize("name", ["ctc", "asg", "asg-matrix", "lfmmi"])
 def test_lengths_on_each_side_of_a_checkpoint(backend, name):
     lengths = [*range(1, 36), 63, 64, 65, 255, 256, 257, 1025]
     if backend.name != "cpu":  # Its windows are 8, 64 and 512 frames.

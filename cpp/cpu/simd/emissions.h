@@ -23,11 +23,6 @@ struct FrameEmissions {
     return found;
   }
 
-  Extended everywhere(int32_t slot) const {
-    const Extended& vector = kept[slot / kWidth];
-    return {splat(vector.mantissa[slot % kWidth]), splat(vector.exponent[slot % kWidth])};
-  }
-
   Extended permute(int32_t i, __m512i indices) const {
     const Extended& low = kept[i];
     const Extended& high = kept[i + 1];
@@ -64,11 +59,6 @@ struct FrameEmissions {
 #else
     return {pick<0, 2, 4, 6>(a, b), bits_of(pick<1, 3, 5, 7>(a, b))};
 #endif
-  }
-
-  Extended everywhere(int32_t slot) const {
-    const int32_t* pair = reinterpret_cast<const int32_t*>(kept) + int64_t{2} * slot;
-    return {from_bits(splat(pair[0])), splat(pair[1])};
   }
 
   // Two of every four, so that the shuffles that follow stay within the halves of a vector.

@@ -118,11 +118,6 @@ inline Floats scaled_to(Extended value, Ints exponent) {
   return value.mantissa * ratio_of(value.exponent, exponent);
 }
 
-inline Extended operator+(Extended a, Extended b) {
-  const Ints exponent = max(a.exponent, b.exponent);
-  return {mul_add(a.mantissa, ratio_of(a.exponent, exponent), scaled_to(b, exponent)), exponent};
-}
-
 inline Extended operator*(Extended a, Extended b) {
   return {a.mantissa * b.mantissa, max(a.exponent + b.exponent, splat(kZero))};
 }

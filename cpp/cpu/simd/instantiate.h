@@ -48,7 +48,9 @@ ASRLOSS_PRAGMA(GCC target(ASRLOSS_TARGET))
 #include "cpu/simd/transpose.h"
 #include "cpu/simd/emissions.h"
 #include "cpu/simd/posteriors.h"
-#include "cpu/simd/ctc.h"
+#include "cpu/simd/chunks.h"
+#include "cpu/simd/stencils.h"
+#include "cpu/simd/chain.h"
 #include "cpu/simd/diagonal_sums.h"
 #include "cpu/simd/diagonal.h"
 #include "cpu/simd/tile_products.h"
@@ -78,6 +80,7 @@ const Kernels kernels{ASRLOSS_NAME(ASRLOSS_ISA),
                       kWidth,
                       ASRLOSS_NARROWER,
                       score_ctc,
+                      score_loops,
                       score_extended,
                       score_scaled,
                       score_in_doubles<float>,

@@ -23,23 +23,22 @@ class Posteriors {
 
   static bool is_written_at(int32_t frame) { return frame % kWidth == 0; }
 
-  // Frames come last first, each with the blocks [low, high) that it may have written, and
-  // perhaps one `extra`. Returns what undoes the drift that rounding gives the occupancies' sum.
-  [[gnu::always_inline]] float end_frame(int32_t frame, int32_t low, int32_t high,
-                                         int32_t extra = kNone) {
+  // Frames come last first, each with the blocks [low, high) that it may have written. Returns what
+  // undoes the drift that rounding gives the occupancies' sum.
+  [[gnu::always_inline]] float end_frame(int32_t frame, int32_t low, int32_t high) {
     low_ = std::min(low_, low);
     high_ = std::max(high_, high);
     const float* row = out_ + frame * num_slots_;  // which is written when the square is full
     for (int64_t slot = 0; slot < num_slots_; slot += 16) __builtin_prefetch(row + slot, 1, 2);
-    return is_written_at(frame) ? write(frame, extra) : 1;
+    return is_written_at(frame) ? write(frame) : 1;
   }
 
  private:
   // Each frame is normalised, so these errors do not add up over time.
   static constexpr int32_t kMostPlain = 4 * kRun;
 
-  float write(int32_t frame, int32_t extra) {
-    Floats sum = extra == kNone ? Floats{} : collect<false>(extra);
+  float write(int32_t frame) {
+    Floats sum{};
     if ((high_ - low_) * int64_t{kWidth} <= kMostPlain) {
       for (int32_t block = low_; block < high_; ++block) sum += collect<false>(block);
     } else {

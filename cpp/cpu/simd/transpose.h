@@ -9,24 +9,29 @@ struct Square {
 };
 
 // Swaps the upper right kStep lanes of each pair of rows with the lower left ones.
-template <int kStep, int... kLanes>
-[[gnu::always_inline]] inline void swap_corners(Square& square,
+template <int kStep, class Vector, int... kLanes>
+[[gnu::always_inline]] inline void swap_corners(Vector* rows,
                                                 std::integer_sequence<int, kLanes...> lanes) {
+  constexpr int kSize = sizeof...(kLanes);
 #pragma GCC unroll 16
-  for (int i = 0; i < kWidth; ++i) {
+  for (int i = 0; i < kSize; ++i) {
     if ((i & kStep) != 0) continue;
-    const Floats upper = square.rows[i];
-    const Floats lower = square.rows[i + kStep];
-    square.rows[i] =
-        pick<((kLanes & kStep) != 0 ? kWidth + kLanes - kStep : kLanes)...>(upper, lower);
-    square.rows[i + kStep] =
-        pick<((kLanes & kStep) != 0 ? kWidth + kLanes : kLanes + kStep)...>(upper, lower);
+    const Vector upper = rows[i];
+    const Vector lower = rows[i + kStep];
+    rows[i] = pick<((kLanes & kStep) != 0 ? kSize + kLanes - kStep : kLanes)...>(upper, lower);
+    rows[i + kStep] =
+        pick<((kLanes & kStep) != 0 ? kSize + kLanes : kLanes + kStep)...>(upper, lower);
   }
-  if constexpr (kStep > 1) swap_corners<kStep / 2>(square, lanes);
+  if constexpr (kStep > 1) swap_corners<kStep / 2>(rows, lanes);
 }
 
 [[gnu::always_inline]] inline void transpose(Square& square) {
-  swap_corners<kWidth / 2>(square, std::make_integer_sequence<int, kWidth>{});
+  swap_corners<kWidth / 2>(square.rows, std::make_integer_sequence<int, kWidth>{});
+}
+
+// kHalf rows.
+[[gnu::always_inline]] inline void transpose(Doubles* rows) {
+  swap_corners<kHalf / 2>(rows, std::make_integer_sequence<int, kHalf>{});
 }
 
 // Reads the columns that a graph names from a frame of scores, a vector of slots at a time.

@@ -98,11 +98,29 @@ inline Doubles widen(Floats vector, int first) {
 #endif
 }
 
+// kHalf floats.
+inline Doubles widen(const float* from) {
+#if ASRLOSS_WIDTH == 16
+  return _mm512_maskz_cvtps_pd(0xFF, load<__m256>(from));
+#elif ASRLOSS_WIDTH == 8
+  return _mm256_cvtps_pd(load<__m128>(from));
+#else
+  return __builtin_convertvector(load<HalfFloats>(from), Doubles);
+#endif
+}
+
+// GCC would join the halves in memory, where the load then waits for both stores.
 inline Floats join(Doubles low, Doubles high) {
-  Floats vector{};
-  store(reinterpret_cast<float*>(&vector), __builtin_convertvector(low, HalfFloats));
-  store(reinterpret_cast<float*>(&vector) + kHalf, __builtin_convertvector(high, HalfFloats));
-  return vector;
+#if ASRLOSS_WIDTH == 16
+  return _mm512_maskz_insertf32x8(0xFFFF, _mm512_castps256_ps512(_mm512_maskz_cvtpd_ps(0xFF, low)),
+                                  _mm512_maskz_cvtpd_ps(0xFF, high), 1);
+#elif ASRLOSS_WIDTH == 8
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(_mm256_cvtpd_ps(low)), _mm256_cvtpd_ps(high),
+                              1);
+#else
+  return Floats{static_cast<float>(low[0]), static_cast<float>(low[1]), static_cast<float>(high[0]),
+                static_cast<float>(high[1])};
+#endif
 }
 
 // The given lanes of `low` followed by `high`.
@@ -111,7 +129,7 @@ inline Vector pick(Vector low, Vector high) {
 #if defined(__clang__)
   return __builtin_shufflevector(low, high, kLanes...);
 #else
-  return __builtin_shuffle(low, high, Ints{kLanes...});
+  return __builtin_shuffle(low, high, decltype(low < high){kLanes...});
 #endif
 }
 
@@ -120,10 +138,10 @@ inline Vector window(Vector low, Vector high, std::integer_sequence<int, kLanes.
   return pick<(kFirst + kLanes)...>(low, high);
 }
 
-// kWidth lanes of `low` followed by `high`, from lane kFirst on.
+// The lanes of `low` followed by `high`, from lane kFirst on.
 template <int kFirst, class Vector>
 inline Vector window(Vector low, Vector high) {
-  return window<kFirst>(low, high, std::make_integer_sequence<int, kWidth>{});
+  return window<kFirst>(low, high, std::make_integer_sequence<int, sizeof low / sizeof low[0]>{});
 }
 
 template <int... kLanes>
