@@ -10,8 +10,10 @@
 namespace asrloss::cpu {
 namespace {
 
-// A piece of the gradient this large is still in the cache after it has been cleared.
-constexpr int64_t kPieceBytes = int64_t{256} << 10;
+constexpr int64_t kBytesWorthThreads = int64_t{256} << 10;
+// A piece of the gradient this large is still in the first cache after it has been cleared.
+constexpr int64_t kPieceBytes = int64_t{16} << 10;
+constexpr int64_t kLeastFrames = 4;  // of short rows in a piece, or the visits would cost more
 // Long rows are cleared a few at a time, so that the sums overlap the wait for the next ones.
 constexpr int64_t kLongRowBytes = 1024;
 constexpr int64_t kRunBytes = 8192;
@@ -72,8 +74,9 @@ void Job::write_score_gradient(const void* results, const double* upstream,
   // A piece is a run of frames of all sequences or of one, whichever is contiguous.
   const int64_t sequences = gradient.frame_stride > gradient.columns ? gradient.sequences : 1;
   const bool are_rows_long = row_bytes >= kLongRowBytes;
-  const int64_t run_bytes = are_rows_long ? kRunBytes : kPieceBytes / sequences;
-  const int64_t frames = std::max<int64_t>(run_bytes / row_bytes, 1);
+  const int64_t frames = are_rows_long
+                             ? std::max<int64_t>(kRunBytes / row_bytes, 1)
+                             : std::max(kPieceBytes / sequences / row_bytes, kLeastFrames);
   const auto clear = [&](int64_t sequence, int64_t frame, int64_t rows) {
     const int64_t offset = sequence * gradient.sequence_stride + frame * gradient.frame_stride;
     std::memset(static_cast<char*>(gradient.data) + offset * element, 0, rows * row_bytes);
@@ -83,7 +86,7 @@ void Job::write_score_gradient(const void* results, const double* upstream,
   // Threads take long stretches, so that no two fault in the same page. The two ends go first,
   // since they lack huge pages and are the slowest.
   const int64_t tasks = std::min<int64_t>(pieces, int64_t{4} * threads_);
-  parallel_for(tasks, bytes > kPieceBytes ? threads_ : 1, [&](int64_t turn) {
+  parallel_for(tasks, bytes > kBytesWorthThreads ? threads_ : 1, [&](int64_t turn) {
     const int64_t task = (turn + tasks - 1) % tasks;
     for (int64_t piece = pieces * task / tasks; piece < pieces * (task + 1) / tasks; ++piece) {
       const int64_t sequence = piece / runs;
