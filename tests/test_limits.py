@@ -27,7 +27,7 @@ def ladder(size):
     "read", [Lexicon.from_file, NGram.from_arpa, k2.SymbolTable.from_file, Fsa.from_str]
 )
 def test_a_gzip_that_expands_without_end(tmp_path, read):
-    (tmp_path / "bomb.gz").write_bytes(gzip.compress(b"a b\n" * 2**18) * 4096)
+    (tmp_path / "bomb.gz").write_bytes(gzip.compress(b"a b\n".rjust(64) * 2**14) * 4096)
     with pytest.raises(ValueError, match=r"bomb\.gz: the gzip data expands more than 100 times"):
         read(tmp_path / "bomb.gz")
 

@@ -209,8 +209,9 @@ def test_edits_to_a_used_graph_are_seen(backend, dtype):
 def test_results_repeat_bitwise_across_thread_counts(backend, dtype, semiring, shared):
     (definition,), (weights,) = _random_problem([0], 37, 150, 21, 1)
     graph = to_fsa(definition.graph, weights).requires_grad_(True)
-    scores = exact_randn((60, 35, 21), 0).to(backend.device, dtype).requires_grad_()
-    lengths, results = [60 - 7 * n % 31 for n in range(35)], []
+    frames = 14 if backend.name == "emulated" else 60  # There the threads share only the graphs.
+    scores = exact_randn((frames, 35, 21), 0).to(backend.device, dtype).requires_grad_()
+    lengths, results = [frames - 7 * n % (frames // 2 + 1) for n in range(35)], []
     for threads in (1, 2, 3):
         with using_threads(threads):
             graphs = graph if shared else [graph] * 35

@@ -27,6 +27,9 @@ pytestmark = [pytest.mark.sanitized, cases()]
 def _busy_batch(subject, dtype=torch.float32, seed=0):
     """Enough utterances and frames to be shared among threads."""
     lengths = [60 + 37 * n % 90 for n in range(35)]
+    if subject.backend.name == "emulated":
+        # Only building the graphs is shared, whatever their size. The last takes several warps.
+        lengths = [*(frames // 6 for frames in lengths[:-1]), 72]
     return subject.random_batch(lengths, [frames // 4 for frames in lengths], dtype, seed)
 
 

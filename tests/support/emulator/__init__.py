@@ -80,25 +80,21 @@ def sources():
     return {**own, **dict(native.kernel_sources()[1:])}
 
 
-def build(changes=None, flags=()):
-    """A library's path. `changes` maps file names to texts that replace or join the real ones."""
+def build(changes=None, flags=KERNEL_FLAGS):
+    """A library's path. `changes` maps file names to texts that replace or join the real ones.
+
+    `flags` are for the kernels that this changes.
+    """
 
     def units(files):
         names = sorted(name for name in files if name.endswith((".cu", ".cpp")))
         units = {name: f'#include "device.h"\n#include "{name}"' for name in names}
         return {name: _whole("", {**files, "": unit}, set()) for name, unit in units.items()}
 
-    real = units(sources())
-    jobs = [
-        (
-            text,
-            [
-                *(FLAGS if name.endswith(".cpp") else KERNEL_FLAGS),
-                *(text != real.get(name)) * flags,
-            ],
-        )
-        for name, text in units({**sources(), **(changes or {})}).items()
-    ]
+    real, jobs = units(sources()), []
+    for name, text in units({**sources(), **(changes or {})}).items():
+        for_kernels = KERNEL_FLAGS if text == real.get(name) else flags
+        jobs.append((text, FLAGS if name.endswith(".cpp") else for_kernels))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(lambda job: _compile(*job), jobs))
     link = ["c++", *KERNEL_FLAGS, "-shared", *objects, "-o"]
@@ -106,10 +102,10 @@ def build(changes=None, flags=()):
 
 
 def mutant(name, old, new):
-    """A library in which one file has a fault."""
+    """A library in which one file has a fault. That one is compiled once, sanitized run or not."""
     text = sources()[name]
     assert text.count(old) == 1
-    return load(build({name: text.replace(old, new)}, ("-O0", "-fno-sanitize=all")))
+    return load(build({name: text.replace(old, new)}, [*FLAGS, "-O0"]))
 
 
 def load(path):
