@@ -20,7 +20,9 @@ FLAGS = [
 ]
 
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-SANITIZED_FLAGS = ["-O1", "-g1", *SANITIZERS]
+# The sanitized tests spend less time in these units than optimising them would take.
+LIGHTLY_USED = {"python": "-O0", "criteria": "-Og", "device": "-Og", "lattices": "-Og"}
+CHECKS_AS_CALLS = "--param=asan-instrumentation-with-call-threshold=0"  # the same, in less code
 SANITIZES = bool(os.environ.get("ASRLOSS_SANITIZE"))  # for `make sanitize`
 WHEEL = os.environ.get("ASRLOSS_ENGINE_FROM")  # for CI: one that was built from these sources
 # What the device's code includes from outside cpp/cuda.
@@ -32,6 +34,8 @@ MOST_JOBS = 8
 
 class BuildEngine(build_ext):
     """Compiles few, large units."""
+
+    bindings_unit = "{}-python"  # setuptools takes them in the order of their names
 
     def with_sources_joined(self, engine: Extension) -> Extension:
         """Each folder is one unit, since the headers cost a file more than its own code.
@@ -46,7 +50,7 @@ class BuildEngine(build_ext):
             folders.setdefault(Path(path).parent, []).append(path)
         bindings, apart = folders.pop(Path("cpp/python")), folders.pop(Path("cpp/cpu/simd"))
         count = min(max(jobs // 2, 1), len(bindings))
-        units = {f"{i}-python": bindings[i::count] for i in range(count)}  # setuptools may sort
+        units = {self.bindings_unit.format(i): bindings[i::count] for i in range(count)}
         units.update((folder.name, paths) for folder, paths in folders.items())
         joined = copy.copy(engine)
         joined.sources = [*(self.write_unit(*unit) for unit in units.items()), *apart]
@@ -56,8 +60,6 @@ class BuildEngine(build_ext):
 
     def write_unit(self, name: str, paths: list[str]) -> str:
         text = "".join(f'#include "{path.removeprefix("cpp/")}"\n' for path in paths)
-        if SANITIZES and name.endswith("python"):  # Optimising it takes longer than it then runs.
-            text = f'#pragma GCC optimize("O0")\n{text}'
         return self.write(name, text)
 
     def embed_kernels(self) -> str:
@@ -88,6 +90,33 @@ class BuildEngine(build_ext):
             super().build_extension(self.with_sources_joined(extension))
 
 
+class BuildSanitized(BuildEngine):
+    """For `make sanitize`, which runs on the machine that builds it."""
+
+    # The linker keeps the first copy of an inline function, which should be an optimised one.
+    bindings_unit = "python-{}"
+
+    def with_sources_joined(self, engine: Extension) -> Extension:
+        joined = super().with_sources_joined(engine)
+        if "avx512f" not in Path("/proc/cpuinfo").read_text():  # Then no test can reach them.
+            joined.sources.remove("cpp/cpu/simd/avx512.cpp")
+            empty = "namespace asrloss::cpu::avx512 { const Kernels kernels{}; }"
+            joined.sources.append(self.write("empty", f'#include "cpu/kernels.h"\n{empty}\n'))
+        return joined
+
+    def build_extension(self, extension: Extension) -> None:
+        compile_unit = self.compiler._compile
+
+        def compile_at_its_level(out: str, unit: str, suffix: str, *options: list[str]) -> None:
+            before, after, preprocessor = options
+            level = LIGHTLY_USED.get(Path(unit).stem.partition("-")[0])
+            flags = [level, CHECKS_AS_CALLS] if level else ["-O1"]
+            compile_unit(out, unit, suffix, before, [*after, *flags], preprocessor)
+
+        self.compiler._compile = compile_at_its_level
+        super().build_extension(extension)
+
+
 def sources(pattern: str) -> list[str]:
     return sorted(str(path) for path in Path("cpp").rglob(pattern))
 
@@ -109,9 +138,9 @@ setup(
             depends=[*sources("*.h"), *sources("*.cu"), *sources("*.cuh")],
             include_dirs=["cpp"],
             cxx_std=17,
-            extra_compile_args=[*FLAGS, *(SANITIZED_FLAGS if SANITIZES else ["-O3"])],
+            extra_compile_args=[*FLAGS, *(["-g1", *SANITIZERS] if SANITIZES else ["-O3"])],
             extra_link_args=list(SANITIZERS) if SANITIZES else [],
         ),
     ],
-    cmdclass={"build_ext": BuildEngine},
+    cmdclass={"build_ext": BuildSanitized if SANITIZES else BuildEngine},
 )
