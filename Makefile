@@ -8,6 +8,9 @@ THIN ?= 1
 BIN := $(VENV)/bin
 CPP := $(shell find cpp -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 EMULATOR := $(wildcard tests/support/emulator/*.cpp tests/support/emulator/*.h)
+SOURCES := $(sort $(filter %.cpp %.cu,$(CPP) $(EMULATOR)))
+APART := $(filter cpp/cpu/simd/% tests/%,$(SOURCES))
+FOLDERS := $(sort $(dir $(filter-out $(APART),$(SOURCES))))
 EXTRAS := $(addprefix $(VENV)/.extra-,recipes examples hf export test)
 
 # One thread for each worker; the tests that are about threads ask for more.
@@ -36,14 +39,11 @@ lint-python: $(VENV)/.extra-recipes $(VENV)/.extra-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# clang-tidy reads the CUDA sources as the emulator does. Its deep analysis takes ten times as long.
+# Each line that xargs reads is one unit, as in setup.py.
 lint-cpp: $(VENV)/.extra-lint
 	$(BIN)/clang-format --dry-run --Werror $(CPP) $(EMULATOR)
-	printf '%s\n' $(filter %.cpp %.cu,$(CPP) $(EMULATOR)) | \
-		xargs -P 2 -I '{}' $(BIN)/clang-tidy --quiet '{}' -- -x c++ -std=c++17 -Wall -Wextra \
-		-Wno-deprecated-declarations -Icpp -include tests/support/emulator/device.h \
-		-Xclang -analyzer-config -Xclang mode=shallow \
-		$$($(BIN)/python -m pybind11 --includes | sed 's/-I/-isystem /g')
+	printf '%s\n' $(foreach f,$(FOLDERS),'$(wildcard $(f)*.cpp $(f)*.cu)') $(APART) | \
+		BIN=$(BIN) xargs -P 2 -L 1 bash .ci/tidy
 
 sanitize: $(VENV)/.extra-test
 	$(WORKERS) PYTHON=$(abspath $(BIN))/python bash .ci/sanitize $(SANITIZED) --thin $(THIN) $(ARGS)
