@@ -98,6 +98,49 @@ def test_a_stencil_is_right_on_both_sides_of_the_end_of_its_range(backend, in_lo
     assert_kernels_agree(in_logs, criterion, scores, targets, fallbacks=range(5, 26))
 
 
+@pytest.mark.filterwarnings("ignore:.*workspace budget")
+def test_checkpoints_change_no_bit_at_the_end_of_a_stencils_range(backend):
+    """Paths hurry through one group of unlikely tokens, whose floor then all but counts."""
+    scores, targets = (
+        randn(200, 1, 5).repeat(1, 40, 1),
+        [[1, 2] * 24 + [3, 4] * 8 + [1, 2] * 16] * 40,
+    )
+    scores[:, :, 3:] -= torch.linspace(32, 36, 40)[:, None]
+    scores[116:, :, 1:] = -math.inf
+    criterion = asrloss.CTCLoss(reduction="none")
+    free = run(criterion, scores, targets)
+    assert 0 < free.stats.fallbacks < 20
+    asrloss.set_workspace_budget(1)
+    try:
+        assert_identical(run(criterion, scores, targets), free)
+        assert torch.equal(criterion(scores, targets), free.loss)
+    finally:
+        asrloss.set_workspace_budget(None)
+
+
+@pytest.mark.parametrize(
+    ("arc", "weight"),
+    [
+        *itertools.product(["3 3 0", "3 4 1", "40 41 -1"], [0.5, -800, -1e9, -math.inf, 9e5, 1e9]),
+        *itertools.product(["0 0 2", "3 3 1", "3 5 2", "4 3 0", "39 41 -1"], [0.5]),
+    ],
+)
+def test_a_users_chain_of_loops_with_one_arc_changed_or_added(backend, arc, weight):
+    rng = random.Random(0)
+    arcs = [f"{i - back} {i} {i % 3}" for i in range(1, 41) for back in (0, 1)] + ["40 41 -1"]
+    weights = {each: rng.gauss(0, 1) for each in arcs} | {arc: weight}
+    lines = sorted((f"{k} {v}" for k, v in weights.items()), key=lambda line: int(line.split()[0]))
+    graphs = [asrloss.Fsa.from_str("\n".join([*lines, "41"])).requires_grad_() for _ in range(3)]
+    found = []
+    for dtype in (torch.float32, torch.float64):
+        scores = randn(3, 3, 90).to(dtype).requires_grad_()  # with classes far apart in memory
+        totals = asrloss.graph_score(graphs, scores.permute(2, 1, 0), [90, 40, 39])
+        leaves = [scores, *(graph.scores for graph in graphs)]
+        found.append([totals, *torch.autograd.grad(totals, leaves, torch.ones_like(totals))])
+    for ours, wanted in zip(*found, strict=True):
+        assert_within(ours, wanted.detach(), 1e-5)
+
+
 def test_what_a_stencil_finds_by_subtraction_is_zero_where_no_path_goes(backend):
     scores = randn(300, 1, 9)
     scores[100:200, :, 0] = -math.inf

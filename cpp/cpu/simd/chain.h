@@ -4,7 +4,7 @@
 // A step of the sweep is a chunk of frames. Each group stays in registers for a whole chunk, and
 // needs only its edge: the values of the last token before it. The group is first scaled so that
 // the largest of those and of its own values is near 1. The start is the first group's edge before
-// frame 0.
+// frame 0. Positions past the last token read slot 0 and lead nowhere, so they have no derivative.
 //
 // All that a group passes on is raised by a floor, which covers whatever it flushed to zero. So the
 // total is an upper bound. The backward pass differentiates the forward one without the floor, and
@@ -57,7 +57,8 @@ class ChainRecursion {
         derivatives_(scratch.take_zeros<Group>(groups_)),
         emitted_(scratch.take<Frames>(1)),
         occupancies_(scratch.take<Frames>(1)),
-        keeps_tokens_(levels == 1),
+        reports_(utterance.posteriors != nullptr),
+        keeps_tokens_(reports_ && levels == 1),
         tokens_(
             scratch.take<Frames>(keeps_tokens_ ? int64_t{groups_} * chunks_in(frames_) + 1 : 2)),
         posteriors_(utterance, emissions.num_slots(), scratch) {
@@ -114,17 +115,20 @@ class ChainRecursion {
     return std::log(sum) + static_cast<double>(exponent) * kLn2;
   }
 
-  void narrow(int32_t step) { lag_ = std::min(lag_, (step - low_) * kChunk); }
+  // The band's lowest group lacks its edge, so its exponent and its floor are not those of the
+  // first pass. One group to spare keeps that floor from the paths that count, and so from their
+  // bits.
+  void narrow(int32_t step) { lag_ = std::min(lag_, (step - low_ + 1) * kChunk); }
 
   void retreat(const Cell* before, const Cell* row, int32_t step) {
-    posteriors_.prefetch(step - 1);
+    if (reports_) posteriors_.prefetch(step - 1);
     const int32_t low = std::exchange(low_, groups_);
     Chunk edge{};
     int64_t edge_exponent = -kLowest;
     bool flows_on = false;
     for (int32_t g = std::exchange(high_, 0) - 1; g >= low || (flows_on && g >= 0); --g) {
       const int64_t exponent = row[g].group.exponent;
-      if (!keeps_tokens_) {
+      if (reports_ && !keeps_tokens_) {
         Cell unused;
         run_forward(step, g, before[g].group, row[g], unused.group.rows, unused.edge);
       }
@@ -151,12 +155,13 @@ class ChainRecursion {
       }
       if (step == 1) agreement_ = edge[start_] * row[g].edge[start_];
     }
-    posteriors_.write(step - 1, kHasBlanks ? blank_slot_ : kNone);
+    if (reports_) posteriors_.write(step - 1, kHasBlanks ? blank_slot_ : kNone);
   }
 
   void conclude(const Cell* /*row*/) {}
 
-  // After the sweep. What is missing from the occupancies can add up over the frames.
+  // After the sweep. A frame's occupancies are off by no more than the bounds differ, which is
+  // under 1e-8. In a duration that can add up over the frames, to 1e-5.
   bool is_certified() const { return std::abs(agreement_ - 1) * (frames_ + 1000.0) < 1e-5; }
 
   // The expected number of frames in a token, if there are no blanks.
@@ -174,7 +179,8 @@ class ChainRecursion {
     group.exponent = kLowest;
   }
 
-  // 2^exponent, but zero if that is too small, and finite if it is too large.
+  // 2^exponent, but zero if that is too small. It is too large only to scale zeros, since the floor
+  // keeps an exponent from falling by more than 900 from one chunk or group to the next.
   static double power(int64_t exponent) {
     const int64_t bits = std::clamp<int64_t>(exponent + 1023, 0, 2046) << 52;
     return load<double>(&bits);
@@ -278,6 +284,7 @@ class ChainRecursion {
     const Frames& tokens = *cell.tokens;
     const int64_t exponent = cell.group.exponent;
     Chunk* sums = posteriors_.by_slot();
+    const bool reports = reports_;
 #pragma GCC unroll 8
     for (int t = kChunk - kHalf; t < kChunk; ++t) spread(by_slot, offsets, t, emitted);
     Group& group = derivatives_[g];
@@ -291,10 +298,12 @@ class ChainRecursion {
         durations[v] += occupancies.at[t][v] = tokens.at[t][v] * rows[0][v];
       }
       edge[t] = Stencil::backward(rows, edge[t], weights, blank[t], emitted.at[t]);
-      if (t + kHalf < kChunk) collect(occupancies, offsets, t + kHalf, sums);
+      if (reports && t + kHalf < kChunk) collect(occupancies, offsets, t + kHalf, sums);
     }
 #pragma GCC unroll 8
-    for (int t = 0; t < kHalf; ++t) collect(occupancies, offsets, t, sums);
+    for (int t = 0; t < kHalf; ++t) {
+      if (reports) collect(occupancies, offsets, t, sums);
+    }
     for (int v = 0; v < kVectors; ++v) {
       for (int r = 0; r < kRows; ++r) group.rows[r][v] = rows[r][v];
       if constexpr (!kHasBlanks) durations_[g][v] += durations[v];
@@ -319,6 +328,7 @@ class ChainRecursion {
   Group* derivatives_;  // of the log total
   Frames* emitted_;
   Frames* occupancies_;
+  bool reports_;       // occupancies, or the backward pass only finds the lower bound
   bool keeps_tokens_;  // or the backward pass computes them again
   Frames* tokens_;     // the next place for them
   ChunkPosteriors posteriors_;
@@ -373,8 +383,7 @@ inline Total score_loops(const Graph& graph, const double* weights,
     counts[graph.first_final_arc() * utterance.count_stride] = 1;
     for (int32_t i = 0; i < length; ++i) {
       const auto stays = static_cast<float>(recursion.duration(i) - 1);
-      const bool is_taken = stays > kLeastRemainder && weights[loop(i)] > -kInfinity;
-      counts[loop(i) * utterance.count_stride] = is_taken ? stays : 0;
+      counts[loop(i) * utterance.count_stride] = stays > kLeastRemainder ? stays : 0;
       counts[(loop(i) ^ 1) * utterance.count_stride] = 1;
     }
   }

@@ -158,7 +158,7 @@ class ChunkPosteriors {
 
   // Fetches the place of a chunk's posteriors, for `write`.
   [[gnu::always_inline]] void prefetch(int32_t chunk) const {
-    if (utterance_.posteriors == nullptr || chunk == 0) return;
+    if (chunk == 0) return;
     const float* first =
         utterance_.posteriors + first_frame_of(chunk, utterance_.frames) * num_slots_;
     for (int64_t line = 0; line < num_slots_; ++line)
@@ -167,7 +167,6 @@ class ChunkPosteriors {
 
   // Unless it is kNone, the slot `rest` gets what the others leave of each frame.
   void write(int32_t chunk, int32_t rest) const {
-    if (utterance_.posteriors == nullptr) return;
     const int64_t count = num_slots_;
     Chunk* sums = sums_;
     Floats* rounded = rounded_;
