@@ -53,13 +53,6 @@ Footprint fastest(int64_t fixed_bytes, int64_t row_bytes, int32_t frames, int64_
   return bytes_of_rows(all) <= kept_bytes ? all : checkpointed(all);
 }
 
-// Emissions, the posteriors that measuring a drift needs, and a tile of occupancies.
-int64_t one_utterance_bytes(int64_t slots, int64_t positions, int32_t frames, int width) {
-  const int64_t padded = round_up(slots + 1, width);
-  return (frames + int64_t{1}) * (8 * padded + 4 * slots + 4) + (16 + 8 * width) * padded +
-         4 * positions * width;
-}
-
 }  // namespace
 
 int64_t Footprint::bytes() const { return fixed_bytes + bytes_of_rows(*this); }
@@ -92,8 +85,11 @@ Footprint extended_footprint(const AnyGraph& graph, int32_t frames, int width) {
   const int64_t positions = size.nodes + (size.stages + 2) * width;
   // At worst each arc is a diagonal, with a lane each for its weight, term, count and plan.
   const int64_t plan = (44 * width + 48) * size.arcs + 48 * positions;
-  return fastest(size.own_bytes + plan + one_utterance_bytes(size.slots, positions, frames, width),
-                 8 * positions, frames, kGraphRowBytes);
+  // Emissions, the posteriors that measuring a drift needs, and a tile of occupancies.
+  const int64_t padded = round_up(size.slots + 1, width);
+  const int64_t tables = (frames + int64_t{1}) * (8 * padded + 4 * size.slots + 4) +
+                         (16 + 8 * width) * padded + 4 * positions * width;
+  return fastest(size.own_bytes + plan + tables, 8 * positions, frames, kGraphRowBytes);
 }
 
 Footprint scaled_footprint(const Graph& graph, const Tiles& tiles, int32_t frames, int width,

@@ -311,6 +311,25 @@ class DiagonalRecursion {
   float correction_ = 1;  // keeps rounding from adding up in the sum of the occupancies
 };
 
+// Returns the log total, without the emissions' references. A drift is measured on the way back.
+inline double sweep_without_drift(const Graph& graph, const Diagonals& plan, const double* weights,
+                                  const Emissions& emissions, Utterance<float> utterance,
+                                  int32_t levels, Scratch& scratch) {
+  if (utterance.posteriors == nullptr) {
+    Scratch brief;
+    DiagonalRecursion recursion(graph, plan, weights, emissions, utterance, brief);
+    const double total = sweep(recursion, utterance.frames, kForwardOnly, brief);
+    if (!recursion.measures_drift()) return total;
+  }
+  if (utterance.posteriors == nullptr) {
+    utterance.posteriors = scratch.take<float>(utterance.frames * emissions.num_slots());
+  }
+  DiagonalRecursion recursion(graph, plan, weights, emissions, utterance, scratch);
+  const double total = sweep(recursion, utterance.frames, levels, scratch);
+  return recursion.measures_drift() ? total + recursion.drift() + emissions.drift(utterance)
+                                    : total;
+}
+
 inline Total score_extended(const Graph& graph, const double* weights,
                             const Utterance<float>& utterance, int32_t levels) {
   const FlushSubnormals flush;
@@ -338,10 +357,8 @@ inline Total score_extended(const Graph& graph, const double* weights,
                       (utterance.frames + 2.0) * emissions.most_bits_lost_per_frame() + 4 * steps;
   if (highest > kRange || bits > kExponentBudget) return std::nullopt;
 
-  const double total = sweep_without_drift(
-      utterance, emissions, levels, scratch, [&](const Utterance<float>& each, Scratch& memory) {
-        return DiagonalRecursion(graph, plan, weights, emissions, each, memory);
-      });
+  const double total =
+      sweep_without_drift(graph, plan, weights, emissions, utterance, levels, scratch);
   if (!masks_are_harmless(highest_mask, growth, total)) return std::nullopt;
   return emissions.total(total);
 }

@@ -18,7 +18,10 @@ struct FrameEmissions {
     const auto indices = load<__m512i>(slots);
     Extended found = permute(0, indices);
     for (int32_t i = 2; i < vectors; i += 2) {
-      found = select(load<Ints>(slots) >= i * kWidth, permute(i, indices), found);
+      const Ints is_later = load<Ints>(slots) >= i * kWidth;
+      const Extended later = permute(i, indices);
+      found = {is_later ? later.mantissa : found.mantissa,
+               is_later ? later.exponent : found.exponent};
     }
     return found;
   }

@@ -122,11 +122,6 @@ inline Extended operator*(Extended a, Extended b) {
   return {a.mantissa * b.mantissa, max(a.exponent + b.exponent, splat(kZero))};
 }
 
-inline Extended select(Ints mask, Extended a, Extended b) {
-  return {select(mask, a.mantissa, b.mantissa),
-          bits_of(select(mask, from_bits(a.exponent), from_bits(b.exponent)))};
-}
-
 // The same value with its mantissa in [1, 2).
 inline Extended normalised(Extended value) {
   const Ints bits = bits_of(value.mantissa);
@@ -144,26 +139,6 @@ inline Extended exp_of_weights(const double* weights, int64_t count) {
   const auto high = load<Doubles>(weights + kHalf);
   const Floats rounded = join(low, high);
   return exp_extended(rounded, join(low - widen(rounded, 0), high - widen(rounded, kHalf)));
-}
-
-// Sweeps a recursion in extended range, which measures its drift on the way back. `make(utterance,
-// scratch)` gives the recursion. Returns the log total, without the emissions' references.
-template <class Emissions, class Make>
-double sweep_without_drift(Utterance<float> utterance, const Emissions& emissions, int32_t levels,
-                           Scratch& scratch, const Make& make) {
-  if (utterance.posteriors == nullptr) {
-    Scratch brief;
-    auto recursion = make(utterance, brief);
-    const double total = sweep(recursion, utterance.frames, kForwardOnly, brief);
-    if (!recursion.measures_drift()) return total;
-  }
-  if (utterance.posteriors == nullptr) {
-    utterance.posteriors = scratch.take<float>(utterance.frames * emissions.num_slots());
-  }
-  auto recursion = make(utterance, scratch);
-  const double total = sweep(recursion, utterance.frames, levels, scratch);
-  return recursion.measures_drift() ? total + recursion.drift() + emissions.drift(utterance)
-                                    : total;
 }
 
 // With every emission at most 1, let e^growth bound the weight of all paths together. Those that

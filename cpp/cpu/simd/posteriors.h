@@ -21,8 +21,6 @@ class Posteriors {
   // Where a frame's occupancies go, for block b at [b * kWidth]. They are zero unless written.
   Floats* of(int32_t frame) const { return recent_->rows + frame % kWidth; }
 
-  static bool is_written_at(int32_t frame) { return frame % kWidth == 0; }
-
   // Frames come last first, each with the blocks [low, high) that it may have written. Returns what
   // undoes the drift that rounding gives the occupancies' sum.
   [[gnu::always_inline]] float end_frame(int32_t frame, int32_t low, int32_t high) {
@@ -30,7 +28,7 @@ class Posteriors {
     high_ = std::max(high_, high);
     const float* row = out_ + frame * num_slots_;  // which is written when the square is full
     for (int64_t slot = 0; slot < num_slots_; slot += 16) __builtin_prefetch(row + slot, 1, 2);
-    return is_written_at(frame) ? write(frame) : 1;
+    return frame % kWidth == 0 ? write(frame) : 1;
   }
 
  private:

@@ -51,15 +51,6 @@ inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 #endif
 
-// As `mask ? a : b`, which would first compare a mask from memory with zero.
-inline Floats select(Ints mask, Floats a, Floats b) {
-#if ASRLOSS_WIDTH == 8
-  return _mm256_blendv_ps(b, a, from_bits(mask));
-#else
-  return mask ? a : b;
-#endif
-}
-
 // a * b + c. The compiler is told to fuse nothing by itself, so that widths agree bit for bit.
 inline Floats mul_add(Floats a, Floats b, Floats c) {
 #if ASRLOSS_WIDTH == 16
@@ -104,6 +95,8 @@ inline Doubles widen(const float* from) {
   return _mm512_maskz_cvtps_pd(0xFF, load<__m256>(from));
 #elif ASRLOSS_WIDTH == 8
   return _mm256_cvtps_pd(load<__m128>(from));
+#elif defined(__x86_64__)
+  return _mm_cvtps_pd(reinterpret_cast<__m128>(Doubles{load<double>(from)}));
 #else
   return __builtin_convertvector(load<HalfFloats>(from), Doubles);
 #endif
