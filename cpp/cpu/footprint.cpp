@@ -72,10 +72,11 @@ Footprint stencil_footprint(const AnyGraph& graph, int32_t frames, int width) {
   const Size size = size_of(graph);
   const int64_t groups = (chain != nullptr ? chain->length() : size.nodes) / kGroup + 2;
   const int32_t chunks = chunks_in(frames);
-  const int64_t cell = 8 * (2 * kGroup + kChunk + width);
+  const int64_t cell = int64_t{8} * (2 * kGroup + kChunk + width);
   const int64_t tokens = int64_t{8} * kGroup * kChunk;  // of a group in a chunk
   const int64_t by_slot = (chunks + int64_t{2}) * 8 * kChunk * (size.slots + 1);
-  const int64_t fixed = by_slot + (2 * cell + 16 * kGroup) * groups + 4 * tokens + kSmallArrays;
+  const int64_t fixed =
+      by_slot + (2 * cell + int64_t{16} * kGroup) * groups + 4 * tokens + kSmallArrays;
   const Footprint all{fixed, cell * groups, chunks, 1, tokens * groups * chunks};
   return bytes_of_rows(all) <= kStencilRowBytes ? all : checkpointed(all);
 }

@@ -361,7 +361,7 @@ inline Total score_loops(const Graph& graph, const double* weights,
   if (emissions.has_nan()) return LogTotal{kNan};
   const int32_t length = graph.num_nodes() - 1;
   if (utterance.frames < length) return LogTotal{-kInfinity};
-  const auto loop = [&](int32_t i) { return 2 * i + (graph.sources[2 * i] == i ? 1 : 0); };
+  const auto loop = [&](int32_t i) { return 2 * i + (graph.sources[int64_t{2} * i] == i ? 1 : 0); };
   double shared = weights[graph.first_final_arc()];
   double best = -kHuge;
   double most = magnitude(shared);
