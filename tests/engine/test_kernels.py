@@ -131,14 +131,20 @@ def test_a_users_chain_of_loops_with_one_arc_changed_or_added(backend, arc, weig
     weights = {each: rng.gauss(0, 1) for each in arcs} | {arc: weight}
     lines = sorted((f"{k} {v}" for k, v in weights.items()), key=lambda line: int(line.split()[0]))
     graphs = [asrloss.Fsa.from_str("\n".join([*lines, "41"])).requires_grad_() for _ in range(3)]
-    found = []
-    for dtype in (torch.float32, torch.float64):
+
+    def score(dtype):
         scores = randn(3, 3, 90).to(dtype).requires_grad_()  # with classes far apart in memory
         totals = asrloss.graph_score(graphs, scores.permute(2, 1, 0), [90, 40, 39])
         leaves = [scores, *(graph.scores for graph in graphs)]
-        found.append([totals, *torch.autograd.grad(totals, leaves, torch.ones_like(totals))])
-    for ours, wanted in zip(*found, strict=True):
+        return totals, *torch.autograd.grad(totals, leaves, torch.ones_like(totals))
+
+    found = score(torch.float32)
+    for ours, wanted in zip(found, score(torch.float64), strict=True):
         assert_within(ours, wanted.detach(), 1e-5)
+    if weight == 0.5:
+        with use_method("extended"):
+            took_the_stencil = not torch.equal(score(torch.float32)[1], found[1])
+        assert took_the_stencil == (arc in arcs)
 
 
 def test_what_a_stencil_finds_by_subtraction_is_zero_where_no_path_goes(backend):

@@ -116,8 +116,7 @@ class ChainRecursion {
   }
 
   // The band's lowest group lacks its edge, so its exponent and its floor are not those of the
-  // first pass. One group to spare keeps that floor from the paths that count, and so from their
-  // bits.
+  // first pass. With one group to spare, no path that counts begins in that floor.
   void narrow(int32_t step) { lag_ = std::min(lag_, (step - low_ + 1) * kChunk); }
 
   void retreat(const Cell* before, const Cell* row, int32_t step) {
