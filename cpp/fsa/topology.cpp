@@ -137,11 +137,13 @@ class Expansion {
   void connect(Range<Exit> exits) {
     const Range<Arc> arcs = acceptor_.leaving(exits.first->state);
     int32_t hub = kNone;
+    std::vector<int32_t> held;
     if (arcs.size() >= kArcsWorthHub) {
       poll_interrupt(arcs.size());
+      held = tokens_in(exits);
       if (topology_.kind == Kind::kAsg) {
         check_arc_count(exits.size() * arcs.size());
-      } else if (arcs.size() >= kTokensWorthSums && count_tokens(exits) >= kTokensWorthSums) {
+      } else if (arcs.size() >= kTokensWorthSums && held.size() >= kTokensWorthSums) {
         return connect_through_sums(exits, arcs);
       } else {
         hub = builder_.add_non_emitting();
@@ -150,29 +152,29 @@ class Expansion {
     }
     for (const Arc& arc : arcs) {
       if (arc.label == kEpsilon) continue;
-      if (exits.size() >= kTokensWorthSums) poll_interrupt(exits.size());
       const int32_t node = node_of_arc_[&arc - acceptor_.arcs().data()];
       const bool ends = arc.label == kFinal;
       const int32_t token = token_of(arc.label);
-      const auto repeats = [&](const Exit& exit) { return !ends && exit.last == token; };
-      if (hub != kNone && std::none_of(exits.begin(), exits.end(), repeats)) {
+      if (hub != kNone && !std::binary_search(held.begin(), held.end(), token)) {
         builder_.add_arc(hub, node, arc.weight, token);
         continue;
       }
+      if (exits.size() >= kTokensWorthSums) poll_interrupt(exits.size());
       for (const Exit& exit : exits) {
-        if (repeats(exit)) continue;
+        if (!ends && exit.last == token) continue;
         builder_.add_arc(exit.node, node,
                          ends ? arc.weight : with_move(arc.weight, exit.last, token), token);
       }
     }
   }
 
-  static int64_t count_tokens(Range<Exit> exits) {
+  // The distinct ones, rising.
+  static std::vector<int32_t> tokens_in(Range<Exit> exits) {
     std::vector<int32_t> held;
     for (const Exit& exit : exits) {
       if (exit.last != kNone) held.push_back(exit.last);
     }
-    return static_cast<int64_t>(compact(held.data(), held.data() + held.size()).size());
+    return compact(held.data(), held.data() + held.size());
   }
 
   // Each token follows every exit but those that hold it, which one by one would be V * V arcs.

@@ -106,6 +106,12 @@ def test_five_thousand_tokens():
     assert_within(stats.denominator, [torch.tensor(totals).double().logsumexp(0)], 1e-5)
 
 
+def test_decoding_over_the_vocabulary_of_a_language_model():
+    scores = torch.zeros(5, 100_000)
+    scores[range(5), [7, 7, 0, 7, 99_999]] = 1
+    assert asrloss.CTCLoss().decode(scores) == [7, 7, 99_999]
+
+
 @functools.cache
 def wide_graph(shape, size):
     """Both take any column in the first frame, so its posteriors are the softmax."""
