@@ -21,7 +21,7 @@ from asrloss.losses.base._spans import Timer
 
 # The defaults without unknown words, and with them.
 _LM_WEIGHT, _OPEN_LM_WEIGHT = 1.0, 0.5
-_BEAM, _OPEN_BEAM = 20.0, 10.0
+_BEAM, _OPEN_BEAM = 20.0, 8.0
 
 
 class BeamDecoder(WordSearch):
@@ -45,13 +45,14 @@ class BeamDecoder(WordSearch):
         lm_weight: multiplies the lm's log probabilities. By default 1, or 0.5 if there are unknown
             words.
         word_penalty: is taken off for each word, so that a higher one gives fewer words.
-        beam: how far below a frame's best score a state may lie, and be kept. By default 20; or 10
+        beam: how far below a frame's best score a state may lie, and be kept. By default 20; or 8
             if there are unknown words, since no path then has to go against the scores.
         max_active: the most states kept at a frame, or None for no limit.
         unit: what `lm` scores and `word_penalty` counts, "word" or "token". The default is
             "word" for an lm over strings, or for a dictionary with no lm, and otherwise "token".
         unknown_penalty: is taken off for each word that characters or pieces spell and `lm` lacks,
-            and so is 1.5 `lm_weight` for each of its letters. `math.inf` allows only known words.
+            and so is 3 `lm_weight` for its end and for each letter after the longest start that it
+            shares with a word of `lm`. `math.inf` allows only known words.
         blank_penalty: is taken off the blank's score on each frame, so that a higher one gives more
             tokens.
         hotwords: words and phrases, known or not, whose weight is added each time that the text has

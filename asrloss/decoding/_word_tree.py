@@ -18,9 +18,9 @@ from asrloss.lm._symbols import IsWord
 
 _ANYWHERE, _FIRST, _UNKNOWN = range(3)  # a spelling may open a sentence only, or be of no word
 _NONE = -1
-# What each letter of an unknown word adds to its log probability. English text costs a word lm
-# over 1 a letter, so with less, one unknown word could swallow several known ones at a profit.
-_LETTER_LOG_PROB = -1.5
+# What an unknown word's end adds to its log probability, and so does each letter from where it
+# parts from all the lm's words. It is about the entropy of a letter with no context.
+_LETTER_LOG_PROB = -3.0
 
 # A word's spellings. Each has its tokens or bytes, its log probability and its kind.
 Ways = Sequence[tuple[Sequence[int], float, int]]

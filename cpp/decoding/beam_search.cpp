@@ -147,8 +147,7 @@ void BeamSearch::expand(Place place, double gain, bool may_leave_boundary) {
   stay(place, gain);
   begin_tokens(place, place.prefix, gain, scorer_.most());
   if (tree_.can_stray(place.prefix)) {
-    begin_tokens(place, WordTree::kUnknown, gain + scorer_.stray(place.prefix),
-                 scorer_.most_unknown());
+    begin_tokens(place, WordTree::kUnknown, gain, scorer_.most_unknown());
   }
   // A word of one token could merge for ever, so one boundary is crossed at most. So could an
   // unknown word, which has no need to.
@@ -183,13 +182,15 @@ void BeamSearch::begin_tokens(Place place, int32_t state, double gain, double mo
   // Whether the branch counts against the quota, as all do that could be taken.
   const auto take = [&](const Branch& branch) {
     if (is_hopeless(reach + peak(branch.token))) return true;
-    if (state != place.prefix && tree_.has_branch(place.prefix, branch.token)) return false;
+    const bool strays = state != place.prefix;
+    if (strays && tree_.has_branch(place.prefix, branch.token)) return false;
+    const double sum = strays ? gain + scorer_.stray(place.prefix, branch) : gain;
     bool is_taken = false;
     for (const Moves::Move& departure : departures) {
       for (const Moves::Move& move : moves_.beginning(departure.node, branch.token)) {
         if (moves_.repeats() == Repeats::kApart && move.node == source_.node) continue;
         begin_token({move.node, branch.state, place.context}, branch,
-                    gain + departure.weight + move.weight);
+                    sum + departure.weight + move.weight);
         is_taken = true;
       }
     }

@@ -120,7 +120,9 @@ Sentence Trace::read(const std::vector<const Step*>& steps, double score,
   for (const Step* step : steps) {
     if (step->branch == nullptr) continue;
     sentence.lexicon += scorer.gain(*step->branch);
-    if (step->branch->state == WordTree::kUnknown) sentence.lexicon += scorer.stray(state);
+    if (step->branch->state == WordTree::kUnknown && tree.can_stray(state)) {
+      sentence.lexicon += scorer.stray(state, *step->branch);
+    }
     state = step->branch->state;
     if (step->ending == nullptr) continue;
     const LanguageModel::Step read = tree.lm().step(context.lm, step->ending->lm_symbol);

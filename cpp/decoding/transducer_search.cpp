@@ -174,12 +174,11 @@ class UtteranceSearch {
       if (is_token(branch.token)) take_token(from, branch, row[branch.token], 0);
     }
     if (!tree_.can_stray(from.prefix)) return;
-    const double gain = scorer_.stray(from.prefix);
-    const double most = from.history.score + gain + scorer_.most_unknown();
+    const double most = from.history.score + scorer_.most_unknown();
     for (const WordTree::Branch& branch : tree_.branches(WordTree::kUnknown)) {
       if (!is_token(branch.token) || most + row[branch.token] < again_.floor) continue;
       if (!tree_.has_branch(from.prefix, branch.token)) {
-        take_token(from, branch, row[branch.token], gain);
+        take_token(from, branch, row[branch.token], scorer_.stray(from.prefix, branch));
       }
     }
   }

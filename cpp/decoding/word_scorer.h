@@ -44,11 +44,12 @@ class WordScorer {
 
   // What a branch adds, whatever word it is a part of.
   double gain(const WordTree::Branch& branch) const {
-    if (branch.state != WordTree::kUnknown) return branch.weight;
-    return branch.weight + spelling(tree_.letters(branch).count);
+    return branch.weight + spelling(branch.new_letters);
   }
-  // What it adds that a prefix has turned out to be that of an unknown word.
-  double stray(int32_t prefix) const { return spelling(tree_.depth(prefix)); }
+  // What a branch of kUnknown adds to that, if a prefix takes it. Their sum is never above 0.
+  double stray(int32_t prefix, const WordTree::Branch& branch) const {
+    return spelling(tree_.new_letters(prefix, branch) - branch.new_letters);
+  }
   // The lexicon's part of what a word adds.
   double own(const WordTree::Ending& ending) const {
     return ending.is_unknown() ? spelling(ending.letters) - unknown_penalty_ : ending.weight;

@@ -6,8 +6,6 @@
 #include <tuple>
 #include <utility>
 
-#include "fsa/trie.h"
-
 namespace asrloss::decoding {
 namespace {
 
@@ -86,7 +84,8 @@ WordTree::WordTree(const Vocabulary& vocabulary, LanguageModel model, Hotwords h
   // First words hang from kBeforeFirst and later ones from kSeparated, unless one tree serves both.
   const bool two_trees = std::any_of(vocabulary.spellings.begin(), vocabulary.spellings.end(),
                                      [](const Spelling& s) { return s.kind == Spelling::kFirst; });
-  add_branches(vocabulary, add_words(vocabulary, two_trees), two_trees);
+  add_words(vocabulary, two_trees);
+  add_branches(vocabulary, two_trees);
 }
 
 bool WordTree::has_branch(int32_t state, int32_t token) const {
@@ -94,6 +93,19 @@ bool WordTree::has_branch(int32_t state, int32_t token) const {
   const Branch* found = std::partition_point(
       all.first, all.last, [&](const Branch& branch) { return branch.token < token; });
   return found != all.last && found->token == token;
+}
+
+int32_t WordTree::new_letters(int32_t state, const Branch& branch) const {
+  int32_t count = new_letters_[state];
+  for (const int32_t symbol : letters(branch).symbols) {
+    if (count > 0 || state == kUnknown) {
+      count += begins_letter(symbol) ? 1 : 0;
+    } else {  // The first new byte may lie within a letter.
+      state = tree_.find(state, symbol);
+      count = state == kNone ? 1 : new_letters_[state];
+    }
+  }
+  return count;
 }
 
 void WordTree::offer(Promise& promise, const Ending& ending, double log_prob) const {
@@ -105,10 +117,9 @@ void WordTree::offer(Promise& promise, const Ending& ending, double log_prob) co
   }
 }
 
-Trie WordTree::add_words(const Vocabulary& vocabulary, bool two_trees) {
-  Trie tree(kPrefixes);
+void WordTree::add_words(const Vocabulary& vocabulary, bool two_trees) {
   std::vector<std::vector<Ending>> endings(kPrefixes);
-  depths_.resize(kPrefixes);
+  new_letters_.resize(kPrefixes);
   promises_.resize(kPrefixes);
   for (const Spelling& spelling : vocabulary.spellings) {
     const std::vector<int32_t>& symbols = spelling.symbols;
@@ -123,45 +134,52 @@ Trie WordTree::add_words(const Vocabulary& vocabulary, bool two_trees) {
           const double share = static_cast<double>(i) / static_cast<double>(symbols.size());
           raise_to(promises_[node].credit, credit->second * share);
         }
-        const int32_t depth = depths_[node] + (begins_letter(symbols[i]) ? 1 : 0);
-        node = tree.insert(node, symbols[i]);
-        depths_.resize(tree.size(), depth);
-        promises_.resize(tree.size());
+        node = tree_.insert(node, symbols[i]);
+        new_letters_.resize(tree_.size(), 1);
+        if (spelling.lm_symbol != vocabulary.unknown_symbol) new_letters_[node] = 0;
+        promises_.resize(tree_.size());
       }
-      endings.resize(tree.size());
+      endings.resize(tree_.size());
       endings[node].push_back({spelling.word, spelling.lm_symbol, spelling.weight,
-                               spelling.kind == Spelling::kUnknown ? depths_[node] : kNone});
+                               spelling.kind == Spelling::kUnknown ? 1 : kNone});
     }
   }
-  for (int32_t node = kUnknown; is_open_ && node < tree.size(); ++node) {
-    const Ending unknown{kNone, vocabulary.unknown_symbol.value_or(kNone), 0, depths_[node]};
+  for (int32_t node = kUnknown; is_open_ && node < tree_.size(); ++node) {
+    if (const int32_t parent = tree_.parent(node); parent != kNone && new_letters_[parent] > 0) {
+      new_letters_[node] = new_letters_[parent] + (begins_letter(tree_.symbol(node)) ? 1 : 0);
+    }
+    const int32_t symbol = vocabulary.unknown_symbol.value_or(kNone);
+    const Ending unknown{kNone, symbol, 0, new_letters_[node] + 1};
     if (endings[node].empty()) endings[node].push_back(unknown);
-    offer(promises_[node], unknown, lm_.guess(unknown.lm_symbol) + letter_log_prob_);
+    offer(promises_[node], unknown, lm_.guess(symbol) + letter_log_prob_);
   }
-  for (int32_t node = tree.size() - 1; node >= kPrefixes; --node) {
-    Promise& promise = promises_[tree.parent(node)];
+  for (int32_t node = tree_.size() - 1; node >= kPrefixes; --node) {
+    Promise& promise = promises_[tree_.parent(node)];
     raise_to(promise.lm, promises_[node].lm);
     raise_to(promise.weight, promises_[node].weight);
     raise_to(promise.unknown, promises_[node].unknown);
     for (const Ending& ending : endings[node]) offer(promise, ending, lm_.guess(ending.lm_symbol));
   }
   endings_ = Lists(endings);
-  return tree;
 }
 
 int32_t WordTree::add_letters(const std::vector<int32_t>& symbols) {
   constexpr uint64_t kBase = 0x9e3779b97f4a7c15;
   if (!is_open_) return 0;
-  Letters letters;
+  Letters& letters = letters_.emplace_back();
+  letters.symbols = symbols;
   for (const int32_t symbol : symbols) {
-    letters = {letters.factor * kBase, letters.sum * kBase + scramble(1 + symbol),
-               letters.count + (begins_letter(symbol) ? 1 : 0)};
+    letters.factor *= kBase;
+    letters.sum = letters.sum * kBase + scramble(1 + symbol);
   }
-  letters_.push_back(letters);
   return static_cast<int32_t>(letters_.size()) - 1;
 }
 
-void WordTree::add_promises(Branch& branch) const {
+// Adds the new letters and the promises of a branch that leaves `from`.
+void WordTree::complete(Branch& branch, int32_t from) const {
+  if (branch.state == kUnknown) {
+    branch.new_letters = new_letters(from == kUnknown ? kUnknown : kSeparated, branch);
+  }
   if (branch.rest == kNone) branch.longer = promises_[branch.state];
   for (const Ending& ending : endings_[branch.state]) {
     offer(branch.ending, ending, lm_.best(ending.lm_symbol));
@@ -171,11 +189,11 @@ void WordTree::add_promises(Branch& branch) const {
   }
 }
 
-void WordTree::add_branches(const Vocabulary& vocabulary, const Trie& tree, bool two_trees) {
+void WordTree::add_branches(const Vocabulary& vocabulary, bool two_trees) {
   const int32_t separator = vocabulary.separator;
   const Silence silence = vocabulary.silence;
   const auto after = [&](const Stretch& stretch) {
-    const int32_t state = state_after(tree, stretch.symbols);
+    const int32_t state = state_after(tree_, stretch.symbols);
     return state == kNone && is_open_ ? kUnknown : state;
   };
 
@@ -204,11 +222,11 @@ void WordTree::add_branches(const Vocabulary& vocabulary, const Trie& tree, bool
     }
   }
 
-  Branches branches = find_branches(tree, unseparated, vocabulary.pieces.empty());
+  Branches branches = find_branches(tree_, unseparated, vocabulary.pieces.empty());
   for (const auto& [token, symbols] : unseparated) {
     if (!is_open_) break;
     branches[kUnknown].push_back({token, kUnknown});
-    if (state_after(tree, symbols) == kNone) branches[kSeparated].push_back({token, kUnknown});
+    if (state_after(tree_, symbols) == kNone) branches[kSeparated].push_back({token, kUnknown});
   }
   if (!two_trees) branches[kBeforeFirst] = branches[kSeparated];
   if (separator == kNone) branches[kAfterSilence] = branches[kSeparated];
@@ -226,8 +244,9 @@ void WordTree::add_branches(const Vocabulary& vocabulary, const Trie& tree, bool
       branches[before].push_back({silence.token, then, std::log(silence.probability)});
     }
   }
-  for (Branch& branch : rests_) add_promises(branch);
-  for (std::vector<Branch>& list : branches) {
+  for (Branch& branch : rests_) complete(branch, kAfterWord);
+  for (int32_t state = 0; state < tree_.size(); ++state) {
+    std::vector<Branch>& list = branches[state];
     std::sort(list.begin(), list.end(), [](const Branch& a, const Branch& b) {
       return std::pair(a.token, a.state) < std::pair(b.token, b.state);
     });
@@ -235,7 +254,7 @@ void WordTree::add_branches(const Vocabulary& vocabulary, const Trie& tree, bool
       if (const auto own = rest_and_letters.find(branch.token); own != rest_and_letters.end()) {
         std::tie(branch.rest, branch.letters) = own->second;
       }
-      add_promises(branch);
+      complete(branch, state);
     }
   }
   branches_ = Lists(branches);

@@ -5,7 +5,8 @@
 //
 // An open tree, over the bytes of UTF-8 text, has unknown words too: each prefix that is no word,
 // and all that leaves the tree for kUnknown. So a text has one reading, and no known word is ever
-// scored as an unknown one.
+// scored as an unknown one. Such a word pays for its end and for its new letters: those after the
+// longest start that it shares with a word of the language model.
 #pragma once
 
 #include <cstdint>
@@ -18,6 +19,7 @@
 #include "decoding/lists.h"
 #include "decoding/path.h"
 #include "fsa/transcript.h"
+#include "fsa/trie.h"
 
 namespace asrloss::decoding {
 
@@ -44,8 +46,9 @@ struct Vocabulary {
   Pieces pieces;
   Silence silence;
   int32_t separator;
-  // If there are unknown words: their symbol in the language model, and what each letter adds to
-  // its log probability. With no separator, they are only the spellings of that kind.
+  // If there are unknown words: their symbol in the language model, and what a new letter or the
+  // end adds to its log probability. With no separator, they are only the spellings of that kind,
+  // which pay for their end alone.
   std::optional<int32_t> unknown_symbol;
   double letter_log_prob;
   std::map<int32_t, double> credits;  // each word's share of a hotword's weight, if it has one
@@ -69,7 +72,7 @@ class WordTree {
     int32_t word;  // kNone if only its tokens tell
     int32_t lm_symbol;
     double weight;
-    int32_t letters = kNone;  // of an unknown word: those that are yet to be paid for
+    int32_t letters = kNone;  // of an unknown word: those yet to be paid for, and one for its end
 
     bool is_unknown() const { return letters != kNone; }
   };
@@ -88,7 +91,7 @@ class WordTree {
   struct Letters {
     uint64_t factor = 1;
     uint64_t sum = 0;
-    int32_t count = 0;
+    std::vector<int32_t> symbols;
   };
 
   // Most branches are pruned at sight, so each holds all that this takes.
@@ -98,8 +101,9 @@ class WordTree {
     double weight = 0;
     int32_t rest = kNone;  // if the token goes on past the end of a word: see `onward`
     int32_t letters = 0;
-    Promise longer{};  // of `state`: the look-ahead
-    Promise ending{};  // of the words that it ends, in their best contexts
+    int32_t new_letters = 0;  // if it leads to kUnknown
+    Promise longer{};         // of `state`: the look-ahead
+    Promise ending{};         // of the words that it ends, in their best contexts
   };
 
   WordTree(const Vocabulary& vocabulary, LanguageModel model, Hotwords hotwords);
@@ -117,8 +121,8 @@ class WordTree {
   Range<Ending> endings(int32_t state) const { return endings_[state]; }
   const Promise& promise(int32_t state) const { return promises_[state]; }
   const Letters& letters(const Branch& branch) const { return letters_[branch.letters]; }
-  // The number of letters in a prefix.
-  int32_t depth(int32_t state) const { return depths_[state]; }
+  // The new letters of a prefix and of `branch` after it.
+  int32_t new_letters(int32_t state, const Branch& branch) const;
   double letter_log_prob() const { return letter_log_prob_; }
   // The most that the language model gives an unknown word; -inf if there are none.
   double best_unknown() const { return best_unknown_; }
@@ -128,10 +132,10 @@ class WordTree {
   }
 
  private:
-  Trie add_words(const Vocabulary& vocabulary, bool two_trees);
-  void add_branches(const Vocabulary& vocabulary, const Trie& tree, bool two_trees);
+  void add_words(const Vocabulary& vocabulary, bool two_trees);
+  void add_branches(const Vocabulary& vocabulary, bool two_trees);
   int32_t add_letters(const std::vector<int32_t>& symbols);
-  void add_promises(Branch& branch) const;
+  void complete(Branch& branch, int32_t from) const;
   void offer(Promise& promise, const Ending& ending, double log_prob) const;
 
   LanguageModel lm_;
@@ -140,12 +144,13 @@ class WordTree {
   bool is_open_;
   double letter_log_prob_;
   double best_unknown_;
+  Trie tree_{kPrefixes};
   Lists<Branch> branches_;
   std::vector<Branch> rests_;
   Lists<Ending> endings_;
   std::vector<Promise> promises_;
   std::vector<Letters> letters_{1};
-  std::vector<int32_t> depths_;
+  std::vector<int32_t> new_letters_;  // of each prefix; only a hotword's has any
 };
 
 }  // namespace asrloss::decoding

@@ -89,6 +89,23 @@ def test_hotwords_among_tokens_with_no_lm(name, seed):
         assert_best(decoder(scores, nbest=nbest), lambda h: tuple(h.tokens), expected, nbest)
 
 
+@pytest.mark.parametrize("hotwords", [None, {"aèéaa": 1e-9, "èèa": 1e-9, "aéa": 1e-9}])
+@pytest.mark.parametrize("pieces", [[], ["aè", "éaè", " aéè", "è aéa", "a è"]])
+def test_an_unknown_word_pays_for_the_letters_that_leave_the_lms_words(pieces, hotwords):
+    """In any split, and whatever hotword it starts like. é and è share their first byte."""
+    names, lm = ["a", "é", "è", " ", *pieces], NGram.estimate(["aéa éé", "<unk>"], 1)
+    criterion = CTCLoss(len(names), lexicon=Lexicon.from_characters("aéè", tokens=names))
+    decoder = BeamDecoder(criterion, lm=lm, lm_weight=2, hotwords=hotwords, beam=99)
+    new = {"aé": 0, "aéaa": 1, "aè": 1, "aéè": 1, "aèéa": 3, "aèéaè": 4, "èè": 2, "éaè": 2}
+    for tokens in itertools.product(range(len(names)), repeat=2 if pieces else 4):
+        scores = peaks([k for token in tokens for k in (token, len(names))], len(names) + 1, 999)
+        (found,) = decoder(scores)
+        assert found.words == "".join(names[k] for k in tokens).split()
+        assert_parts_add_up([found], decoder)
+        if found.text in new:
+            assert found.lexicon_score == -2 * 3 * (new[found.text] + 1)
+
+
 def test_unknown_words_are_the_default_and_infinity_closes_the_vocabulary():
     lm = NGram.estimate(["a cat", "a cat", "a cat sat"], 2)
     decoder = BeamDecoder(LETTERS, lm=lm)
@@ -99,7 +116,7 @@ def test_unknown_words_are_the_default_and_infinity_closes_the_vocabulary():
     after_a = 1 / 4 * unigram[0]
     assert found.lm_score == pytest.approx(math.log((3 + unigram[1]) / 4 * after_a * unigram[1]))
     closed = BeamDecoder(LETTERS, lm=lm, unknown_penalty=math.inf)
-    assert [(each.lm_weight, each.beam) for each in (decoder, closed)] == [(0.5, 10), (1, 20)]
+    assert [(each.lm_weight, each.beam) for each in (decoder, closed)] == [(0.5, 8), (1, 20)]
     assert BeamDecoder(LETTERS, lm=lm, lm_weight=1).lm_weight == 1
     decoder.unknown_penalty = math.inf
     assert decoder(said("a coast", 12))[0].text == "a cat"
@@ -137,7 +154,12 @@ def test_characters_with_no_separator():
     assert (found.words, found.hotword_score) == (["北京", "大", "人"], 0.5)
     decoder.hotwords = None
     assert decoder(scores)[0].words == ["北京", "大", "人"]
-    assert_parts_add_up(decoder(scores, nbest=20), decoder)
+    for each in decoder(scores, nbest=20):
+        unknown = [word for word in each.words if word not in lm.vocabulary]
+        assert each.lexicon_score == -3 * 0.5 * len(unknown)
+        assert each.lm_score == pytest.approx(lm.score(each.words))
+        parts = each.acoustic_score + each.lexicon_score + 0.5 * each.lm_score
+        assert each.score == pytest.approx(parts - decoder.word_penalty * len(each.words))
     assert BeamDecoder(criterion, hotwords=["京大"])(scores)[0].hotword_score == 10
 
 
@@ -148,7 +170,7 @@ def test_unknown_words_in_asg_and_between_silences(replabels):
     scores = peaks([lexicon.tokens[c] - 1 + replabels for c in text], criterion.num_outputs, 30)
     found = BeamDecoder(criterion, lm=NGram.estimate(["ab a"], 1), **WIDE)(scores, nbest=9)
     assert times(found[0].word_spans) == [("ab", 0, 2), ("bab", 4, 7)]
-    assert found[0].lexicon_score == pytest.approx(math.log(0.75 * 0.25**2) - 1.5 * 0.5 * 3)
+    assert found[0].lexicon_score == pytest.approx(math.log(0.75 * 0.25**2) - 3 * 0.5 * (3 + 1))
 
 
 def test_bytes_that_read_alike_are_one_hypothesis():

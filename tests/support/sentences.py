@@ -61,8 +61,9 @@ def random_hotwords(rng, words):
 def unknown_cost(words, decoder):
     """By the manual, for words in characters or pieces."""
     known = {*decoder.lm.vocabulary, *" ".join(decoder.hotwords).split()}
-    letters = [len(word) for word in words if word not in known]
-    return sum(decoder.unknown_penalty + 1.5 * decoder.lm_weight * count for count in letters)
+    starts = {w[:n] for w in decoder.lm.vocabulary if w != "<unk>" for n in range(len(w) + 1)}
+    new = [sum(w[: n + 1] not in starts for n in range(len(w))) for w in words if w not in known]
+    return sum(decoder.unknown_penalty + 3 * decoder.lm_weight * (n + 1) for n in new)
 
 
 def spelled_scores(by_text, decoder):
