@@ -19,7 +19,8 @@ FLAGS = [
     "-Wno-unknown-warning-option",  # Clang lacks that one.
 ]
 
-SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# Python's own flags would define signed overflow, and so hide it.
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-wrapv"]
 # The sanitized tests spend less time in these units than optimising them would take.
 LIGHTLY_USED = {"python": "-O0", "criteria": "-Og", "device": "-Og", "lattices": "-Og"}
 CHECKS_AS_CALLS = "--param=asan-instrumentation-with-call-threshold=0"  # the same, in less code
