@@ -60,7 +60,8 @@ def budgets_down_to_the_least(call, steps=5):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["float32", "float64"])
 @pytest.mark.parametrize("name", ["ctc", "asg", "asg-matrix", "lfmmi"])
 def test_every_budget_that_can_be_met_is_met_with_the_same_bits(backend, name, dtype, threads):
-    frames = 600 if (name, dtype) == ("ctc", torch.float32) else 150  # It has a row for 16 frames.
+    has_stencil = name != "lfmmi" and dtype == torch.float32  # which has a row for 16 frames
+    frames = 600 if has_stencil else 150
     call = problem(name, frames, 19 if dtype == torch.float32 else 3, dtype)
     with using_threads(threads):
         free, sizes = run(*call), set()
