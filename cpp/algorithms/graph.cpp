@@ -7,13 +7,6 @@
 
 namespace asrloss::algorithms {
 
-int32_t narrow(size_t size) {
-  if (size >= static_cast<size_t>(std::numeric_limits<int32_t>::max())) {
-    throw std::length_error("the graph is too large for states and arcs with 32-bit numbers");
-  }
-  return static_cast<int32_t>(size);
-}
-
 void check_splits(const int64_t* splits, int64_t count, int64_t size) {
   if (count == 0 || splits[0] != 0 || splits[count - 1] != size ||
       !std::is_sorted(splits, splits + count)) {

@@ -18,9 +18,6 @@ constexpr int32_t kNoArc = -1;
 // Labels compare as unsigned numbers, so that epsilon comes first and -1 last.
 inline uint32_t rank_of(int32_t label) { return static_cast<uint32_t>(label); }
 
-// `size` as the number of a state or an arc. Throws if 32 bits cannot hold it.
-int32_t narrow(size_t size);
-
 // Throws unless the `count` splits rise from 0 to `size`, which 32 bits must hold.
 void check_splits(const int64_t* splits, int64_t count, int64_t size);
 

@@ -11,8 +11,8 @@
 #include <algorithm>
 
 #include "algorithms/algorithms.h"
-#include "algorithms/numbering.h"
 #include "fsa/hash.h"
+#include "fsa/numbering.h"
 #include "fsa/range.h"
 
 namespace asrloss::algorithms {

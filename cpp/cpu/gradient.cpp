@@ -6,6 +6,7 @@
 #include "cpu/job.h"
 #include "cpu/parallel.h"
 #include "cpu/scratch.h"
+#include "fsa/pages.h"
 
 namespace asrloss::cpu {
 namespace {

@@ -11,6 +11,7 @@
 #include "cpu/parallel.h"
 #include "cpu/rows.h"
 #include "cpu/scratch.h"
+#include "fsa/pages.h"
 
 namespace asrloss::cpu {
 namespace {

@@ -1,13 +1,13 @@
 #include "cpu/scratch.h"
 
-#include <sys/mman.h>
-
 #include <memory>
 #include <new>
 #include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
+
+#include "fsa/pages.h"
 
 namespace asrloss::cpu {
 namespace {
@@ -37,14 +37,6 @@ struct Pool {
 thread_local Pool pool;
 
 }  // namespace
-
-void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr size_t kHugePage = size_t{2} << 20;
-  if (bytes < 2 * kHugePage || std::align(kHugePage, kHugePage, data, bytes) == nullptr) return;
-  madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // only a hint, so failure is fine
-#endif
-}
 
 void check_workspace(size_t bytes) {
   if (bytes <= kMostGibibytes << 30) return;

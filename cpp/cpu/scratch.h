@@ -9,10 +9,6 @@ namespace asrloss::cpu {
 // Throws std::invalid_argument for a size that only a mistake would ask for.
 void check_workspace(size_t bytes);
 
-// Asks for huge pages under a large buffer that is about to be written. Faulting in small pages
-// can cost more than the arithmetic.
-void prefer_huge_pages(void* data, size_t bytes);
-
 // The most that this thread's Scratches have held at once since it last asked.
 size_t take_scratch_peak();
 

@@ -4,6 +4,7 @@
 
 #include "cpu/parallel.h"
 #include "cpu/scratch.h"
+#include "fsa/pages.h"
 
 namespace asrloss::cpu {
 namespace {

@@ -11,6 +11,7 @@
 #include "cpu/parallel.h"
 #include "cpu/scratch.h"
 #include "cpu/softmax_rows.h"
+#include "fsa/pages.h"
 
 namespace asrloss::cpu {
 namespace {

@@ -3,7 +3,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <numeric>
+#include <stdexcept>
 #include <utility>
 #include <vector>
 
@@ -12,6 +14,14 @@
 namespace asrloss {
 
 constexpr int32_t kFinal = -1;  // label of an arc that ends the path
+
+// `size` as the number of a state or an arc. Throws if 32 bits cannot hold it.
+inline int32_t narrow(size_t size) {
+  if (size >= static_cast<size_t>(std::numeric_limits<int32_t>::max())) {
+    throw std::length_error("the graph is too large for states and arcs with 32-bit numbers");
+  }
+  return static_cast<int32_t>(size);
+}
 
 // It has the layout of a row of k2's arcs, whose scores are kept in an array of their own.
 struct UnweightedArc {

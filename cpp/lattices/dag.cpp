@@ -26,7 +26,7 @@ int32_t state_on_cycle(const Adjacency& entering, const std::vector<int32_t>& wa
 Dag::Dag(const std::vector<algorithms::Graph>& graphs) {
   for (const algorithms::Graph& graph : graphs) {
     arc_splits.push_back(graph.end());
-    state_splits.push_back(algorithms::narrow(num_states() + graph.num_states()));
+    state_splits.push_back(narrow(num_states() + graph.num_states()));
   }
   leaving.first.reserve(num_states() + 1);
   leaving.links.reserve(num_arcs());

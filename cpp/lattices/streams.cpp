@@ -8,16 +8,15 @@
 #include <tuple>
 #include <utility>
 
-#include "algorithms/numbering.h"
 #include "algorithms/traversal.h"
 #include "fsa/floats.h"
+#include "fsa/numbering.h"
 #include "lattices/dag.h"
 
 namespace asrloss::lattices {
 namespace {
 
 using algorithms::kNoArc;
-using algorithms::narrow;
 
 constexpr int32_t kDropped = -1;
 
@@ -47,7 +46,7 @@ std::vector<int32_t> survivors(const Layer& reached, const StreamConfig& config)
   best.erase(last, best.end());
 
   std::vector<int32_t> kept;
-  algorithms::Numbering<uint64_t> ranks;
+  Numbering<uint64_t> ranks;
   for (const int32_t i : best) {
     if (states[i].score < states[best[0]].score - config.beam) break;
     if (ranks.number(reached.history(states[i])) < config.max_contexts) kept.push_back(i);
@@ -74,7 +73,7 @@ Layer expand(const Layer& layer, Floats scores, Floats log_probs, int64_t first,
   double floor = kNoPath;
   for (const Layer::State& state : layer.states) floor = std::max(floor, state.score - config.beam);
 
-  algorithms::Numbering<uint64_t> places;
+  Numbering<uint64_t> places;
   for (int32_t source = 0; source < narrow(layer.states.size()); ++source) {
     const Layer::State& state = layer.states[source];
     const int64_t row = first + int64_t{state.context} * config.num_classes;

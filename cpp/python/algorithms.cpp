@@ -39,7 +39,7 @@ py::tuple for_each_row(const Array<int64_t>& splits, const NarrowedArray<int32_t
   const int64_t* first = splits.data();
   return build_graphs([&](Output& out) {
     for (int64_t n = 0; n < count; ++n) {
-      builder(labels.data() + first[n], alg::narrow(first[n + 1] - first[n]), out);
+      builder(labels.data() + first[n], narrow(first[n + 1] - first[n]), out);
     }
   });
 }

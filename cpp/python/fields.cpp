@@ -2,8 +2,8 @@
 #include <limits>
 #include <string_view>
 
-#include "algorithms/numbering.h"
 #include "fsa/interrupt.h"
+#include "fsa/numbering.h"
 #include "python/arrays.h"
 #include "python/bindings.h"
 
@@ -31,7 +31,7 @@ double to_number(std::string_view field) {
 // not blank, where their fields begin and how many line breaks come before them.
 py::tuple split_rows(const py::bytes& utf8) {
   const std::string_view text = utf8;
-  algorithms::Numbering<std::string_view> known;
+  Numbering<std::string_view> known;
   py::list names;
   std::vector<double> numbers;
   std::vector<int64_t> ids;

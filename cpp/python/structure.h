@@ -19,12 +19,11 @@ inline void require(bool condition) {
 }
 
 inline int32_t num_arcs(const Structure& structure) {
-  return algorithms::narrow(std::get<0>(structure).size() / 3);
+  return narrow(std::get<0>(structure).size() / 3);
 }
 
 // They borrow the arcs.
 inline std::vector<algorithms::Graph> read_graphs(const Structure& structure) {
-  using algorithms::narrow;
   const auto& [arcs, splits, states, is_vector] = structure;
   require(arcs.ndim() == 2 && arcs.shape(1) == 3 && splits.size() == states.size() + 1);
   check_splits(splits, arcs.shape(0));

@@ -6,12 +6,12 @@
 #include <functional>
 #include <vector>
 
-#include "algorithms/graph.h"
-#include "cpu/scratch.h"
+#include "fsa/arcs.h"
 #include "fsa/hash.h"
 #include "fsa/interrupt.h"
+#include "fsa/pages.h"
 
-namespace asrloss::algorithms {
+namespace asrloss {
 
 template <class Key>
 class Numbering {
@@ -22,14 +22,16 @@ class Numbering {
   // The number of `key`, which is the old size() if it is new.
   int32_t number(const Key& key) {
     if (2 * keys_.size() >= slots_.size()) grow();
-    size_t slot = home(key);
-    while (slots_[slot] != kFree && keys_[slots_[slot]] != key) slot = after(slot);
+    const size_t slot = slot_of(key);
     if (slots_[slot] == kFree) {
       slots_[slot] = narrow(keys_.size());
       keys_.push_back(key);
     }
     return slots_[slot];
   }
+
+  // The number of `key`, or -1 if it has none.
+  int32_t find(const Key& key) const { return slots_.empty() ? kFree : slots_[slot_of(key)]; }
 
  private:
   static constexpr int32_t kFree = -1;
@@ -38,11 +40,18 @@ class Numbering {
   size_t home(const Key& key) const { return scramble(std::hash<Key>{}(key)) >> (64 - bits_); }
   size_t after(size_t slot) const { return (slot + 1) & (slots_.size() - 1); }
 
+  // Where `key` is, or would go.
+  size_t slot_of(const Key& key) const {
+    size_t slot = home(key);
+    while (slots_[slot] != kFree && keys_[slots_[slot]] != key) slot = after(slot);
+    return slot;
+  }
+
   // Both arrays are read at random.
   template <class T>
   static void reserve(std::vector<T>& items, size_t count) {
     items.reserve(count);
-    cpu::prefer_huge_pages(items.data(), count * sizeof(T));
+    prefer_huge_pages(items.data(), count * sizeof(T));
   }
 
   void grow() {
@@ -64,4 +73,4 @@ class Numbering {
   int bits_ = 5;
 };
 
-}  // namespace asrloss::algorithms
+}  // namespace asrloss
