@@ -172,13 +172,14 @@ void Job::lay_out_results() {
       const auto columns = static_cast<int64_t>(graphs.columns(n).size());
       place.posteriors = reserve(frames * columns);
       if (!request_.terms[term].wants_counts) continue;
-      if (first_kernel(term, n) == Kernel::kMatrix) {
+      const Kernel kernel = first_kernel(term, n);
+      if (kernel == Kernel::kMatrix) {
         place.counts = reserve(frames * Transitions::counts_per_frame(columns));
         continue;
       }
       const auto* graph = std::get_if<Graph>(&graphs[n]);
       if (graph == nullptr) continue;
-      const int64_t lanes = first_kernel(term, n) == Kernel::kScaled ? lane_kernels_->width : 1;
+      const int64_t lanes = kernel == Kernel::kScaled ? lane_kernels_->width : 1;
       if (i % lanes == 0) counts = reserve((graph->num_arcs() + 1) * lanes);
       place.counts = counts + i % lanes;
       place.count_stride = lanes;

@@ -35,6 +35,8 @@ struct Product {
   int64_t out_stride;
 };
 
+inline bool is_mask(double x) { return is_huge(x) && is_finite(x); }
+
 // As `score_in_logs` (log_domain.h), but it cannot vouch for huge scores or weights, or for NaN.
 template <class Real>
 using ScoreInDoubles = Total (*)(const Graph& graph, const double* weights,

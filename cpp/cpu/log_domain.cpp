@@ -192,7 +192,6 @@ LogTotal score_in_logs(const Kernels& kernels, const Graph& graph, const double*
   if (const Total total = in_vectors(graph, weights, utterance, levels, semiring, tokens)) {
     return *total;
   }
-  const auto is_mask = [](double x) { return is_huge(x) && is_finite(x); };
   bool any_huge = std::any_of(weights, weights + graph.num_arcs(), is_mask);
   LogTotal references;
   std::vector<double> scores(graph.columns.size());

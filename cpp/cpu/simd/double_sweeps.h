@@ -166,7 +166,7 @@ template <class Real>
 Total score_in_doubles(const Graph& graph, const double* weights, const Utterance<Real>& utterance,
                        int32_t levels, Semiring semiring, std::vector<int32_t>* tokens) {
   for (int32_t arc = 0; arc < graph.num_arcs(); ++arc) {
-    if (is_huge(weights[arc]) && is_finite(weights[arc])) return std::nullopt;
+    if (is_mask(weights[arc])) return std::nullopt;
   }
   const Diagonals plan(graph, kHalf, /*is_thrifty=*/true);
   if (plan.gave_up) return std::nullopt;

@@ -72,6 +72,19 @@ inline Doubles mul_add(Doubles a, Doubles b, Doubles c) {
 #endif
 }
 
+// kHalf floats.
+inline Doubles widen(const float* from) {
+#if ASRLOSS_WIDTH == 16
+  return _mm512_maskz_cvtps_pd(0xFF, load<__m256>(from));
+#elif ASRLOSS_WIDTH == 8
+  return _mm256_cvtps_pd(load<__m128>(from));
+#elif defined(__x86_64__)
+  return _mm_cvtps_pd(reinterpret_cast<__m128>(Doubles{load<double>(from)}));
+#else
+  return __builtin_convertvector(load<HalfFloats>(from), Doubles);
+#endif
+}
+
 // The kHalf lanes from `first` on, which is 0 or kHalf. GCC would convert them two at a time, and
 // keep the vector in memory.
 inline Doubles widen(Floats vector, int first) {
@@ -84,21 +97,7 @@ inline Doubles widen(Floats vector, int first) {
   return _mm256_cvtps_pd(first == 0 ? _mm256_castps256_ps128(vector)
                                     : _mm256_extractf128_ps(vector, 1));
 #else
-  return __builtin_convertvector(load<HalfFloats>(reinterpret_cast<const float*>(&vector) + first),
-                                 Doubles);
-#endif
-}
-
-// kHalf floats.
-inline Doubles widen(const float* from) {
-#if ASRLOSS_WIDTH == 16
-  return _mm512_maskz_cvtps_pd(0xFF, load<__m256>(from));
-#elif ASRLOSS_WIDTH == 8
-  return _mm256_cvtps_pd(load<__m128>(from));
-#elif defined(__x86_64__)
-  return _mm_cvtps_pd(reinterpret_cast<__m128>(Doubles{load<double>(from)}));
-#else
-  return __builtin_convertvector(load<HalfFloats>(from), Doubles);
+  return widen(reinterpret_cast<const float*>(&vector) + first);
 #endif
 }
 
